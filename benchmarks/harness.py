@@ -1,0 +1,80 @@
+"""What every benchmark shares: interleaved rounds, medians, whole processes and the report."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+def parse_arguments(description: str | None, cases: Sequence[str]) -> argparse.Namespace:
+    """The common flags: which cases, how many rounds, and where generated inputs are kept."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; default: all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "millpond-bench"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(cases):
+        parser.error(f"unknown case: {', '.join(sorted(unknown))}")
+    arguments.cases = arguments.cases or list(cases)
+    arguments.data.mkdir(parents=True, exist_ok=True)
+    return arguments
+
+
+def medians(contenders: Mapping[str, Callable[[], float]], *, rounds: int) -> dict[str, float]:
+    """Each contender's median figure. They take turns, so that drift touches all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            samples[name].append(measure())
+    for name, figures in samples.items():
+        print(f"  {name}: {', '.join(f'{figure:.4g}' for figure in figures)}", flush=True)
+    return {name: statistics.median(figures) for name, figures in samples.items()}
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float  # the whole process
+    peak_bytes: int  # resident; never below the parent's at the start, so keep the parent small
+    stdout: str
+
+    @property
+    def result(self) -> Any:
+        """The last line printed, as JSON."""
+        return json.loads(self.stdout.splitlines()[-1])
+
+
+def run_python(*arguments: object, environment: Mapping[str, str] | None = None) -> Finished:
+    """Run a new interpreter to its end."""
+    command = [sys.executable, *map(str, arguments)]
+    variables = {**os.environ, **(environment or {})}
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
+        assert process.stdout
+        stdout = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command, stdout)
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Finished(time.perf_counter() - started, peak_bytes, stdout)
+
+
+def report(
+    claim: str, figure: float, *, at_least: float | None = None, at_most: float | None = None
+) -> None:
+    """Print a figure beside its target."""
+    if at_least is not None:
+        verdict = f" (target >= {at_least:g}: {'met' if figure >= at_least else 'MISSED'})"
+    elif at_most is not None:
+        verdict = f" (target <= {at_most:g}: {'met' if figure <= at_most else 'MISSED'})"
+    else:
+        verdict = ""
+    print(f"{claim}: {figure:.4g}{verdict}", flush=True)

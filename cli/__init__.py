@@ -1,0 +1,5 @@
+"""The `millpond` command."""
+
+from ._app import main
+
+__all__ = ["main"]

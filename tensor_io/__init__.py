@@ -1,0 +1,1 @@
+"""Checkpoints and datasets, read lazily through the cache."""

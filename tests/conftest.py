@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.store import LOOPBACK_ENVIRONMENT, serve
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("MILLPOND_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ.update(LOOPBACK_ENVIRONMENT, JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run tests that download models")
+    parser.addoption("--corpus", type=Path, help="also check the corpus in this folder")
+
+
+def pytest_collection_modifyitems(config, items):
+    for marker in ("hub", "corpus"):
+        if not config.getoption(marker):
+            extras = [item for item in items if item.get_closest_marker(marker)]
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
+            config.hook.pytest_deselected(items=extras)
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """Each test has an empty cache of its own, and sees none of the user's config files."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("MILLPOND_CACHE_DIR", str(folder))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder.with_suffix(".config")))
+    return folder
+
+
+@pytest.fixture
+def origin(tmp_path_factory, monkeypatch):
+    """A loopback S3 and HTTP store, which `s3://` URLs reach with no options."""
+    with serve(tmp_path_factory.mktemp("origin")) as store:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", store.endpoint)
+        yield store
+
+
+@pytest.fixture(scope="session")
+def corpus(request):
+    """The corpus folder, for tests marked `corpus`."""
+    return request.config.getoption("corpus").resolve()
+
+
+@pytest.fixture(scope="session")
+def corpus_expected(corpus):
+    return json.loads((corpus / "expected.json").read_text())
+
+
+@pytest.fixture
+def millpond():
+    """Runs the command in a new process."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "millpond.cli", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, **options)
+
+    return run
