@@ -1,1 +1,43 @@
 """Checkpoints and datasets, read lazily through the cache."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._errors import FormatError
+
+if TYPE_CHECKING:
+    from .checkpoints._checkpoint import Checkpoint
+    from .checkpoints._open import open_checkpoint
+    from .checkpoints._save import save_checkpoint
+    from .checkpoints._values import Placeholder, TensorSpec
+    from .datasets import open_dataset
+
+__all__ = [
+    "Checkpoint",
+    "FormatError",
+    "Placeholder",
+    "TensorSpec",
+    "open_checkpoint",
+    "open_dataset",
+    "save_checkpoint",
+]
+
+# Each name is imported on first use, so that checkpoints and datasets cost each other nothing.
+_HOMES = {
+    "Checkpoint": ".checkpoints._checkpoint",
+    "Placeholder": ".checkpoints._values",
+    "TensorSpec": ".checkpoints._values",
+    "open_checkpoint": ".checkpoints._open",
+    "save_checkpoint": ".checkpoints._save",
+    "open_dataset": ".datasets",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
