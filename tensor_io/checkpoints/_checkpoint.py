@@ -1,0 +1,237 @@
+"""An open checkpoint: the one loader behind every format."""
+
+import difflib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from ...fs._blob import Blob
+from ._contents import Contents
+from ._dtypes import is_floating
+from ._entries import Access, Box, Entry, whole
+from ._frameworks import exporter, floating_dtype, read_only
+from ._read_ahead import ByteProgress, ReadAhead
+from ._slicing import rank_box, read_indexed
+from ._values import TensorSpec
+
+Framework = Literal["numpy", "torch", "jax"]
+SplitAxis = int | Callable[[str], int | None]
+
+_STREAM_AHEAD_BYTES = 512 * 2**20
+
+
+class Checkpoint(Mapping[str, np.ndarray]):
+    """Tensors by name, each fetched when it is asked for. Made by `open_checkpoint`.
+
+    Arrays are read-only, and stay valid after `close`. Safe across threads and forks.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        *,
+        url: str,
+        version: str,
+        blobs: Sequence[Blob],
+        prefetch_bytes: int,
+        mmap: bool,
+    ) -> None:
+        self._contents, self._url, self._version, self._blobs = contents, url, version, blobs
+        self._prefetch_bytes = prefetch_bytes
+        self._access = Access.SHARED if mmap else Access.COPY
+        self._ahead: ReadAhead | None = None
+        self._closed = False
+
+    @property
+    def version(self) -> str:
+        """Opaque text that changes when any of the checkpoint's files does."""
+        return self._version
+
+    @cached_property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """Every tensor's dtype and shape, from the headers alone."""
+        return {name: entry.spec for name, entry in self._contents.entries(self).items()}
+
+    @cached_property
+    def metadata(self) -> Mapping[str, Any]:
+        """The values that are not tensors, such as a step or hyperparameters."""
+        return self._contents.metadata()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        entry = self._entries([name])[name]
+        box = whole(entry.spec.shape)
+        if self._ahead:
+            self._ahead.reach(name)
+        if len(spans := list(entry.spans(box))) > 1:
+            ReadAhead({name: spans}, window_bytes=self._prefetch_bytes)
+        return read_only(entry.read(box, self._access))
+
+    def slice(self, name: str) -> "TensorSlicer":
+        """Index the result as an array, and only the blocks holding those elements are fetched."""
+        return TensorSlicer(self, name)
+
+    def load(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        framework: Framework = "numpy",
+        device: object = None,
+        dtype: Any = None,
+        rank: int = 0,
+        world_size: int = 1,
+        split_axis: SplitAxis = 0,
+        dequantize: bool = True,
+    ) -> dict[str, Any]:
+        """The named tensors, or all of them, fetched concurrently.
+
+        `dtype` converts the floating-point tensors. Each of `world_size` ranks gets its part along
+        `split_axis`, which may be a function from a name to an axis or None; a tensor without that
+        axis comes whole. With `dequantize=False` a quantized tensor is its stored bytes.
+        """
+        convert = self._converter(framework, device, dtype)
+        parts = self._parts(names, rank, world_size, split_axis, dequantize)
+        return dict(self._deliver(parts, convert, self._prefetch_bytes))
+
+    def stream(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        framework: Framework = "numpy",
+        device: object = None,
+        dtype: Any = None,
+        rank: int = 0,
+        world_size: int = 1,
+        split_axis: SplitAxis = 0,
+        dequantize: bool = True,
+    ) -> Generator[tuple[str, Any], None, None]:
+        """As `load`, but yields (name, tensor) pairs, keeps none, and fetches a bounded way ahead."""
+        convert = self._converter(framework, device, dtype)
+        parts = self._parts(names, rank, world_size, split_axis, dequantize)
+        return self._deliver(parts, convert, min(self._prefetch_bytes, _STREAM_AHEAD_BYTES))
+
+    def close(self) -> None:
+        """Stop fetching ahead, and refuse further reads."""
+        self._closed, self._ahead = True, None
+        self._cancel_prefetch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._contents.names)
+
+    def __len__(self) -> int:
+        return len(self._contents.names)
+
+    # Mapping's own versions of these would fetch tensors.
+    def __contains__(self, name: object) -> bool:
+        return name in self._contents.names
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self)} tensors at {self._url}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_ahead": None}
+
+    def _prefetch(self, names: Iterable[str], *, progress: ByteProgress | None = None) -> int:
+        """Start fetching tensors in the order that `self[name]` will read. Returns their bytes."""
+        entries = self._entries(names)
+        spans = {name: entry.spans(whole(entry.spec.shape)) for name, entry in entries.items()}
+        self._ahead = ReadAhead(spans, window_bytes=self._prefetch_bytes, progress=progress)
+        return self._ahead.total_bytes
+
+    def _entries(self, names: Iterable[str]) -> dict[str, Entry]:
+        self._require_open()
+        names = list(names)
+        for name in names:
+            if name not in self:
+                nearest = difflib.get_close_matches(str(name), list(self)[:2000], n=1, cutoff=0.7)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else "see .specs and .metadata"
+                raise KeyError(f"{self._url} has no tensor {name!r}; {advice}")
+        return self._contents.entries(names)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"{self._url} was closed; open it again to read more tensors")
+
+    def _cancel_prefetch(self) -> None:
+        for blob in self._blobs:
+            blob.cancel_prefetch()
+
+    def _parts(
+        self,
+        names: str | Iterable[str] | None,
+        rank: int,
+        world_size: int,
+        split_axis: SplitAxis,
+        dequantize: bool,
+    ) -> dict[str, tuple[Entry, Box]]:
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank is {rank} and world_size {world_size}; use 0 <= rank < size")
+        wanted = self if names is None else [names] if isinstance(names, str) else names
+        parts = {}
+        for name, entry in self._entries(wanted).items():
+            entry = entry if dequantize else entry.packed()
+            axis = split_axis(name) if callable(split_axis) else split_axis
+            parts[name] = entry, rank_box(entry.spec.shape, axis, rank=rank, world_size=world_size)
+        return parts
+
+    def _converter(
+        self, framework: str, device: object, dtype: Any
+    ) -> Callable[[str, Entry, Box], Any]:
+        export = exporter(framework, device)
+        target = None if dtype is None else floating_dtype(dtype)
+        # Other frameworks may write to what they are given.
+        is_private = framework != "numpy" and self._access is Access.SHARED
+        access = Access.PRIVATE if is_private else self._access
+
+        def convert(name: str, entry: Entry, box: Box) -> Any:
+            if target is None or target == entry.spec.dtype or not is_floating(entry.spec.dtype):
+                return export(entry.read(box, access), name)
+            return export(entry.read(box, Access.SHARED).astype(target), name)
+
+        return convert
+
+    def _deliver(
+        self,
+        parts: Mapping[str, tuple[Entry, Box]],
+        convert: Callable[[str, Entry, Box], Any],
+        window_bytes: int,
+    ) -> Generator[tuple[str, Any], None, None]:
+        spans = {name: entry.spans(box) for name, (entry, box) in parts.items()}
+        try:
+            ahead = ReadAhead(spans, window_bytes=window_bytes)
+            for name, (entry, box) in parts.items():
+                self._require_open()
+                ahead.reach(name)
+                yield name, convert(name, entry, box)
+        except BaseException:  # an error, Ctrl-C, or a reader that stopped early
+            self._cancel_prefetch()
+            raise
+
+
+class TensorSlicer:
+    """One tensor, unread until it is indexed."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self._checkpoint = checkpoint
+        self._entry = checkpoint._entries([name])[name]
+        self.dtype, self.shape = self._entry.spec.dtype, self._entry.spec.shape
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        owner = self._checkpoint
+        owner._require_open()
+        return read_only(
+            read_indexed(self._entry, index, owner._access, window_bytes=owner._prefetch_bytes)
+        )

@@ -1,0 +1,1 @@
+"""One module a format. Each turns a file's headers into `Contents`."""
