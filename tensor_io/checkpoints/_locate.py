@@ -45,7 +45,7 @@ class Locator:
         self._store, self._companions = store, companions
         self._refusal: OSError | UnknownFormatError | None = None
         self.opened: dict[str, Blob] = {}  # by the last round, at versions that belong together
-        self.folder = ""  # where the companions are
+        self._folder = ""  # where the companions are
 
     def find(self, path: str) -> str:
         store = self._store
@@ -73,7 +73,7 @@ class Locator:
 
     def open(self, paths: Iterable[str]) -> dict[str, Blob]:
         """Those of the paths, and of the companions, that exist."""
-        wanted = [*paths, *(self._store.join(self.folder, name) for name in self._companions)]
+        wanted = [*paths, *(self._store.join(self._folder, name) for name in self._companions)]
         try:
             self.opened = self._store.open_together(wanted)
         except PermissionError as refusal:
@@ -82,6 +82,10 @@ class Locator:
             self.opened = self._store.open_together(filter(self._is_allowed, wanted))
         return self.opened
 
+    def found_companions(self) -> dict[str, Blob]:
+        paths = {name: self._store.join(self._folder, name) for name in self._companions}
+        return {name: self.opened[path] for name, path in paths.items() if path in self.opened}
+
     def _is_allowed(self, path: str) -> bool:
         try:
             return bool(self._store.open_together([path]))
@@ -89,7 +93,7 @@ class Locator:
             return False
 
     def _first(self, paths: Sequence[str], *, folder: str) -> str | None:
-        self.folder = folder
+        self._folder = folder
         opened = self.open(paths)
         return next((path for path in paths if path in opened), None)
 

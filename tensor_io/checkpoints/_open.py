@@ -1,7 +1,7 @@
 """Opens all the files of a checkpoint at versions that belong together."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -61,18 +61,20 @@ def _open_once(
     locator = Locator(store, companions)
     root_path = locator.find(path)
     root = locator.opened[root_path]
-    for blob in locator.opened.values():
-        if blob is root:
-            blob.prefetch(0, 1)
-        elif store.split(blob.path)[1] in companions:
+    if companions:
+        root.prefetch(0, 1)
+        for blob in locator.found_companions().values():
             blob.prefetch(0, blob.size)
-    folder, root_name = store.split(root_path)
+    if sniff(Window(root)) == "bundle state":
+        root_path = _follow_state(store, locator, root_path)
+        root = locator.opened[root_path]
+    root_name = store.split(root_path)[1]
     manifest = _read_manifest(root, root_name, whole_set=root_path != path)
     shards: dict[str, Blob] = {}
     if manifest is None:
         contents = read_file(Window(root))
     else:
-        shards = _open_shards(store, locator, root_path, manifest)
+        shards = _open_shards(store, locator, root_path, manifest.files)
         contents = manifest.assemble(shards)
         if store.is_local or sum(blob.size for blob in shards.values()) <= root.block_size:
             contents.entries(contents.names)  # the headers cost nothing, so report damage now
@@ -85,8 +87,16 @@ def _open_once(
         prefetch_bytes=store.prefetch_bytes,
         mmap=mmap,
     )
-    found = {name: locator.opened.get(store.join(locator.folder, name)) for name in companions}
-    return checkpoint, {name: blob for name, blob in found.items() if blob}
+    return checkpoint, locator.found_companions()
+
+
+def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
+    """The path of the index that TensorFlow's `checkpoint` file calls the latest."""
+    from ._formats._tensorflow import latest_index_name
+
+    name = latest_index_name(Window(locator.opened[state_path]))
+    _open_shards(store, locator, state_path, [name])
+    return store.join(store.split(state_path)[0], name)
 
 
 def _read_manifest(root: Blob, name: str, *, whole_set: bool) -> Manifest | None:
@@ -95,10 +105,10 @@ def _read_manifest(root: Blob, name: str, *, whole_set: bool) -> Manifest | None
     kind = sniff(source)
     if kind == "json":
         return read_json_index(source)
-    if kind in ("bundle", "bundle state"):
+    if kind == "bundle":
         from ._formats import _tensorflow
 
-        return _tensorflow.read_manifest(source, name, kind)
+        return _tensorflow.read_manifest(source, name)
     if kind == "pickle":
         from ._formats import _distributed
 
@@ -113,14 +123,12 @@ def _read_manifest(root: Blob, name: str, *, whole_set: bool) -> Manifest | None
 
 
 def _open_shards(
-    store: Store, locator: Locator, root_path: str, manifest: Manifest
+    store: Store, locator: Locator, root_path: str, files: Collection[str]
 ) -> dict[str, Blob]:
     root, folder = locator.opened[root_path], store.split(root_path)[0]
-    if len(manifest.files) > MAX_SHARDS:
+    if len(files) > MAX_SHARDS:
         raise FormatError(f"{root.url} names more than {MAX_SHARDS:,} shards, which is the limit")
-    paths = {
-        name: store.join(folder, checked_shard_name(name, url=root.url)) for name in manifest.files
-    }
+    paths = {name: store.join(folder, checked_shard_name(name, url=root.url)) for name in files}
     opened = locator.open([root_path, *paths.values()])
     if root_path not in opened or opened[root_path].version != root.version:
         raise ObjectChangedError(f"{root.url} keeps being replaced while it is opened; try again")

@@ -37,22 +37,26 @@ class Source(ABC):
 
 
 class Window(Source):
-    """A blob, or `size` bytes of it from `start`."""
+    """A blob or another source, or `size` bytes of it from `start`."""
 
-    def __init__(self, blob: Blob, start: int = 0, size: int | None = None) -> None:
-        self._blob, self._start = blob, start
-        self.url, self.block_size = blob.url, blob.block_size
-        self.size = blob.size - start if size is None else size
+    def __init__(self, outer: Blob | Source, start: int = 0, size: int | None = None) -> None:
+        self._outer, self._start = outer, start
+        self.url, self.block_size = outer.url, outer.block_size
+        self.size = outer.size - start if size is None else size
+
+    def _range(self, start: int, stop: int) -> tuple[int, int]:
+        return self._start + min(start, self.size), self._start + min(stop, self.size)
 
     def read(self, start: int, stop: int) -> bytes:
-        return self._blob.read(*self.locate(start, stop)[1:])
+        return self._outer.read(*self._range(start, stop))
 
     def map(self, start: int, stop: int, *, writable: bool) -> memoryview:
-        return self._blob.map(*self.locate(start, stop)[1:], writable=writable)
+        return self._outer.map(*self._range(start, stop), writable=writable)
 
     def locate(self, start: int, stop: int) -> Span:
-        start, stop = min(start, self.size), min(stop, self.size)
-        return Span(self._blob, self._start + start, self._start + stop)
+        if isinstance(self._outer, Source):
+            return self._outer.locate(*self._range(start, stop))
+        return Span(self._outer, *self._range(start, stop))
 
 
 class _RawFile(io.RawIOBase):

@@ -1,0 +1,129 @@
+"""Members of a zip archive as sources, located without reading anything but the directory."""
+
+import itertools
+import struct
+import zipfile
+import zlib
+from functools import cached_property
+
+from ..._errors import FormatError
+from .._contents import MAX_HEADER_BYTES, parsing
+from .._sources import HeaderFile, Source, Span
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_MAX_DEFLATE_RATIO = 1032  # the most that the deflate format can achieve
+_INFLATE_BYTES = 2**20
+
+
+def read_members(source: Source) -> dict[str, Source]:
+    try:
+        with zipfile.ZipFile(HeaderFile(source, budget=MAX_HEADER_BYTES)) as archive:
+            listed = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError) as cause:
+        if isinstance(cause.__context__, OSError):  # zipfile disguises the store's errors
+            raise cause.__context__ from None
+        raise EOFError(f"the directory at its end is missing or damaged ({cause})") from cause
+    listed.sort(key=lambda info: info.header_offset)
+    stops = [*(info.header_offset for info in listed[1:]), source.size]
+    members: dict[str, Source] = {}
+    for info, stop in zip(listed, stops, strict=False):
+        if not 0 <= info.header_offset <= min(stop, source.size) - info.compress_size:
+            raise ValueError(f"{info.filename!r} overlaps another member, or the end")
+        if info.flag_bits & 1 or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise FormatError(
+                f"{source.url} holds {info.filename!r} encrypted, or compressed by a method other "
+                "than deflate; zip it again without either"
+            )
+        if info.file_size > info.compress_size * (_MAX_DEFLATE_RATIO if info.compress_type else 1):
+            raise ValueError(f"{info.filename!r} claims more bytes than it can hold")
+        if not info.filename.endswith("/"):
+            stored = _Stored(source, info, stop)
+            members[info.filename] = _Deflated(stored, info) if info.compress_type else stored
+    return members
+
+
+def read_whole(member: Source) -> bytes:
+    """A member that is part of the header, such as a pickle."""
+    if member.size > MAX_HEADER_BYTES:
+        raise ValueError(f"a header of {member.size:,} bytes is over {MAX_HEADER_BYTES:,}")
+    data = member.read(0, member.size)
+    if isinstance(member, _Stored) and member.crc not in (0, zlib.crc32(data)):  # 0: not computed
+        raise ValueError(f"{member.name!r} fails its checksum")
+    return data
+
+
+class _Stored(Source):
+    """Its local header is read with its data, since reading them all would touch every block."""
+
+    def __init__(self, archive: Source, info: zipfile.ZipInfo, stop: int) -> None:
+        self._archive, self._header_start, self._stop = archive, info.header_offset, stop
+        self.url, self.block_size, self.size = archive.url, archive.block_size, info.compress_size
+        self.name, self.crc = info.filename, info.CRC
+
+    @cached_property
+    def _start(self) -> int:
+        with parsing(self.url, "zip archive"):
+            header_stop = self._header_start + _LOCAL_HEADER.size
+            magic, *lengths = _LOCAL_HEADER.unpack(
+                self._archive.read(self._header_start, header_stop)
+            )
+            start = header_stop + sum(lengths)
+            if magic != b"PK\x03\x04" or start + self.size > self._stop:
+                raise ValueError(f"{self.name!r} is not where the directory puts it")
+        return start
+
+    def _range(self, start: int, stop: int) -> tuple[int, int]:
+        return self._start + min(start, self.size), self._start + min(stop, self.size)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self._archive.read(*self._range(start, stop))
+
+    def map(self, start: int, stop: int, *, writable: bool) -> memoryview:
+        return self._archive.map(*self._range(start, stop), writable=writable)
+
+    def locate(self, start: int, stop: int) -> Span:
+        # The data starts somewhere in the slack between its header and the next member.
+        slack = min(self._stop - self._header_start - self.size, 256 + len(self.name))
+        return self._archive.locate(
+            self._header_start + start, self._header_start + slack + min(stop, self.size)
+        )
+
+
+class _Deflated(Source):
+    """Inflated from its start on every read, keeping only the range."""
+
+    def __init__(self, stored: _Stored, info: zipfile.ZipInfo) -> None:
+        self._stored = stored
+        self.url, self.size = stored.url, info.file_size
+        self.block_size = max(1, self.size)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return bytes(self.map(start, stop, writable=False))
+
+    def map(self, start: int, stop: int, *, writable: bool) -> memoryview:
+        with parsing(self.url, "zip archive"):
+            try:
+                return memoryview(self._inflate(start, min(stop, self.size)))
+            except zlib.error as cause:
+                raise ValueError(f"{self._stored.name!r} does not inflate ({cause})") from cause
+
+    def locate(self, start: int, stop: int) -> Span:
+        # Deflate never grows data by more than a few bytes in each of its blocks.
+        return self._stored.locate(0, stop + stop // 100 + 2**10)
+
+    def _inflate(self, start: int, stop: int) -> bytearray:
+        inflater, kept, position, crc = zlib.decompressobj(-zlib.MAX_WBITS), bytearray(), 0, 0
+        step = min(_INFLATE_BYTES, max(2**12, stop))
+        offsets = itertools.count(0, step)
+        while position < stop:
+            if not (data := inflater.unconsumed_tail):
+                offset = next(offsets)
+                data = self._stored.read(offset, offset + step)
+            chunk = inflater.decompress(data, min(_INFLATE_BYTES, stop - position))
+            if not chunk and (inflater.eof or not data):
+                raise EOFError(f"{self._stored.name!r} ends at byte {position:,} of {self.size:,}")
+            kept += chunk[max(0, start - position) :]
+            position, crc = position + len(chunk), zlib.crc32(chunk, crc)
+        if stop == self.size and crc != self._stored.crc:
+            raise ValueError(f"{self._stored.name!r} fails its checksum")
+        return kept
