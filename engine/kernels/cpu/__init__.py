@@ -1,0 +1,3 @@
+"""Threaded SIMD kernels for the CPU. Importing this registers them."""
+
+from . import _attention, _linear, _rows  # noqa: F401

@@ -1,0 +1,200 @@
+"""The engine's threads, and the native loop that runs a table of launches on them.
+
+A launch is a row of the table: (kernel, arguments, tasks, whether to share them). The caller
+publishes it by setting `unclaimed`, then works on it like any worker. Tasks are claimed, not
+assigned, so nobody waits for a thread that is asleep or has no core. A second caller that finds
+the pool taken does its tasks alone. Workers never touch Python.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Callable
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+from ._compiler import address_of
+
+if TYPE_CHECKING:
+    from ._code import Code
+    from ._values import Operand, Pointer, Value
+
+SCRATCH_BYTES = 2**20
+ROW_WORDS = 4
+MAX_THREADS = 256
+_SPINS_BEFORE_YIELDING = 128
+_POLLS_BEFORE_SLEEPING = 2000  # a millisecond or so, which bridges Python's work between steps
+
+
+class _Word(IntEnum):
+    """The pool's state, as indexes of int64 words. Busy ones have a cache line to themselves."""
+
+    THREADS = 0
+    WORKER = 1  # the address of the workers' loop
+    STARTED = 2
+    TICKETS = 3  # workers that have taken their scratch
+    TAKEN = 16
+    UNCLAIMED = 32
+    ROW = 33
+    FINISHED = 48
+    ASLEEP = 64
+    MUTEX = 80
+    CONDITION = 96
+    SCRATCH = 512
+
+
+class _State:
+    """Emits accesses to the pool's state."""
+
+    def __init__(self, code: Code, words: Pointer) -> None:
+        from . import _values
+
+        self.code, self.words, self._values = code, words, _values
+
+    def get(self, word: _Word) -> Value:
+        loaded = self.code.builder.load_atomic((self.words + word).typed(), "acquire", 8)
+        return self._values.Value(self.code, loaded)
+
+    def set(self, word: _Word, value: Operand) -> None:
+        address = (self.words + word).typed()
+        self.code.builder.store_atomic(self.code.value(value).ir, address, "release", 8)
+
+    def update(self, word: _Word, operation: str, value: Operand) -> Value:
+        """Returns what the word held before."""
+        address, operand = (self.words + word).typed(), self.code.value(value).ir
+        before = self.code.builder.atomic_rmw(operation, address, operand, "acq_rel")
+        return self._values.Value(self.code, before)
+
+    def replace(self, word: _Word, old: Value, new: Value) -> Value:
+        builder = self.code.builder
+        outcome = builder.cmpxchg((self.words + word).typed(), old.ir, new.ir, "acq_rel", "acquire")
+        return self._values.Value(self.code, builder.extract_value(outcome, 1))
+
+    def libc(self, name: str, *arguments: _Word | Value) -> None:
+        words = [(self.words + x).address if isinstance(x, _Word) else x for x in arguments]
+        self.code.call(name, self._values.I32, *(word.ir for word in words))
+
+    def scratch(self, thread: Operand) -> Pointer:
+        return (self.words + _Word.SCRATCH + thread * (SCRATCH_BYTES // 8)).view("float32")
+
+    def wait(self, polls: Value) -> None:
+        code = self.code
+        with code.either(polls < _SPINS_BEFORE_YIELDING) as (spinning, yielding):
+            with spinning:
+                if code.target.is_x86:
+                    code.call("llvm.x86.sse2.pause", code.function.ftype.return_type)
+            with yielding:
+                self.libc("sched_yield")
+
+    def work(self, scratch: Pointer) -> None:
+        """Does tasks until none is unclaimed: long runs first, then short ones to even out."""
+        code = self.code
+        left = code.variable(self.get(_Word.UNCLAIMED))
+        with code.repeat(lambda: left.get() > 0):
+            share = code.maximum(left.get() // (self.get(_Word.THREADS) * 2), 1)
+            with code.when(self.replace(_Word.UNCLAIMED, left.get(), left.get() - share)):
+                # Read only now: an unfinished claim is what keeps the row from changing.
+                row = code.at(self.get(_Word.ROW), "int64")
+                start = row.load(2) - left.get()
+                code.run(row.load(0), code.at(row.load(1)), start, start + share, scratch)
+                self.update(_Word.FINISHED, "add", share)
+            left.set(self.get(_Word.UNCLAIMED))
+
+
+def _emit_worker(code: Code) -> None:
+    """A thread's start routine, which is given only the first parameter: the state."""
+    state = _State(code, code.arguments)
+    scratch = state.scratch(state.update(_Word.TICKETS, "add", 1) + 1)
+    polls = code.variable(0)
+    with code.repeat(lambda: code.value(0).equals(0)):
+        with code.when(state.get(_Word.UNCLAIMED) > 0):
+            state.work(scratch)
+            polls.set(0)
+        state.wait(polls.get())
+        polls.add(1)
+        with code.when(polls.get() > _POLLS_BEFORE_SLEEPING):
+            # A launch published just now is missed. That is safe, and the next one wakes us.
+            state.libc("pthread_mutex_lock", _Word.MUTEX)
+            state.set(_Word.ASLEEP, 1)
+            state.libc("pthread_cond_wait", _Word.CONDITION, _Word.MUTEX)
+            state.libc("pthread_mutex_unlock", _Word.MUTEX)
+            polls.set(0)
+
+
+def _emit_share(state: _State, row: Pointer) -> None:
+    code, null = state.code, state.code.value(0)
+    state.set(_Word.ROW, row.address)
+    state.set(_Word.FINISHED, 0)
+    state.set(_Word.UNCLAIMED, row.load(2))
+    with code.when(state.get(_Word.STARTED).equals(0)):
+        state.set(_Word.STARTED, 1)
+        state.libc("pthread_mutex_init", _Word.MUTEX, null)
+        state.libc("pthread_cond_init", _Word.CONDITION, null)
+        with code.loop(1, state.get(_Word.THREADS)):  # one that fails to start is not missed
+            thread = code.stack(1, "int64").address
+            state.libc("pthread_create", thread, null, state.get(_Word.WORKER), state.words.address)
+    with code.when(state.get(_Word.ASLEEP) > 0):
+        state.libc("pthread_mutex_lock", _Word.MUTEX)
+        state.set(_Word.ASLEEP, 0)
+        state.libc("pthread_cond_broadcast", _Word.CONDITION)
+        state.libc("pthread_mutex_unlock", _Word.MUTEX)
+    state.work(state.scratch(0))
+    polls = code.variable(0)
+    with code.repeat(lambda: state.get(_Word.FINISHED) < row.load(2)):
+        state.wait(polls.get())
+        polls.add(1)
+
+
+def _emit_runner(code: Code) -> None:
+    """Its parameters are the state, the table's bounds as addresses, and the caller's scratch."""
+    state = _State(code, code.arguments)
+    with code.loop(code.start, code.stop, ROW_WORDS * 8) as address:
+        row = code.at(address, "int64")
+        has_pool = code.variable(0)
+        with code.when(row.load(3) > 0):
+            has_pool.set(1 - state.update(_Word.TAKEN, "xchg", 1))
+        with code.either(has_pool.get() > 0) as (shared, alone):
+            with shared:
+                _emit_share(state, row)
+                state.set(_Word.TAKEN, 0)
+            with alone:
+                code.run(row.load(0), code.at(row.load(1)), 0, row.load(2), code.scratch)
+
+
+@functools.cache
+def thread_count() -> int:
+    """OMP_NUM_THREADS, as for BLAS; or else the cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return min(int(asked), MAX_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+def private_memory(size: int) -> tuple[mmap.mmap, int]:
+    """Zeroed pages that cost nothing until touched, and their address."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    return memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+@functools.cache
+def runner() -> Callable[[int, int, int], None]:
+    """The native `run(first_row_address, end_address, scratch_address)`. It releases the GIL."""
+    libc: Any = ctypes.CDLL(None)
+    libc.calloc.restype, libc.calloc.argtypes = ctypes.c_size_t, [ctypes.c_size_t] * 2
+    # Never freed, because workers outlive the interpreter.
+    if not (block := libc.calloc(thread_count() + 1, SCRATCH_BYTES)):
+        raise MemoryError("there is no memory for the engine's threads; lower OMP_NUM_THREADS")
+    state = block + -block % mmap.PAGESIZE
+    words = (ctypes.c_int64 * _Word.SCRATCH).from_address(state)
+    words[_Word.THREADS], words[_Word.WORKER] = thread_count(), address_of((_emit_worker,))
+
+    def forget_workers() -> None:
+        words[_Word.STARTED :] = [0] * (_Word.SCRATCH - _Word.STARTED)
+
+    os.register_at_fork(after_in_child=forget_workers)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
+    return functools.partial(signature(address_of((_emit_runner,))), state)

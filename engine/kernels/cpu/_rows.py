@@ -1,0 +1,245 @@
+"""Layers that treat each token's row by itself, and their gradients. A task is a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._kernels import Arrays, Step, kernel
+from ..._ops import _layers
+from ._compiler import Kernel
+from ._launch import Argument, launch
+from ._layouts import is_dense, is_index, weight_type
+from ._math import exp, normal_cdf, sigmoid
+
+if TYPE_CHECKING:
+    from ._code import Code
+    from ._values import Pointer, Value
+
+
+def _launch_rows(emitter: Kernel, like: np.ndarray, arguments: Sequence[Argument]) -> Step:
+    """The kernel's first argument is the length of a row of `like`."""
+    width = like.shape[-1] if like.ndim else 1
+    return launch(emitter, [width, *arguments], tasks=like.size // width, work=4 * like.size)
+
+
+def _emit_embedding(code: Code, dtype: str) -> None:
+    width, count = code.integers(2)
+    table, ids, (addend, out) = code.pointer(dtype), code.pointer("int64"), code.pointers(2)
+    with code.loop(code.start, code.stop) as row:
+        index = ids.load(row)
+        is_valid = (index >= 0) & (index < count)
+        source = table + code.select(is_valid, index, 0) * width
+
+        def copy(i: Value, lanes: int) -> None:
+            value = code.variable(code.select(is_valid, source.load(i, lanes), math.nan))
+            with code.when(addend.address.differs(0)):
+                value.add(addend.load(row * width + i, lanes))
+            out.store(row * width + i, value.get())
+
+        code.sweep(0, width, copy)
+
+
+@kernel(_layers.EMBEDDING, "cpu")
+def _bind_embedding(inputs: Arrays, outputs: Arrays) -> Step | None:
+    (table, ids, *addend), (out,) = inputs, outputs
+    if not ((dtype := weight_type(table)) and is_index(ids) and is_dense(out, *addend)):
+        return None
+    arguments = [len(table), table, ids, addend[0] if addend else None, out]
+    return _launch_rows((_emit_embedding, dtype), out, arguments)
+
+
+def _moments(
+    code: Code, x: Pointer, width: Value, epsilon: Value, centered: bool
+) -> tuple[Value, Value]:
+    """A row's mean (0 if not `centered`), and the factor that gives it a mean square of 1."""
+    count = code.to_real(width)
+    mean = code.reduce(width, x.load) / count if centered else code.value(0.0)
+
+    def square(i: Value, lanes: int) -> Value:
+        deviation = x.load(i, lanes) - mean
+        return deviation * deviation
+
+    return mean, 1.0 / code.sqrt(code.reduce(width, square) / count + epsilon)
+
+
+def _emit_normalize(code: Code, dtype: str, centered: bool, has_bias: bool) -> None:
+    width, epsilon, (rows, results) = code.integer(), code.real(), code.pointers(2)
+    weight, bias = code.pointer(dtype), code.pointer(dtype) if has_bias else None
+    with code.loop(code.start * width, code.stop * width, width) as offset:
+        x, out = rows + offset, results + offset
+        mean, factor = _moments(code, x, width, epsilon, centered)
+
+        def scale(i: Value, lanes: int) -> None:
+            scaled = (x.load(i, lanes) - mean) * factor * weight.load(i, lanes)
+            out.store(i, scaled + bias.load(i, lanes) if bias else scaled)
+
+        code.sweep(0, width, scale)
+
+
+@kernel(_layers.NORMALIZE, "cpu")
+def _bind_normalize(
+    inputs: Arrays, outputs: Arrays, *, centered: bool, epsilon: float
+) -> Step | None:
+    (x, *parameters), (out,) = inputs, outputs
+    if not ((dtype := weight_type(*parameters)) and is_dense(x, out)):
+        return None
+    emitter = (_emit_normalize, dtype, centered, len(parameters) == 2)
+    return _launch_rows(emitter, x, [float(epsilon), x, out, *parameters])
+
+
+def _emit_normalize_backward(code: Code, dtype: str, centered: bool) -> None:
+    width, epsilon, pointers = code.integer(), code.real(), code.pointers(3)
+    weight, count = code.pointer(dtype), code.to_real(width)
+    with code.loop(code.start * width, code.stop * width, width) as offset:
+        x, upstream, out = (pointer + offset for pointer in pointers)
+        mean, factor = _moments(code, x, width, epsilon, centered)
+
+        def unit(i: Value, lanes: int) -> Value:
+            return (x.load(i, lanes) - mean) * factor
+
+        def pull(i: Value, lanes: int) -> Value:
+            return upstream.load(i, lanes) * weight.load(i, lanes)
+
+        along = code.reduce(width, lambda i, lanes: pull(i, lanes) * unit(i, lanes)) / count
+        shift = code.reduce(width, pull) / count if centered else 0.0
+        code.sweep(
+            0, width, lambda i, n: out.store(i, (pull(i, n) - shift - unit(i, n) * along) * factor)
+        )
+
+
+@kernel("normalize_backward", "cpu")
+def _bind_normalize_backward(
+    inputs: Arrays, outputs: Arrays, *, centered: bool, epsilon: float, **_: Any
+) -> Step | None:
+    (x, weight, *_bias, upstream), (out,) = inputs, outputs
+    if not ((dtype := weight_type(weight)) and is_dense(x, upstream, out)):
+        return None
+    emitter = (_emit_normalize_backward, dtype, centered)
+    return _launch_rows(emitter, x, [float(epsilon), x, upstream, out, weight])
+
+
+def _gate(x: Value, kind: str) -> tuple[Value, Value]:
+    """The activation is x times the first value. The second is the first's derivative."""
+    if kind == "relu":
+        return x.code.select(x > 0.0, 1.0, 0.0), x.code.value(0.0)
+    if kind == "gelu":
+        return normal_cdf(x), exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    if kind == "silu":
+        gate = sigmoid(x)
+        return gate, gate * (1.0 - gate)
+    linear, cubic = 2 * _layers.GELU_SCALE, 2 * _layers.GELU_SCALE * _layers.GELU_CUBIC
+    gate = sigmoid(x * (x * x * cubic + linear))
+    return gate, gate * (1.0 - gate) * (x * x * (3 * cubic) + linear)
+
+
+def _emit_activate(code: Code, kind: str, is_gated: bool) -> None:
+    width, (*sources, out) = code.integer(), code.pointers(2 + is_gated)
+
+    def body(i: Value, lanes: int) -> None:
+        x = sources[0].load(i, lanes)
+        activated = x * _gate(x, kind)[0]
+        out.store(i, activated * sources[1].load(i, lanes) if is_gated else activated)
+
+    code.sweep(code.start * width, code.stop * width, body)
+
+
+def _emit_activate_backward(code: Code, kind: str, is_gated: bool) -> None:
+    width, sources = code.integer(), code.pointers(1 + is_gated)
+    upstream, outs = code.pointer(), code.pointers(1 + is_gated)
+
+    def body(i: Value, lanes: int) -> None:
+        x, pull = sources[0].load(i, lanes), upstream.load(i, lanes)
+        gate, slope = _gate(x, kind)
+        if is_gated:
+            outs[1].store(i, pull * x * gate)
+            pull = pull * sources[1].load(i, lanes)
+        outs[0].store(i, pull * (gate + x * slope))
+
+    code.sweep(code.start * width, code.stop * width, body)
+
+
+@kernel(_layers.ACTIVATE, "cpu")
+def _bind_activate(inputs: Arrays, outputs: Arrays, *, kind: str) -> Step | None:
+    if not is_dense(*inputs, *outputs):
+        return None
+    return _launch_rows((_emit_activate, kind, len(inputs) == 2), inputs[0], [*inputs, *outputs])
+
+
+@kernel("activate_backward", "cpu")
+def _bind_activate_backward(inputs: Arrays, outputs: Arrays, *, kind: str, **_: Any) -> Step | None:
+    if not is_dense(*inputs, *outputs):
+        return None
+    emitter = (_emit_activate_backward, kind, len(outputs) == 2)
+    return _launch_rows(emitter, inputs[0], [*inputs, *outputs])
+
+
+def _emit_rope(code: Code) -> None:
+    (width, size), direction = code.integers(2), code.real()
+    rows, rotations, results = code.pointers(3)
+    half = size // 2
+    with code.loop(code.start, code.stop) as row, code.loop(0, width, size) as head:
+        x, out = rows + row * width + head, results + row * width + head
+        rotation = rotations + row * size
+
+        def turn(i: Value, lanes: int) -> None:
+            a, b = x.load(i, lanes), x.load(half + i, lanes)
+            cos, sin = rotation.load(i, lanes), rotation.load(half + i, lanes) * direction
+            out.store(i, a * cos - b * sin)
+            out.store(half + i, b * cos + a * sin)
+
+        code.sweep(0, half, turn)
+
+
+@kernel(_layers.ROPE, "cpu")
+@kernel("rope_backward", "cpu")
+def _bind_rope(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None:
+    """The gradient is the upstream one, turned back."""
+    if not is_dense(*inputs, *outputs):
+        return None
+    (x, rotation, *upstream), (out,) = inputs, outputs
+    source, direction = (upstream[0], -1.0) if upstream else (x, 1.0)
+    return _launch_rows((_emit_rope,), x, [rotation.shape[-1], direction, source, rotation, out])
+
+
+def _emit_token_losses(code: Code, is_backward: bool) -> None:
+    width, rows, labels = code.integer(), code.pointer(), code.pointer("int64")
+    *upstream, results = code.pointers(1 + is_backward)
+    with code.loop(code.start, code.stop) as row:
+        logits, label = rows + row * width, labels.load(row)
+        is_valid = (label >= 0) & (label < width)
+        label = code.select(is_valid, label, 0)
+        top = code.select(
+            is_valid, code.reduce(width, logits.load, code.maximum, -math.inf), math.nan
+        )
+        if not is_backward:
+            total = code.reduce(width, lambda i, lanes: exp(logits.load(i, lanes) - top))
+            results.store(row, code.intrinsic("log", total) - (logits.load(label) - top))
+        else:
+            out, pull = results + row * width, upstream[0].load(row)
+            factor = pull / exponentiate(code, logits, out, width, top)
+            code.sweep(0, width, lambda i, lanes: out.store(i, out.load(i, lanes) * factor))
+            out.store(label, out.load(label) - pull)
+
+
+def exponentiate(code: Code, x: Pointer, out: Pointer, count: Value, top: Value) -> Value:
+    """Stores exp(x - top), and returns its sum."""
+
+    def term(i: Value, lanes: int) -> Value:
+        weight = exp(x.load(i, lanes) - top)
+        out.store(i, weight)
+        return weight
+
+    return code.reduce(count, term)
+
+
+@kernel(_layers.TOKEN_LOSSES, "cpu")
+@kernel("token_losses_backward", "cpu")
+def _bind_token_losses(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None:
+    logits, labels, *upstream = inputs
+    if not (is_dense(logits, *upstream, *outputs) and is_index(labels)):
+        return None
+    return _launch_rows((_emit_token_losses, bool(upstream)), logits, [*inputs, *outputs])

@@ -1,0 +1,35 @@
+"""The processor that kernels are compiled for."""
+
+import functools
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str  # LLVM's spelling: "+avx2,-avx512f,..."
+    lanes: int  # float32 values in a vector register
+    registers: int
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+@functools.cache
+def host() -> Target:
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # on macOS the CPU's name alone implies them
+        features = ""
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 4, 32)
+    if not target.is_x86:
+        return target
+    if target.has("avx512f"):
+        return target._replace(lanes=16)
+    return target._replace(lanes=8 if target.has("avx") else 4, registers=16)

@@ -1,0 +1,165 @@
+"""Numbers and pointers of a kernel being written. Using their operators emits LLVM IR."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from llvmlite import ir
+
+if TYPE_CHECKING:
+    from ._code import Code
+
+Operand: TypeAlias = "Value | int | float"
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+ADDRESS = I8.as_pointer()
+_STORED = {  # dtype: (type in memory, bytes)
+    "uint8": (I8, 1),
+    "int32": (I32, 4),
+    "int64": (I64, 8),
+    "bfloat16": (I16, 2),
+    "float16": (I16, 2),
+    "float32": (F32, 4),
+    "float64": (F64, 8),
+}
+
+
+def vector_of(element: Any, lanes: int) -> Any:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def _arithmetic(integer: str, real: str = "", *, reflected: bool = False) -> Any:
+    def operate(self: Value, other: Operand) -> Value:
+        left, right = self.code.unify(*((other, self) if reflected else (self, other)))
+        emit = getattr(self.code.builder, real if left.is_real else integer)
+        flags = ["contract"] if left.is_real else []  # allows fused multiply-add, and nothing else
+        return Value(self.code, emit(left.ir, right.ir, flags=flags))
+
+    return operate
+
+
+def _comparison(symbol: str) -> Any:
+    def compare(self: Value, other: Operand) -> Value:
+        left, right = self.code.unify(self, other)
+        builder = self.code.builder
+        real = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        emit = real if left.is_real else builder.icmp_signed
+        return Value(self.code, emit(symbol, left.ir, right.ir))
+
+    return compare
+
+
+class Value:
+    """A scalar or a vector. Scalars and Python numbers broadcast; integers are signed."""
+
+    def __init__(self, code: Code, value: Any) -> None:
+        self.code, self.ir = code, value
+        is_vector = isinstance(value.type, ir.VectorType)
+        self.lanes: int = value.type.count if is_vector else 1
+        self.element: Any = value.type.element if is_vector else value.type
+        self.is_real = not isinstance(self.element, ir.IntType)
+
+    __add__, __radd__ = _arithmetic("add", "fadd"), _arithmetic("add", "fadd", reflected=True)
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reflected=True)
+    __mul__, __rmul__ = _arithmetic("mul", "fmul"), _arithmetic("mul", "fmul", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", reflected=True)
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # of non-negative integers
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    def __neg__(self) -> Value:
+        return Value(self.code, self.code.builder.fneg(self.ir)) if self.is_real else 0 - self
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is known only when it runs; use code.when or code.select")
+
+    def convert(self, instruction: str, element: Any) -> Value:
+        """Applies one of LLVM's casts, such as "bitcast" or "sitofp", to each lane."""
+        emit = getattr(self.code.builder, instruction)
+        return Value(self.code, emit(self.ir, vector_of(element, self.lanes)))
+
+    def splat(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        blank = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
+        first = Value(self.code, self.code.builder.insert_element(blank, self.ir, I32(0)))
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Value, picks: Sequence[int]) -> Value:
+        """The chosen lanes of this vector followed by `other`."""
+        builder = self.code.builder
+        if len(picks) == 1:
+            source = self if picks[0] < self.lanes else other
+            return Value(self.code, builder.extract_element(source.ir, I32(picks[0] % self.lanes)))
+        mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
+        return Value(self.code, builder.shuffle_vector(self.ir, other.ir, mask))
+
+
+class Variable:
+    """A value that loops and branches may replace."""
+
+    def __init__(self, code: Code, initial: Value) -> None:
+        self.code, self._initial = code, initial
+        self._slot = code.allocate(initial.ir.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(self.code, self.code.builder.load(self._slot))
+
+    def set(self, value: Operand) -> None:
+        self.code.builder.store(self.code.unify(self._initial, value)[1].ir, self._slot)
+
+    def add(self, value: Operand) -> None:
+        self.set(self.get() + value)
+
+
+class Pointer:
+    """The address of elements of one dtype, at any alignment. Offsets count elements."""
+
+    def __init__(self, code: Code, address: Any, dtype: str) -> None:
+        self.code, self.ir, self.dtype = code, address, dtype
+        self._stored, self.itemsize = _STORED[dtype]
+
+    def __add__(self, offset: Operand) -> Pointer:
+        distance = self.code.value(offset * self.itemsize)
+        return Pointer(self.code, self.code.builder.gep(self.ir, [distance.ir]), self.dtype)
+
+    def view(self, dtype: str) -> Pointer:
+        return Pointer(self.code, self.ir, dtype)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.ir, I64))
+
+    def typed(self, lanes: int = 1) -> Any:
+        return self.code.builder.bitcast(self.ir, vector_of(self._stored, lanes).as_pointer())
+
+    def load(self, offset: Operand = 0, lanes: int = 1) -> Value:
+        """Consecutive elements. The 16-bit floats arrive as float32."""
+        stored = Value(self.code, self.code.builder.load((self + offset).typed(lanes), align=1))
+        if self.dtype == "bfloat16":
+            return (stored.convert("zext", I32) << 16).convert("bitcast", F32)
+        return self._widen_half(stored) if self.dtype == "float16" else stored
+
+    def store(self, offset: Operand, value: Value) -> None:
+        self.code.builder.store(value.ir, (self + offset).typed(value.lanes), align=1)
+
+    def prefetch(self, offset: Operand) -> None:
+        """Asks for a cache line. Any address is allowed."""
+        address = (self + offset).ir
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+    def _widen_half(self, bits: Value) -> Value:
+        target = self.code.target
+        if not target.is_x86 or target.has("f16c"):
+            return bits.convert("bitcast", ir.HalfType()).convert("fpext", F32)
+        # Without the instruction, LLVM would call a compiler runtime that may not be loaded.
+        wide = bits.convert("zext", I32)
+        shifted = (wide & 0x7FFF) << 13
+        finite = (shifted.convert("bitcast", F32) * 2.0**112).convert("bitcast", I32)
+        magnitude = self.code.select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
+        return (magnitude | (wide & 0x8000) << 16).convert("bitcast", F32)

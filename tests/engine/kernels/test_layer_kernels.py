@@ -1,0 +1,213 @@
+"""Each native layer kernel gives what its op's reference does, and is really the one that runs."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ml_dtypes import bfloat16
+
+import millpond.engine as mp
+from millpond.engine._kernels import find_binder
+from millpond.engine._op import get_op
+from millpond.engine._shapes import TensorSpec
+from millpond.engine.kernels.cpu import _compiler, _launch, _target
+from millpond.engine.kernels.cpu._attention import _emit_attention
+from millpond.engine.kernels.cpu._products import product_kernel
+
+DTYPES = [np.float32, np.float16, bfloat16]
+random = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=np.float32):
+    return random.standard_normal(shape).astype(dtype)
+
+
+def unaligned(array):
+    shifted = np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1)
+    return shifted.reshape(array.shape)
+
+
+def run_natively(name, *inputs, **attrs):
+    """Outputs lie between guards, which the kernel must leave alone."""
+    op = get_op(name)
+    specs = op.infer([TensorSpec(each.dtype, each.shape) for each in inputs], attrs)
+    padded = [np.full(np.prod(spec.shape, dtype=int) + 128, 77, spec.dtype) for spec in specs]
+    outputs = [each[64:-64].reshape(spec.shape) for each, spec in zip(padded, specs, strict=True)]
+    step = find_binder(op, "cpu")(inputs, outputs, **attrs)
+    assert step is not None, "the kernel declined"
+    step()
+    assert all((each[:64] == 77).all() and (each[-64:] == 77).all() for each in padded)
+    return outputs
+
+
+def assert_matches_reference(name, *inputs, **attrs):
+    op = get_op(name)
+    wide = [each if each.dtype == np.int64 else each.astype(np.float64) for each in inputs]
+    expected = op.reference(*wide, **attrs)
+    found = run_natively(name, *inputs, **attrs)
+    for ours, theirs in zip(found, expected if op.multiple else [expected], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * max(abs(theirs).max(), 1))
+
+
+def assert_both_directions_match(name, *inputs, of, **attrs):
+    assert_matches_reference(name, *inputs, **attrs)
+    upstream = normal(*run_natively(name, *inputs, **attrs)[0].shape)
+    assert_matches_reference(f"{name}_backward", *inputs, upstream, of=of, **attrs)
+
+
+def check_linear(rows, columns, depth, dtype, transposed, extras=("bias", "addend")):
+    weight = normal(*((columns, depth) if transposed else (depth, columns)), dtype=dtype)
+    others = {"bias": unaligned(normal(columns, dtype=dtype)), "addend": normal(rows, columns)}
+    inputs = normal(rows, depth), unaligned(weight), *(others[name] for name in extras)
+    assert_matches_reference("linear", *inputs, transposed=transposed, extras=extras, scale=0.5)
+
+
+@settings(max_examples=200)
+@given(
+    st.integers(1, 4) | st.integers(5, 70),
+    st.integers(1, 450),
+    st.integers(1, 900),
+    st.sampled_from(DTYPES),
+    st.booleans(),
+    st.sampled_from([(), ("bias",), ("addend",), ("bias", "addend")]),
+)
+def test_linear_on_unaligned_weights(rows, columns, depth, dtype, transposed, extras):
+    check_linear(rows, columns, depth, dtype, transposed, extras)
+
+
+def test_linear_with_more_rows_than_a_tile():
+    check_linear(2100, 130, 20, bfloat16, transposed=True)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_linear_reads_transposed_and_sliced_operands_in_place(rows):
+    attrs = {"transposed": False, "extras": (), "scale": 1.0}
+    assert_matches_reference("linear", normal(40, rows + 1).T[:rows], normal(50, 40).T, **attrs)
+    assert_matches_reference("linear", normal(rows, 60)[:, :40], normal(40, 90)[:, 5:55], **attrs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embedding(dtype):
+    table, ids = unaligned(normal(11, 21, dtype=dtype)), np.array([[0, 10, 3], [3, 3, 1]])
+    assert_matches_reference("embedding", table, ids)
+    assert_matches_reference("embedding", table, ids, normal(2, 3, 21))
+
+
+def test_an_index_out_of_range_gives_nan_and_reads_nothing():
+    ids = np.array([-1, 2, 2**40])
+    for name, source in (("embedding", normal(3, 5)), ("token_losses", normal(3, 5))):
+        (result,) = run_natively(name, source, ids)
+        assert np.isnan(result).reshape(3, -1).all(axis=1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms(dtype, centered):
+    parameters = [unaligned(normal(75, dtype=dtype)) for _ in range(1 + centered)]
+    x = normal(2, 90, 75) + 3
+    assert_both_directions_match(
+        "normalize", x, *parameters, of=(0,), centered=centered, epsilon=0.1
+    )
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_activations(kind):
+    x = normal(300, 37) * 3
+    assert_both_directions_match("activate", x, of=(0,), kind=kind)
+    assert_both_directions_match("activate", x, normal(300, 37), of=(0, 1), kind=kind)
+    extremes = np.array([-1e4, -100, 0, 100, 1e4, np.nan], np.float32)
+    (found,) = run_natively("activate", extremes, kind=kind)
+    np.testing.assert_allclose(found, [0, 0, 0, 100, 1e4, np.nan], atol=1e-30)
+
+
+@pytest.mark.parametrize("size", [2, 10, 64])
+def test_rope(size):
+    assert_both_directions_match("rope", normal(2, 5, 3 * size), normal(2, 5, size), of=(0,))
+
+
+def test_token_losses():
+    logits, labels = normal(40, 333) * 30, random.integers(333, size=40)
+    assert_both_directions_match("token_losses", logits, labels, of=(0,))
+
+
+@settings(max_examples=40)
+@given(
+    queries=st.sampled_from([1, 3, 4, 48, 49, 100]),
+    earlier=st.sampled_from([0, 7, 600]),
+    size=st.sampled_from([5, 32]),
+    group=st.integers(1, 3),
+    mask=st.sampled_from([(False, 0), (True, 0), (True, 1), (True, 30), (True, 550)]),
+)
+def test_attention(queries, earlier, size, group, mask):
+    joined = normal(2, queries + earlier, 4 * size)
+    query, key, value = normal(2, queries, 2 * group * size), *np.split(joined, 2, axis=-1)
+    attrs = {"heads": 2 * group, "scale": 0.4, "causal": mask[0], "window": mask[1]}
+    assert_both_directions_match("attention", query, key, value, of=(0, 1, 2), **attrs)
+
+
+CACHED = {"heads": 4, "scale": 0.3, "causal": True, "window": 0}
+
+
+@pytest.mark.parametrize("tokens", [1, 60])
+def test_cached_attention_serves_sequences_at_different_positions(tokens):
+    new = normal(2, tokens, 48), normal(2, tokens, 24), normal(2, tokens, 24)
+    cache, starts = normal(2, 2, 2, 700, 12), np.array([0, 700 - tokens])
+    expected_cache = cache.copy()
+    expected = get_op("cached_attention").reference(*new, expected_cache, starts, **CACHED)
+    (found,) = run_natively("cached_attention", *new, cache, starts, **CACHED)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_array_equal(cache, expected_cache)
+
+
+@pytest.mark.parametrize("start", [-1, 9, 2**62])
+def test_a_position_outside_the_cache_writes_nothing(start):
+    new, cache = (normal(1, 2, 48), normal(1, 2, 24), normal(1, 2, 24)), normal(2, 1, 2, 10, 12)
+    before = cache.copy()
+    (found,) = run_natively("cached_attention", *new, cache, np.array([start]), **CACHED)
+    assert np.isnan(found).all()
+    np.testing.assert_array_equal(cache, before)
+
+
+def test_what_a_kernel_declines_goes_to_the_reference():
+    from millpond.engine._ops._layers import linear
+
+    x, weight = normal(3, 5, dtype=np.float64), normal(4, 5)
+    np.testing.assert_allclose(linear(mp.tensor(x), mp.tensor(weight)).numpy(), x @ weight.T)
+    assert linear(mp.tensor(normal(0, 5)), mp.tensor(weight)).shape == (0, 4)
+
+
+@pytest.fixture
+def compiled_for(monkeypatch):
+    def use(**changes):
+        target = _target.host()._replace(**changes)
+        monkeypatch.setattr(_launch, "address_of", lambda kernel: _compiler.load(kernel, target))
+
+    return use
+
+
+@pytest.mark.parametrize("lanes", [4, 16], ids=["as on Arm", "as on AVX-512"])
+def test_kernels_are_right_at_other_vector_widths(compiled_for, lanes):
+    compiled_for(lanes=lanes, registers=32)
+    for rows in (1, 13):
+        for transposed in (False, True):
+            check_linear(rows, 150, 77, bfloat16, transposed)
+    test_norms(np.float16, centered=True)
+    test_token_losses()
+
+
+on_x86 = pytest.mark.skipif(not _target.host().is_x86, reason="needs LLVM's x86 back end")
+
+
+@on_x86
+def test_every_float16_is_widened_exactly_on_a_processor_without_the_instruction(compiled_for):
+    compiled_for(cpu="x86-64", features="", lanes=4, registers=16)
+    table = np.arange(2**16, dtype=np.uint16).view(np.float16)[None]
+    (found,) = run_natively("embedding", table, np.array([0]))
+    np.testing.assert_array_equal(found, table.astype(np.float32))
+
+
+@on_x86
+def test_kernels_compile_for_avx512():
+    target = _target.host()._replace(cpu="skylake-avx512", features="+f16c", lanes=16, registers=32)
+    for kernel in (product_kernel("float16", transposed=True, streaming=False), (_emit_attention,)):
+        assert b"kernel_name" in _compiler.compile_object(kernel, "kernel_name", target)
