@@ -1,0 +1,141 @@
+"""A loaded language model."""
+
+import collections
+import contextlib
+import functools
+import operator
+from collections.abc import Generator, Iterable, Sequence
+from typing import Self
+
+import numpy as np
+
+from .._tensor import tensor
+from ._architecture import Architecture, Parameters
+from ._decoder import Decoder
+from ._folder import ModelFolder
+from ._sampling import Sampler
+from ._tokenizer import Tokenizer
+
+_SMALLEST_CAPACITY = 512
+
+
+class Model:
+    """A language model, made by `load_model`. Any number of threads may use it at once."""
+
+    def __init__(
+        self, folder: ModelFolder, architecture: Architecture, parameters: Parameters
+    ) -> None:
+        self._folder, self._architecture, self._parameters = folder, architecture, parameters
+        self._idle: list[Decoder] = []  # the last one used, whose plan is worth keeping
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that the model can attend to."""
+        return self._architecture.context_length
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._architecture.vocabulary_size
+
+    @functools.cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokens that end a generation, from generation_config.json or else config.json."""
+        files = map(self._folder.settings, ("generation_config.json", "config.json"))
+        return tuple(next(filter(None, (file.token_ids("eos_token_id") for file in files)), ()))
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded on first use, so a folder without one can still be run on token ids."""
+        return Tokenizer(self._folder)
+
+    def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Float32 [tokens, vocabulary]: row i scores the token that follows the first i + 1."""
+        ids = self._checked(token_ids)
+        decoder = Decoder(self._architecture, self._parameters, len(ids))
+        hidden = np.concatenate([chunk.numpy() for chunk in decoder.read(ids)])
+        return decoder.logits(tensor(hidden))
+
+    def generate(
+        self,
+        token_ids: Sequence[int] | np.ndarray,
+        max_tokens: int = 32,
+        temperature: float = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> Generator[int, None, None]:
+        """Yields new token ids, greedily unless there is a `temperature`.
+
+        It ends after `max_tokens`, when the context is full, or once it has yielded one of
+        `stop_tokens`, which default to the model's.
+        """
+        ids = self._checked(token_ids)
+        if operator.index(max_tokens) < 0:
+            raise ValueError(f"max_tokens is {max_tokens}; set it to 0 or more")
+        sampler = Sampler(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        stops = frozenset(self.stop_tokens if stop_tokens is None else stop_tokens)
+        # The last token is never read back, so it needs no place in the context.
+        return self._generate(
+            ids, min(max_tokens, self.context_length - len(ids) + 1), sampler, stops
+        )
+
+    def close(self) -> None:
+        """Stop fetching weights that have not arrived."""
+        self._folder.checkpoint.close()
+        self._idle.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model at {self._folder.url}>"
+
+    def _generate(
+        self, ids: np.ndarray, count: int, sampler: Sampler, stops: frozenset[int]
+    ) -> Generator[int, None, None]:
+        if not count:
+            return
+        length = len(ids) + count - 1
+        decoder = self._take_decoder(length)
+        try:
+            (last,) = collections.deque(decoder.read(ids), maxlen=1)
+            yield (token := sampler(decoder.logits(last[-1:])[0]))
+            for position in range(len(ids), length):
+                if token in stops:
+                    break
+                yield (token := sampler(decoder.step(token, position)))
+        finally:
+            self._idle[:] = [decoder]
+
+    def _take_decoder(self, length: int) -> Decoder:
+        with contextlib.suppress(IndexError):
+            if (decoder := self._idle.pop()).capacity >= length:
+                return decoder
+        capacity = min(max(2 * length, _SMALLEST_CAPACITY), self.context_length)
+        return Decoder(self._architecture, self._parameters, capacity)
+
+    def _checked(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        ids = np.asarray(token_ids)
+        if not ids.size:
+            raise ValueError("the prompt has no tokens; give at least one")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise ValueError(
+                f"token_ids must be one sequence of integers, not {ids.dtype} of shape "
+                f"{ids.shape}; model.tokenizer.encode(text) makes one"
+            )
+        if len(ids) > self.context_length:
+            raise ValueError(
+                f"the prompt has {len(ids):,} tokens, but the context of {self._folder.url} holds "
+                f"{self.context_length:,}; shorten it"
+            )
+        if (outside := ids[(ids < 0) | (ids >= self.vocabulary_size)]).size:
+            raise ValueError(
+                f"token id {outside[0]} is outside the {self.vocabulary_size:,} that "
+                f"{self._folder.url} has; use the model's own tokenizer"
+            )
+        return ids.astype(np.int64)
