@@ -10,33 +10,50 @@ if TYPE_CHECKING:
     from .checkpoints._open import open_checkpoint
     from .checkpoints._save import save_checkpoint
     from .checkpoints._values import Placeholder, TensorSpec
-    from .datasets import open_dataset
+    from .datasets import (
+        BatchSampler,
+        DamagedRecordError,
+        Dataset,
+        DatasetChangedError,
+        Loader,
+        RandomAccessWarning,
+        collate_samples,
+        open_dataset,
+    )
 
 __all__ = [
+    "BatchSampler",
     "Checkpoint",
+    "DamagedRecordError",
+    "Dataset",
+    "DatasetChangedError",
     "FormatError",
+    "Loader",
     "Placeholder",
+    "RandomAccessWarning",
     "TensorSpec",
+    "collate_samples",
     "open_checkpoint",
     "open_dataset",
     "save_checkpoint",
 ]
 
 # Each name is imported on first use, so that checkpoints and datasets cost each other nothing.
-_HOMES = {
+_CHECKPOINT_HOMES = {
     "Checkpoint": ".checkpoints._checkpoint",
     "Placeholder": ".checkpoints._values",
     "TensorSpec": ".checkpoints._values",
     "open_checkpoint": ".checkpoints._open",
     "save_checkpoint": ".checkpoints._save",
-    "open_dataset": ".datasets",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(
+        importlib.import_module(_CHECKPOINT_HOMES.get(name, ".datasets"), __name__), name
+    )
 
 
 def __dir__() -> list[str]:

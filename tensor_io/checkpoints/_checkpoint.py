@@ -106,7 +106,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         split_axis: SplitAxis = 0,
         dequantize: bool = True,
     ) -> Generator[tuple[str, Any], None, None]:
-        """As `load`, but yields (name, tensor) pairs, keeps none, and fetches a bounded way ahead."""
+        """As `load`, but yields (name, tensor) pairs, and fetches only a bounded way ahead."""
         convert = self._converter(framework, device, dtype)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
         return self._deliver(parts, convert, min(self._prefetch_bytes, _STREAM_AHEAD_BYTES))

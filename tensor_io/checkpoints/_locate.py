@@ -9,6 +9,7 @@ from ._sniff import UnknownFormatError, sniff
 from ._sources import Window
 
 NUMBERED_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
+SAVED_SHARD = re.compile(r"(.*)-[0-9a-f]{12}-\d{5,}\.safetensors")  # means nothing without an index
 
 # Plain HTTP has no listings, so these are asked for by name. A single file comes before its index,
 # as in transformers, so that both see the same checkpoint while one replaces the other.
@@ -34,8 +35,12 @@ _SUFFIX_GROUPS = [
     (".bin",),
     (".npz", ".npy"),
 ]
-_SUFFIXES = tuple(suffix for group in _SUFFIX_GROUPS for suffix in group)
+CHECKPOINT_SUFFIXES = tuple(suffix for group in _SUFFIX_GROUPS for suffix in group)
 _TRAINER_FILES = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth")
+
+
+class MissingFileError(FileNotFoundError):
+    """A file that an index or a listing calls for is gone, perhaps removed by a newer save."""
 
 
 class Locator:
@@ -51,7 +56,9 @@ class Locator:
         store = self._store
         parent, name = store.split(path)
         # Those who want companions nearly always name a folder, and so save a round.
-        file_first = bool(name) and (not self._companions or name.lower().endswith(_SUFFIXES))
+        file_first = bool(name) and (
+            not self._companions or name.lower().endswith(CHECKPOINT_SUFFIXES)
+        )
         if file_first and self._is_checkpoint(path):
             return path
         inside = [store.join(path, file) for file in _MODEL_NAMES]
@@ -69,7 +76,9 @@ class Locator:
         listed = store.join(path, self._choose_listed(path))
         if found := self._first([listed], folder=path):
             return found
-        raise FileNotFoundError(f"{store.describe(listed)} is listed but is gone; try again")
+        raise MissingFileError(
+            f"{store.describe(listed)} is missing; finish the upload or download"
+        )
 
     def open(self, paths: Iterable[str]) -> dict[str, Blob]:
         """Those of the paths, and of the companions, that exist."""
@@ -118,7 +127,11 @@ class Locator:
         names = sorted(self._store.split(path.rstrip("/"))[1] for path in listing)
         if not names:
             raise FileNotFoundError(f"{url} does not exist, or is an empty folder; check the URL")
-        usable = [n for n in names if not n.startswith(".") and n not in _TRAINER_FILES]
+        usable = [
+            name
+            for name in names
+            if not (name.startswith(".") or name in _TRAINER_FILES or SAVED_SHARD.fullmatch(name))
+        ]
         for suffixes in _SUFFIX_GROUPS:
             matches = [name for name in usable if name.lower().endswith(suffixes)]
             sets = {NUMBERED_SHARD.sub(r"\1-00001-of-\3\4", name): name for name in matches[::-1]}

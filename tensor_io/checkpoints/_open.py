@@ -12,16 +12,12 @@ from ...fs._errors import ObjectChangedError
 from ...fs._store import Store, open_store
 from .._errors import FormatError
 from ._checkpoint import Checkpoint
-from ._locate import NUMBERED_SHARD, Locator
+from ._locate import NUMBERED_SHARD, Locator, MissingFileError
 from ._shards import MAX_SHARDS, Manifest, checked_shard_name, merge_files, read_json_index
 from ._sniff import read_file, sniff
 from ._sources import Window
 
 _ATTEMPTS = 4
-
-
-class _MissingShardError(FileNotFoundError):
-    """An index names a file that is not there, perhaps because a newer save removed it."""
 
 
 def open_checkpoint(
@@ -48,7 +44,7 @@ def open_with_companions(
     for _ in range(_ATTEMPTS - 1):
         try:
             return _open_once(store, path, companions, mmap=mmap)
-        except (ObjectChangedError, _MissingShardError):
+        except (ObjectChangedError, MissingFileError):
             # A writer got in between, or an answer that is still trusted is out of date.
             if not store.config.offline:
                 store.fs.invalidate_cache(path)
@@ -134,7 +130,7 @@ def _open_shards(
         raise ObjectChangedError(f"{root.url} keeps being replaced while it is opened; try again")
     if missing := [path for path in paths.values() if path not in opened]:
         others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        raise _MissingShardError(
+        raise MissingFileError(
             f"the shard {store.describe(missing[0])}{others} is missing, though {root.url} "
             "calls for it; finish the upload or download, or save the checkpoint again"
         )

@@ -96,6 +96,11 @@ def _tensor(
     return StoredTensor(storage, dtype, first, shape, strides, conjugate, negate)
 
 
+def _tensor_v3(*args: Any) -> StoredTensor:
+    storage, first, shape, strides, _, _, dtype, *flags = args
+    return _tensor(storage, first, shape, strides, flags[0] if flags else None, dtype)
+
+
 def _subclass_tensor(rebuild: Placeholder, kind: object, args: Any, state: object) -> object:
     if rebuild.name not in _TENSORS:
         raise NotRebuiltError
@@ -147,9 +152,7 @@ def _device(kind: str, index: int | None = None) -> str:
 _TENSORS: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_tensor": lambda *args: _tensor(*args[:4]),
     "torch._utils._rebuild_tensor_v2": lambda *args: _tensor(*args[:4], *args[6:7]),
-    "torch._utils._rebuild_tensor_v3": lambda *args: _tensor(
-        *args[:4], flags=args[7] if len(args) > 7 else None, dtype=args[6]
-    ),
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,

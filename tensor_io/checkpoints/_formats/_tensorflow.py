@@ -22,13 +22,11 @@ from ._table import read_table, read_varint
 
 _KIND = "TensorFlow checkpoint"
 _STRING = 7
-_DTYPE_NAMES = {
-    **{1: "float32", 2: "float64", 14: "bfloat16", 19: "float16", 10: "bool"},
-    **{3: "int32", 5: "int16", 6: "int8", 9: "int64", 8: "complex64", 18: "complex128"},
-    **{4: "uint8", 17: "uint16", 22: "uint32", 23: "uint64"},
-    **{11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"},  # qint8 and its kin
-    **{24: "float8_e5m2", 25: "float8_e4m3fn"},
-}
+_DTYPE_NAMES = {1: "float32", 2: "float64", 14: "bfloat16", 19: "float16", 10: "bool"}
+_DTYPE_NAMES |= {3: "int32", 5: "int16", 6: "int8", 9: "int64", 8: "complex64", 18: "complex128"}
+_DTYPE_NAMES |= {4: "uint8", 17: "uint16", 22: "uint32", 23: "uint64"}
+_DTYPE_NAMES |= {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}  # qint8 and kin
+_DTYPE_NAMES |= {24: "float8_e5m2", 25: "float8_e4m3fn"}
 _SCHEMA = {
     "Header": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
     "Version": {"min_consumer": (2, "int32")},
