@@ -1,7 +1,7 @@
 """The interface through which formats read: one version of one object."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 Progress = Callable[[int], None]
 
@@ -43,3 +43,16 @@ class Blob(ABC):
     @abstractmethod
     def cancel_prefetch(self) -> None:
         """Drop this blob's prefetches that have not started."""
+
+
+def chunks_of(blob: Blob, *, ahead_bytes: int, progress: Progress | None = None) -> Iterator[bytes]:
+    """The whole blob in order, with up to `ahead_bytes` more on their way."""
+    step, fetched_to = max(1, 2**22 // blob.block_size) * blob.block_size, 0
+    try:
+        for start in range(0, blob.size, step):
+            blob.prefetch(fetched_to, fetched_to := start + min(ahead_bytes, 2**28))
+            yield blob.read(start, start + step)
+            if progress:
+                progress(min(step, blob.size - start))
+    finally:
+        blob.cancel_prefetch()

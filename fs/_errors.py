@@ -1,5 +1,106 @@
-"""What can go wrong between the cache and a store."""
+"""What can go wrong between the cache and a store, as `OSError`s free of credentials."""
+
+import errno
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ._redaction import redact
+
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_ERRNOS = {errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN}
+# Every client library has its own classes for a failed network, and few derive from the built-ins.
+_NETWORK_FAULT = re.compile(
+    "Connect|Timeout|Disconnected|Payload|ProtocolError|NetworkError|NameResolution|ProxyError"
+    "|IncompleteRead|ServiceRequestError|ServiceResponseError|ResponseStreamingError"
+)
+_KEPT_KINDS = (FileExistsError, IsADirectoryError, NotADirectoryError)
 
 
 class ObjectChangedError(OSError):
-    """The store replaced an object while it was open."""
+    """The store replaced or removed an object while it was open."""
+
+
+class StoreUnreachableError(ConnectionError):
+    """The store did not answer, or kept failing, for as long as it was worth asking."""
+
+
+class TransientError(StoreUnreachableError):
+    """One failed attempt, worth repeating."""
+
+    wait_seconds = 0.0  # what the store asked for
+
+
+def changed_error(url: str) -> ObjectChangedError:
+    return ObjectChangedError(
+        f"{url} was replaced or removed after its version was fixed, so reading on would mix two "
+        "files; open it again to get the new version"
+    )
+
+
+def missing_error(url: str) -> FileNotFoundError:
+    return FileNotFoundError(f"{url} does not exist; check the URL")
+
+
+def status_error(url: str, status: int) -> OSError:
+    if status in (404, 410):
+        return missing_error(url)
+    if status in (401, 403):
+        return PermissionError(f"{url}: access denied (HTTP {status}); check your credentials")
+    kind = TransientError if status in _TRANSIENT_STATUSES else OSError
+    return kind(f"{url}: the store answered HTTP {status}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error:
+            yield error
+            error = error.__cause__
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind a library's error, wherever that library keeps it."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        candidates = [getattr(cause, name, None) for name in ("status", "status_code")]
+        if isinstance(response, dict):
+            candidates.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+        candidates += [getattr(response, "status_code", None), vars(cause).get("code")]
+        for status in candidates:
+            if isinstance(status, int) and 300 <= status < 600:
+                return int(status)
+    return None
+
+
+def _is_network_fault(error: BaseException) -> bool:
+    if isinstance(error, socket.gaierror) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS:
+        return True
+    return any(_NETWORK_FAULT.search(kind.__name__) for kind in type(error).__mro__)
+
+
+def _translate(error: Exception, url: str) -> OSError:
+    if status := status_of(error):
+        return status_error(url, status)
+    detail = f"{url}: {type(error).__name__}: {redact(str(error))}".removesuffix(": ")
+    if any(map(_is_network_fault, _causes(error))):
+        return TransientError(detail)
+    if isinstance(error, FileNotFoundError):
+        return missing_error(url)
+    if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+        return PermissionError(f"{detail}; check your credentials")
+    return next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), OSError)(detail)
+
+
+@contextmanager
+def library_errors(url: str, *, retried: bool = False) -> Iterator[None]:
+    """Around a call into a store's client. `retried` says that it has already done its retries."""
+    try:
+        yield
+    except (ImportError, MemoryError, NotImplementedError, ObjectChangedError):
+        raise
+    except Exception as error:
+        translated = _translate(error, url)
+        if retried and isinstance(translated, TransientError):
+            translated = StoreUnreachableError(f"{translated}; check the network and the store")
+        raise translated from None  # the original may quote a signed URL

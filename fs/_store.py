@@ -2,27 +2,39 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from ..cache._blocks import Blocks, mark_loop
 from ..cache._config import CacheConfig, ConfigLike, resolve_config
 from ._blob import Blob
+from ._catalog import Catalog, entry_in
+from ._filesystem import filesystem_over
 from ._local_blob import LocalBlob
+from ._locating import Url, clean_url, is_plain_local, locate
+from ._remote_blob import RemoteBlob
+from ._remote_source import DEFAULT_BLOCK_SIZE
 
 
 class Store:
-    """Hands out blobs. Safe across threads and forks, and picklable."""
+    """Hands out blobs. Safe across threads and forks, and picklable.
 
-    fs: AbstractFileSystem  # cached info, ls, glob, find and exists; writes pass through
-    config: CacheConfig
-    is_local: bool  # files are read in place, not through the cache
-    prefetch_bytes: int  # how far prefetching may run ahead without evicting itself
+    This class reads local files in place; `_CachedStore` reads everything else.
+    """
+
+    is_local = True
 
     def __init__(self, config: CacheConfig) -> None:
-        self.fs, self.config = LocalFileSystem(), config
-        self.is_local, self.prefetch_bytes = True, 2**40
+        self.config = config
+        self.prefetch_bytes = 2**40  # how far prefetching may run ahead without evicting itself
+
+    @cached_property
+    def fs(self) -> AbstractFileSystem:
+        """Cached info, ls, glob, find and exists; writes pass through."""
+        return LocalFileSystem()
 
     def describe(self, path: str) -> str:
         """The path as a URL free of credentials, for messages."""
@@ -38,10 +50,10 @@ class Store:
         return folder, name
 
     def open(self, path: str) -> Blob:
-        """The current version, within `max_staleness`. Raises FileNotFoundError for a folder too."""
+        """The current version, within `max_staleness`. A folder is a FileNotFoundError too."""
         if not os.path.isfile(path):
             raise FileNotFoundError(f"{path} does not exist or is not a file; check the path")
-        return LocalBlob(path, block_size=self.config.block_size)
+        return LocalBlob(path, block_size=self.config.block_size or DEFAULT_BLOCK_SIZE)
 
     def open_together(self, paths: Iterable[str]) -> dict[str, Blob]:
         """Those of `paths` that are files, at versions that were all current at one moment.
@@ -61,17 +73,57 @@ class Store:
         If they exceed the cache, a fixed share (the same in every process) stays resident and the
         rest takes turns in the window. The marks live on the blobs, and survive pickling.
         """
+        sources = [blob.source for blob in blobs if isinstance(blob, RemoteBlob)]
+        mark_loop(sources, capacity_bytes=self.config.disk_bytes, window_bytes=window_bytes)
 
     def recall(self, key: str) -> bytes | None:
         """Derived data, such as an index, that `remember` stored and that is still cached."""
-        return None
+        return Blocks.shared(self.config).recall(key)
 
     def remember(self, key: str, value: bytes) -> None:
-        """Cache derived data. Put the identity and version it came from, and its format, in `key`."""
+        """Cache derived data. `key` holds its format, and the identity and version it came from."""
+        Blocks.shared(self.config).remember(key, value)
+
+
+class _CachedStore(Store):
+    is_local = False
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog.config)
+        self._catalog, self.prefetch_bytes = catalog, catalog.blocks.prefetch_bytes
+
+    @cached_property
+    def fs(self) -> AbstractFileSystem:
+        return filesystem_over(self._catalog)
+
+    def describe(self, path: str) -> str:
+        return self._catalog.backend.describe(path)
+
+    def join(self, folder: str, name: str) -> str:
+        return self._catalog.backend.join(folder, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        return self._catalog.backend.split(path)
+
+    def open(self, path: str) -> Blob:
+        return RemoteBlob.current(self._catalog, path)
+
+    def open_together(self, paths: Iterable[str]) -> dict[str, Blob]:
+        pinned = {self._catalog.pin(path): path for path in paths}
+        return {
+            pinned[path]: RemoteBlob.of_record(self._catalog, path, record)
+            for path, record in self._catalog.together(pinned).items()
+            if (entry := entry_in(record)) and entry.is_file
+        }
+
+    def open_listed(self, paths: Iterable[str]) -> list[Blob]:
+        pinned = [self._catalog.pin(path) for path in paths]
+        records = zip(pinned, self._catalog.each(pinned), strict=True)
+        return [RemoteBlob.of_record(self._catalog, path, record) for path, record in records]
 
 
 def open_store(
-    url: str | os.PathLike[str],
+    url: Url,
     *,
     config: ConfigLike = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -81,5 +133,8 @@ def open_store(
 
     A Hub branch is resolved here, so that all paths made from the result name one commit.
     """
-    store = Store(resolve_config(config, settings))
-    return store, store.fs._strip_protocol(os.fspath(url))
+    resolved, url = resolve_config(config, settings), clean_url(url)
+    if is_plain_local(url):
+        return Store(resolved), str(LocalFileSystem._strip_protocol(url))
+    catalog, path = locate(url, resolved, storage_options)
+    return _CachedStore(catalog), catalog.pin(path)

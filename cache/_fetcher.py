@@ -1,0 +1,216 @@
+"""Brings missing blocks into the tiers: concurrently, and once for all threads and processes."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from ._disk import Draft
+from ._forks import start_afresh_after_forks
+from ._source import RangeIgnoredError, Source
+from ._sweep import Sweeps
+from ._tiers import Tiers
+from ._workers import Workers
+
+_REQUEST_BYTES = 4 * 2**20  # neighbouring misses merge up to this
+_MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
+_CHUNK_BYTES = 2**19  # small enough to be hashed and written while still in the CPU's cache
+
+
+@dataclass(eq=False)
+class _Job:
+    """Neighbouring blocks that one request can bring."""
+
+    source: Source
+    flights: dict[int, "Flight"] = field(default_factory=dict)
+    urgent: bool = False
+    started: bool = False
+
+
+class Flight(Future[bytes | None]):
+    """A block on its way. The result is its bytes, or None for "look in the tiers again"."""
+
+    def __init__(self, job: _Job) -> None:
+        super().__init__()
+        self.job: _Job | None = job
+        self.wants_bytes = False
+
+
+class Fetcher:
+    def __init__(self, tiers: Tiers, *, concurrency: int, room_bytes: int) -> None:
+        self._tiers, self._workers = tiers, Workers(concurrency)
+        self._sweeps = Sweeps(tiers, room_bytes, deliver=self._deliver)
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self._lock = threading.Lock()  # guards the table, and the jobs' flags
+        self._flights: dict[str, Flight] = {}
+        self._queued: dict[Source, set[_Job]] = {}
+
+    def request(
+        self, source: Source, indexes: Iterable[int], *, urgent: bool, wants_bytes: bool
+    ) -> dict[int, tuple[Flight, bool]]:
+        """A flight for each block, and whether this call started it."""
+        found: dict[int, tuple[Flight, bool]] = {}
+        to_queue: list[_Job] = []
+        merged = min(_REQUEST_BYTES // source.block_size, _MAX_MERGED_BLOCKS)
+        newest = _Job(source)
+        with self._lock:
+            for index in indexes:
+                name = source.block_name(index)
+                flight = self._flights.get(name)
+                is_new = flight is None
+                if flight is None:
+                    if index - 1 not in newest.flights or len(newest.flights) >= merged:
+                        newest = _Job(source, urgent=urgent)
+                        to_queue.append(newest)
+                        self._queued.setdefault(source, set()).add(newest)
+                    flight = self._flights[name] = newest.flights[index] = Flight(newest)
+                elif urgent and (job := flight.job) and not job.urgent:
+                    job.urgent = True
+                    to_queue.append(job)  # it now stands in both queues, and runs from the first
+                flight.wants_bytes |= wants_bytes
+                found[index] = flight, is_new
+        for job in to_queue:
+            self._workers.run(partial(self._run, job), urgent=urgent)
+        return found
+
+    def cancel(self, source: Source) -> None:
+        """Drop the source's prefetches that have not started."""
+        with self._lock:
+            jobs = [job for job in self._queued.get(source, ()) if not job.urgent]
+            for job in jobs:
+                self._take(job)
+        for job in jobs:
+            for index in list(job.flights):
+                self._deliver(source, index, None)
+
+    def _take(self, job: _Job) -> bool:
+        if job.started:
+            return False
+        job.started = True
+        self._queued[job.source].remove(job)
+        if not self._queued[job.source]:
+            del self._queued[job.source]
+        return True
+
+    def _deliver(self, source: Source, index: int, outcome: bytes | BaseException | None) -> None:
+        with self._lock:
+            flight = self._flights.pop(source.block_name(index), None)
+            if not flight or not flight.job:
+                return
+            del flight.job.flights[index]
+            flight.job = None
+        if isinstance(outcome, BaseException):
+            flight.set_exception(outcome)
+        else:
+            flight.set_result(outcome)
+
+    def _run(self, job: _Job) -> None:
+        with self._lock:
+            if not self._take(job):
+                return
+        try:
+            try:
+                if job.source.supports_ranges:
+                    self._fetch_ranges(job)
+            except RangeIgnoredError:
+                job.source.supports_ranges = False
+            for index in list(job.flights):
+                if not self._settle_from_tiers(job, index):
+                    self._sweeps.reach(job.source, index, partial(self._settle_from_tiers, job))
+        except BaseException as error:
+            for index in list(job.flights):
+                self._deliver(job.source, index, error)
+            self.cancel(job.source)  # the rest would only fail the same way
+
+    def _settle_from_tiers(self, job: _Job, index: int) -> bool:
+        """Whether the block needs no fetch, because someone else has brought it meanwhile."""
+        source, block = job.source, None
+        if not (flight := job.flights.get(index)):
+            return True
+        if not self._tiers.has(source, index):
+            return False
+        if flight.wants_bytes:
+            block = self._tiers.get(source, index, 0, source.block_size)
+            if block is None:
+                return False
+        self._deliver(source, index, block)
+        return True
+
+    def _fetch_ranges(self, job: _Job) -> None:
+        disk, frozen = self._tiers.disk, set[int]()
+        while job.flights:
+            drafts: dict[int, Draft | None] = {}
+            try:
+                self._claim_blocks(job, drafts, frozen)
+                for run in _runs(drafts):
+                    self._transfer(job, run, drafts)
+            finally:
+                for draft in filter(None, drafts.values()):
+                    draft.abandon()
+            # Holding no claims by now, we cannot deadlock with the process that we wait for.
+            for index in list(job.flights)[:1]:
+                if disk and not disk.folder.await_claim(job.source.block_name(index)):
+                    frozen.add(index)
+
+    def _claim_blocks(self, job: _Job, drafts: dict[int, Draft | None], frozen: set[int]) -> None:
+        """Enter in `drafts` the blocks that are ours to fetch; None where they cannot be stored."""
+        source, disk = job.source, self._tiers.disk
+        for index in list(job.flights):
+            if self._settle_from_tiers(job, index):
+                continue
+            drafts[index] = None
+            if not disk or index in frozen:
+                continue
+            with suppress(OSError):
+                claim = disk.claim(source.block_name(index))
+                if claim and not self._settle_from_tiers(job, index):
+                    passing = index >= source.resident_blocks
+                    length = source.block_length(index)
+                    drafts[index] = disk.draft(claim, length, source.label, passing=passing)
+                    continue
+                del drafts[index]
+                if claim:
+                    claim.release()
+        if disk:
+            if source.window_bytes:
+                disk.space.window_bytes = source.window_bytes
+            disk.reserve([draft for draft in drafts.values() if draft])
+
+    def _transfer(self, job: _Job, run: range, drafts: dict[int, Draft | None]) -> None:
+        source = job.source
+        stop = run[-1] * source.block_size + source.block_length(run[-1])
+        with closing(source.open_range(run.start * source.block_size, stop)) as reader:
+            for index in run:
+                draft, length = drafts[index], source.block_length(index)
+                flight = job.flights.get(index)
+                if draft and draft.alive and not (flight and flight.wants_bytes):
+                    block = None  # streams to disk, so that a bulk load holds little memory
+                    for at in range(0, length, _CHUNK_BYTES):
+                        draft.write(reader.read(min(_CHUNK_BYTES, length - at)))
+                else:
+                    block = reader.read(length)
+                    self._tiers.keep_in_memory(source, index, block)
+                    if draft:
+                        draft.write(block)
+                on_disk = bool(draft and block != b"" and not source.retired and draft.publish())
+                unread = block is None or not (flight and flight.wants_bytes)
+                self._tiers.note_fetched(source.block_name(index), unread=unread, on_disk=on_disk)
+                if draft:
+                    draft.abandon()
+                self._deliver(source, index, block)
+
+
+def _runs(indexes: Iterable[int]) -> Iterator[range]:
+    """Ascending indexes, grouped into stretches without a gap."""
+    run = range(0)
+    for index in indexes:
+        if run and index != run.stop:
+            yield run
+            run = range(0)
+        run = range(run.start if run else index, index + 1)
+    if run:
+        yield run

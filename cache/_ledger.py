@@ -1,0 +1,197 @@
+"""The account of what the cache folder holds and when it was last used.
+
+It is only a hint: the files are the truth, and a lost or torn ledger is rebuilt from them.
+A row is added before its file is written and dropped after the file is gone, so whenever a
+process dies, the ledger counts too much and never too little.
+"""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from ._forks import start_afresh_after_forks
+from ._locks import Locks, inode_of, polls
+
+_PATIENCE_SECONDS = 5.0
+_LOCK_NAME = "ledger"
+_SCHEMA = """
+PRAGMA page_size = 1024;
+PRAGMA auto_vacuum = FULL;
+BEGIN;
+CREATE TABLE entries (
+    name TEXT PRIMARY KEY, bytes INT, used_at REAL, passing INT, subject TEXT) WITHOUT ROWID;
+CREATE INDEX by_age ON entries (passing, used_at);
+CREATE INDEX by_subject ON entries (subject) WHERE subject IS NOT NULL;
+CREATE TABLE totals (bytes INT, passing_bytes INT, booted_at REAL);
+INSERT INTO totals VALUES (0, 0, NULL);
+CREATE TRIGGER added AFTER INSERT ON entries BEGIN UPDATE totals SET
+    bytes = bytes + new.bytes, passing_bytes = passing_bytes + new.bytes * new.passing; END;
+CREATE TRIGGER dropped AFTER DELETE ON entries BEGIN UPDATE totals SET
+    bytes = bytes - old.bytes, passing_bytes = passing_bytes - old.bytes * old.passing; END;
+CREATE TRIGGER changed AFTER UPDATE OF bytes, passing ON entries BEGIN UPDATE totals SET
+    bytes = bytes - old.bytes + new.bytes,
+    passing_bytes = passing_bytes - old.bytes * old.passing + new.bytes * new.passing; END;
+COMMIT;
+"""
+
+# SQLite's own mutexes must not be held by another thread at the moment of a fork.
+_using_sqlite = threading.RLock()
+
+
+def _renew_in_child() -> None:
+    global _using_sqlite
+    _using_sqlite = threading.RLock()
+
+
+os.register_at_fork(
+    before=lambda: _using_sqlite.acquire(),
+    after_in_parent=lambda: _using_sqlite.release(),
+    after_in_child=_renew_in_child,
+)
+
+
+class Row(NamedTuple):
+    name: str
+    bytes: int
+    used_at: float
+    passing: bool = False  # part of a loop, outside its resident share
+    subject: str | None = None  # what a record is about
+
+
+class Totals(NamedTuple):
+    bytes: int
+    passing_bytes: int
+    booted_at: float | None  # the boot during which the rows were last checked against the files
+
+
+class TornLedgerError(OSError):
+    """The ledger was unreadable and has been removed; trying again rebuilds it."""
+
+
+class Book:
+    """The ledger's queries, inside one transaction."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._sql = connection
+
+    def totals(self) -> Totals:
+        found = self._sql.execute("SELECT * FROM totals").fetchall()
+        if len(found) != 1 or not all(type(total) is int and total >= 0 for total in found[0][:2]):
+            raise sqlite3.DatabaseError("the totals are damaged")
+        return Totals(*found[0])
+
+    def rows(self) -> list[Row]:
+        return [Row(*row) for row in self._sql.execute("SELECT * FROM entries")]
+
+    def oldest(self, *, passing: bool) -> Row | None:
+        query = "SELECT * FROM entries WHERE passing = ? ORDER BY used_at LIMIT 1"
+        found = self._sql.execute(query, (passing,)).fetchall()
+        return Row(*found[0]) if found else None
+
+    def about(self, prefix: str) -> list[str]:
+        query = "SELECT name FROM entries WHERE subject >= ? AND subject < ?"
+        return [name for (name,) in self._sql.execute(query, (prefix, prefix + "\U0010ffff"))]
+
+    def put(self, rows: Sequence[Row]) -> None:
+        # Few statements, because each one queues for the GIL while others wait for the ledger.
+        for at in range(0, len(rows), 128):
+            batch = rows[at : at + 128]
+            self._sql.execute(
+                f"INSERT INTO entries VALUES {','.join(['(?,?,?,?,?)'] * len(batch))} "
+                "ON CONFLICT (name) DO UPDATE SET bytes = excluded.bytes, "
+                "used_at = excluded.used_at, passing = excluded.passing",
+                [field for row in batch for field in row],
+            )
+
+    def touch(self, uses: Iterable[tuple[float, bool, str]]) -> None:
+        """Each use is (time, whether as a passing block, name)."""
+        self._sql.executemany("UPDATE entries SET used_at = ?, passing = ? WHERE name = ?", uses)
+
+    def drop(self, names: Iterable[str]) -> None:
+        self._sql.executemany("DELETE FROM entries WHERE name = ?", zip(names))
+
+    def mark_checked(self, booted_at: float) -> None:
+        self._sql.execute(
+            "UPDATE totals SET booted_at = ?, (bytes, passing_bytes) = "
+            "(SELECT coalesce(sum(bytes), 0), coalesce(sum(bytes * passing), 0) FROM entries)",
+            (booted_at,),
+        )
+
+
+class Ledger:
+    def __init__(self, path: str, locks: Locks) -> None:
+        self.path, self._locks = path, locks
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self._turn = threading.Lock()
+        self._holder_is_frozen = False
+        self._inode = None  # makes the next transaction reconnect
+
+    def __del__(self) -> None:
+        self._disconnect()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Book]:
+        """Sole use of the ledger. Raises OSError if it is broken or its holder is frozen."""
+        with self._turn:
+            self._acquire()
+            try:
+                with _using_sqlite, self._translating_errors(), self._connect() as connection:
+                    yield Book(connection)
+            finally:
+                self._locks.release(_LOCK_NAME)
+
+    def _acquire(self) -> None:
+        for waited in polls():
+            if self._locks.try_acquire(_LOCK_NAME):
+                self._holder_is_frozen = False
+                return
+            if self._holder_is_frozen or waited > _PATIENCE_SECONDS:
+                self._holder_is_frozen = True
+                raise TimeoutError(f"another process has stopped while holding {self.path}")
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as cause:
+            self._disconnect()
+            code = getattr(cause, "sqlite_errorname", "")
+            if code.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READO")):
+                raise OSError(f"{self.path}: {cause}") from cause
+            for path in (self.path + "-journal", self.path):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+            raise TornLedgerError(f"{self.path}: {cause}") from cause
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection and self._inode is not None and self._inode == inode_of(self.path):
+            return self._connection
+        self._disconnect()
+        os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
+        # Our own lock stands in for SQLite's, which does not survive a fork.
+        escaped = self.path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+        uri = f"file:{escaped}?nolock=1"
+        self._connection = connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        connection.execute("PRAGMA synchronous = OFF")
+        if not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
+            connection.executescript(_SCHEMA)
+        self._inode = inode_of(self.path)
+        return connection
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+
+def boot_time() -> float:
+    """Changes when the machine restarts, which may have lost writes that the ledger relied on."""
+    return time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

@@ -1,0 +1,96 @@
+"""What each kind of store calls identity and version, and how one version of it is read."""
+
+import importlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec.config
+from cachetools import LRUCache
+from fsspec import AbstractFileSystem
+
+from ...cache._counters import CacheStats
+from ...cache._forks import ForkSafeLock
+from ._base import Backend, Target
+
+# module, class, the client class that it is written for, and its protocols
+_SPECIALISTS = (
+    ("_s3", "S3Backend", "S3FileSystem", ("s3", "s3a")),
+    ("_http", "HttpBackend", "HTTPFileSystem", ("http", "https")),
+    ("_hub", "HubBackend", "HfFileSystem", ("hf",)),
+    ("_clouds", "GcsBackend", "GCSFileSystem", ("gs", "gcs")),
+    ("_clouds", "AzureBackend", "AzureBlobFileSystem", ("az", "abfs", "abfss")),
+    ("_local", "LocalBackend", "LocalFileSystem", ("file", "local")),
+    ("_local", "MemoryBackend", "MemoryFileSystem", ("memory",)),
+)
+_BYPASSED_CLIENTS = {"S3FileSystem", "HTTPFileSystem", "HfFileSystem"}
+_ARCHIVES = ("zip", "tar", "libarchive")
+_STORE_VARIABLES = ("AWS_", "HF_", "AZURE_", "STORAGE_EMULATOR", "GOOGLE_", "SSL_CERT")
+
+_shared: LRUCache[object, Backend] = LRUCache(32)
+_sharing = ForkSafeLock()
+
+
+def target_of(fs: AbstractFileSystem) -> Target:
+    protocol = fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]
+    return Target(protocol, dict(fs.storage_options), fs)
+
+
+def backend_for(spec: Target, stats: CacheStats) -> Backend:
+    """Shared where possible, since each holds connections."""
+    if spec.instance is not None:
+        return _make(spec, stats)
+    spec = spec._replace(options=_with_fsspec_config(spec))
+    variables = [
+        (name, os.environ[name]) for name in os.environ if name.startswith(_STORE_VARIABLES)
+    ]
+    place = os.getcwd() if spec.protocol in _ARCHIVES else None
+    key = (spec.protocol, _hashable(spec.options), tuple(variables), place, id(stats))
+    with _sharing:
+        if key not in _shared:
+            _shared[key] = _make(spec, stats)
+        return _shared[key]
+
+
+def _hashable(value: object) -> object:
+    """Live objects count by identity; a shared backend keeps them alive, so ids are not reused."""
+    if isinstance(value, Mapping):
+        return frozenset((name, _hashable(item)) for name, item in value.items())
+    return value if value is None or isinstance(value, str | int | float) else ("id", id(value))
+
+
+def _with_fsspec_config(spec: Target) -> dict[str, Any]:
+    names = next((row[3] for row in _SPECIALISTS if spec.protocol in row[3]), (spec.protocol,))
+    options: dict[str, Any] = {}
+    for name in names:
+        options |= fsspec.config.conf.get(name, {})
+    options |= spec.options
+    options.pop("skip_instance_cache", None)
+    return options
+
+
+def _make(spec: Target, stats: CacheStats) -> Backend:
+    registered = fsspec.registry.get(spec.protocol)
+    given = registered if spec.instance is None else type(spec.instance)
+    for module, name, client, protocols in _SPECIALISTS:
+        if _is_client(given, client) if given else spec.protocol in protocols:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)(spec, stats)
+    archive = spec.options.get("fo")
+    if spec.protocol in _ARCHIVES and isinstance(archive, str) and "::" not in archive:
+        from ._archive import ArchiveBackend
+
+        protocol = spec.options.get("target_protocol") or fsspec.utils.get_protocol(archive)
+        holder = backend_for(Target(protocol, spec.options.get("target_options") or {}), stats)
+        return ArchiveBackend(spec, stats, holder)
+    return Backend(spec, stats)
+
+
+def _is_client(given: type, client: str) -> bool:
+    """Where we make requests past the client, a subclass that reads its own way must not match."""
+    for kind in given.__mro__:
+        if kind.__name__ == client:
+            return True
+        reads = {"cat_file", "_cat_file", "info", "_info", "_open"} & vars(kind).keys()
+        if reads and client in _BYPASSED_CLIENTS:
+            break
+    return False

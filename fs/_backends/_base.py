@@ -1,0 +1,285 @@
+"""The general path, safe for any fsspec filesystem. Other backends refine it for their store."""
+
+import hashlib
+import io
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import fsspec
+from fsspec import AbstractFileSystem
+
+from ...cache._counters import CacheStats
+from ...cache._forks import ForkSafeLock, start_afresh_after_forks
+from ...cache._source import RangeIgnoredError, digest
+from .._entries import Entry
+from .._errors import TransientError, changed_error, library_errors
+from .._redaction import redact
+from .._retries import Hedger
+
+_VERSION_FIELDS = (
+    *("ETag", "etag", "e_tag", "generation", "blob_id", "sha", "CRC", "md5Hash", "content_hash"),
+    *("mtime", "modify", "modified", "modificationTime", "modifiedTime", "updated"),
+    *("LastModified", "last_modified", "Last-Modified"),
+)
+_ONE_CONVERSATION = {"ftp", "sftp", "ssh", "smb", "git", "tar", "libarchive"}  # not thread-safe
+_PROCESS_NONCE = os.urandom(8).hex()
+
+# A child that lets go of an inherited filesystem closes connections that its parent still uses.
+_live_targets: "weakref.WeakValueDictionary[int, AbstractFileSystem]" = (
+    weakref.WeakValueDictionary()
+)
+_held_across_forks: list[list[AbstractFileSystem]] = []
+os.register_at_fork(
+    before=lambda: _held_across_forks.append(list(_live_targets.values())),
+    after_in_parent=lambda: _held_across_forks.pop(),
+)
+
+Listing = dict[str, Entry]  # by full path
+
+
+class Target(NamedTuple):
+    """How to reach a store: a protocol with options, or the user's own filesystem."""
+
+    protocol: str
+    options: Mapping[str, Any]
+    instance: AbstractFileSystem | None = None
+
+
+class Body(NamedTuple):
+    """A reply's bytes. `read(n)` gives at most n, and nothing only at the end."""
+
+    read: Callable[[int], bytes]
+    close: Callable[[], None]
+    pinned: bool  # known to be the version asked for; otherwise it is rechecked afterwards
+
+    @classmethod
+    def of(cls, data: bytes, *, pinned: bool) -> "Body":
+        buffer = io.BytesIO(data)
+        return cls(buffer.read, buffer.close, pinned)
+
+
+class Backend:
+    lists_versions = False  # whether a folder's listing answers for each path in it
+    has_own_retries = False  # retries multiply, so we add none to a client that brings them
+    stats_find_folders = True  # whether `stat` tells a folder from nothing
+    extra: str | None = None  # millpond's extra that installs the client
+
+    def __init__(self, spec: Target, stats: CacheStats) -> None:
+        self.spec, self.stats, self.hedger = spec, stats, Hedger(stats)
+        self.protocol, self.options = spec.protocol, dict(spec.options)
+        self._building = ForkSafeLock()
+        self._turn = ForkSafeLock() if spec.protocol in _ONE_CONVERSATION else nullcontext()
+        self._target: AbstractFileSystem | None = None
+        self._made_in = os.getpid()
+        start_afresh_after_forks(self)
+        if spec.instance is not None:
+            _live_targets[id(spec.instance)] = spec.instance
+
+    def start_afresh(self) -> None:
+        self._target = None
+
+    # Names. None of these may contact the store.
+
+    @cached_property
+    def target_class(self) -> type[AbstractFileSystem]:
+        if self.spec.instance is not None:
+            return type(self.spec.instance)
+        try:
+            return fsspec.get_filesystem_class(self.protocol)
+        except ImportError as cause:
+            if not self.extra:
+                raise
+            raise ImportError(
+                f"{self.protocol}:// needs a client that is not installed; "
+                f"install millpond with its [{self.extra}] extra"
+            ) from cause
+
+    @property
+    def root_marker(self) -> str:
+        return self.target_class.root_marker
+
+    def strip(self, url: str) -> str:
+        namer = self.target_class if self.spec.instance is None else self.spec.instance
+        return str(namer._strip_protocol(url))
+
+    def url(self, path: str) -> str:
+        return f"{self.protocol}://{path}"
+
+    def describe(self, path: str) -> str:
+        return redact(self.url(path))
+
+    def join(self, folder: str, name: str) -> str:
+        return f"{folder.rstrip('/')}/{name}" if folder else name
+
+    def split(self, path: str) -> tuple[str, str]:
+        folder, _, name = path.rstrip("/").rpartition("/")
+        return folder or self.root_marker, name
+
+    def name_within(self, folder: str, path: str) -> str | None:
+        """The name that `join` would make the path from. None for what is no file in the folder."""
+        prefix = self.join(folder, "")
+        return path[len(prefix) :] if path.startswith(prefix) and path[-1] != "/" else None
+
+    def is_pattern(self, path: str) -> bool:
+        return any(letter in path for letter in "*?[")
+
+    @cached_property
+    def root(self) -> str:
+        """Names the store. Any option may select content, even a token, so all go into it."""
+        given = self.spec.instance
+        options = ascii(_comparable(self.options if given is None else given)).encode()
+        # Stretched, so that the cache folder is no help in guessing a password.
+        return f"{self.protocol}://{hashlib.pbkdf2_hmac('sha256', options, b'', 20_000, 16).hex()}"
+
+    def subject(self, path: str) -> str:
+        """What records about the path are filed under. A folder's is a prefix of its files'."""
+        return f"{self.root}/{path.strip('/')}".rstrip("/")
+
+    def identity(self, path: str) -> str:
+        return self.subject(path)
+
+    def may_be_index(self, path: str, entry: Entry) -> bool:
+        """Whether what looks like a file may be a page that lists a folder."""
+        return False
+
+    def is_public(self, name: str) -> bool:
+        """Whether a listed name may be written to the cache folder."""
+        return True
+
+    def branch_of(self, path: str) -> str | None:
+        """For stores with commits: the movable reference that the path goes through."""
+        return None
+
+    def at_commit(self, path: str, commit: str) -> str:
+        raise NotImplementedError
+
+    def is_immutable(self, path: str) -> bool:
+        return False
+
+    # The store's client.
+
+    @property
+    def target(self) -> AbstractFileSystem:
+        """The filesystem with the user's options, made anew in each process."""
+        with self._building:
+            if self._target is None:
+                given = self.spec.instance
+                self._target = given if given and self._can_use(given) else self.build_target()
+            return self._target
+
+    def _can_use(self, given: AbstractFileSystem) -> bool:
+        if given.async_impl:
+            return not getattr(given, "asynchronous", False) and given._pid == os.getpid()
+        return self.protocol not in _ONE_CONVERSATION or self._made_in == os.getpid()
+
+    def build_target(self, **changes: Any) -> AbstractFileSystem:
+        options = {**self.options, **changes, "skip_instance_cache": True}
+        if options.pop("asynchronous", None):
+            options.pop("loop", None)
+        given = self.spec.instance
+        target = self.target_class(*(() if given is None else given.storage_args), **options)
+        _live_targets[id(target)] = target
+        return target
+
+    @contextmanager
+    def calling(self, path: str) -> Iterator[None]:
+        """Around one request that the client makes for us."""
+        self.stats.requests += 1
+        with library_errors(self.describe(path), retried=self.has_own_retries), self._turn:
+            yield
+
+    # Questions. Each bypasses the client's own caches.
+
+    def version_of(self, info: Mapping[str, Any]) -> str | None:
+        found = [(name, str(info[name])) for name in _VERSION_FIELDS if info.get(name)]
+        return digest(found) if found else None
+
+    def entry_of(self, info: Mapping[str, Any]) -> Entry:
+        return Entry.of(info, self.version_of(info))
+
+    def commit_of(self, branch: str) -> str:
+        raise NotImplementedError
+
+    def stat(self, path: str) -> Entry:
+        with self.calling(path):
+            self.target.invalidate_cache()
+            return self.entry_of(self.target.info(path))
+
+    def stat_folder(self, path: str) -> Entry:
+        """Only for backends whose `stat` finds no folders."""
+        raise NotImplementedError
+
+    def lister(self) -> AbstractFileSystem:
+        self.target.invalidate_cache()
+        return self.target
+
+    def ls(self, path: str) -> Listing:
+        with self.calling(path):
+            return {
+                info["name"]: self.entry_of(info) for info in self.lister().ls(path, detail=True)
+            }
+
+    def find(self, path: str, maxdepth: int | None) -> Listing:
+        with self.calling(path):
+            lister = self.lister()
+            found: Any = lister.find(path, maxdepth=maxdepth, withdirs=True, detail=True)
+            if not found:  # `find` swallows errors, and an outage must not pass for emptiness
+                lister.ls(path)
+            return {name: self.entry_of(info or lister.info(name)) for name, info in found.items()}
+
+    def open(self, path: str, entry: Entry, start: int, stop: int | None) -> Body:
+        """Bytes `start` to `stop`, which lie inside the object. No `stop` means all of it."""
+        with self.calling(path):
+            try:
+                if stop is None:
+                    return self._stream(path)
+                data = self.target.cat_file(path, start=start, end=stop)
+            except FileNotFoundError:
+                raise changed_error(self.describe(path)) from None
+        return self.checked(path, entry, data, start, stop, pinned=False)
+
+    def checked(
+        self, path: str, entry: Entry, data: Any, start: int, stop: int, *, pinned: bool
+    ) -> Body:
+        if len(data) == stop - start:
+            return Body.of(data, pinned=pinned)
+        self.stats.bytes_fetched += len(data)
+        if self.stat(path).token != entry.token:
+            raise changed_error(self.describe(path))
+        if len(data) == entry.size:
+            raise RangeIgnoredError(self.describe(path))
+        raise TransientError(
+            f"{self.describe(path)}: the store sent {len(data)} bytes instead of {stop - start}"
+        )
+
+    def _stream(self, path: str) -> Body:
+        file: Any = self.target.open(path, "rb")
+
+        def read(count: int) -> bytes:
+            with library_errors(self.describe(path), retried=self.has_own_retries), self._turn:
+                return file.read(count)
+
+        return Body(read, file.close, pinned=False)
+
+
+def process_identity() -> str:
+    return f"{_PROCESS_NONCE}-{os.getpid()}"
+
+
+def _comparable(value: object) -> object:
+    """The value in a form that is equal in two processes only if it means the same in both."""
+    if isinstance(value, Mapping):
+        return sorted((str(name), _comparable(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return os.path.abspath(value) if os.path.exists(value) else str(value)
+    if value is None or isinstance(value, bytes | int | float):
+        return value
+    if isinstance(value, AbstractFileSystem):
+        return type(value).__name__, _comparable([value.storage_args, value.storage_options])
+    return os.urandom(16)  # a live object, which nothing else can be said to equal

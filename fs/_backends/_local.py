@@ -1,0 +1,30 @@
+"""Stores on this machine: mounted folders, and fsspec's memory filesystem."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ._base import Backend, process_identity
+
+
+class LocalBackend(Backend):
+    def url(self, path: str) -> str:
+        return f"file://{path}"
+
+    def describe(self, path: str) -> str:
+        return path
+
+    def subject(self, path: str) -> str:
+        return f"file://{path}".rstrip("/")
+
+    def version_of(self, info: Mapping[str, Any]) -> str | None:
+        # "created" is the ctime, which shows an edit even if the mtime was set back.
+        return f"{info.get('ino')}-{info.get('mtime')}-{info.get('created')}"
+
+
+class MemoryBackend(Backend):
+    def subject(self, path: str) -> str:
+        files = id(getattr(self.target, "store", None))
+        return f"memory://{process_identity()}-{files}/{path.strip('/')}".rstrip("/")
+
+    def version_of(self, info: Mapping[str, Any]) -> str | None:
+        return str(info.get("created"))

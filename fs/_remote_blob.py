@@ -1,0 +1,112 @@
+"""A stored object read through the cache."""
+
+from contextlib import closing, suppress
+from typing import Any, Self
+
+from ..cache._fetcher import Flight
+from ..cache._records import Record
+from ..cache._source import RangeIgnoredError, digest
+from ._blob import Blob, Progress
+from ._catalog import Catalog, entry_in
+from ._entries import Entry
+from ._errors import ObjectChangedError, missing_error
+from ._remote_source import RemoteSource, Survey, survey_object
+
+
+class RemoteBlob(Blob):
+    def __init__(self, catalog: Catalog, path: str, entry: Entry, survey: Survey | None) -> None:
+        self.source = source = RemoteSource(catalog, path, entry, survey)
+        self.blocks, self.entry = catalog.blocks, entry
+        self.path, self.url, self.identity = path, source.url, catalog.backend.identity(path)
+        self.size, self.block_size = source.size or 0, source.block_size
+        self.version = entry.version or digest(survey and survey.checksums)
+        self.caches = 0 < catalog.config.block_size <= self.blocks.capacity_bytes
+
+    @classmethod
+    def of(cls, catalog: Catalog, path: str, entry: Entry, *, since: float) -> Self:
+        """`since` is when the entry was first seen, and stands in for a version it lacks."""
+        if entry.version is not None and entry.size is not None:
+            return cls(catalog, path, entry, None)
+        return cls(catalog, path, entry, survey_object(catalog, path, entry, since=since))
+
+    @classmethod
+    def of_record(cls, catalog: Catalog, path: str, record: Record) -> Self:
+        if not (entry := entry_in(record)):
+            raise missing_error(catalog.backend.describe(path))
+        if not entry.is_file:
+            url = catalog.backend.describe(path)
+            raise FileNotFoundError(f"{url} is a folder; name a file in it")
+        return cls.of(catalog, path, entry, since=record.since)
+
+    @classmethod
+    def current(cls, catalog: Catalog, path: str) -> Self:
+        path = catalog.pin(path)
+        with suppress(ObjectChangedError):  # from a survey, which has voided the record
+            return cls.of_record(catalog, path, catalog.stat(path))
+        return cls.of_record(catalog, path, catalog.stat(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self.source
+        loop = (source.resident_blocks, source.window_bytes)
+        return type(self), (source.catalog, self.path, self.entry, source.survey), loop
+
+    def __setstate__(self, loop: tuple[float, int]) -> None:
+        self.source.resident_blocks, self.source.window_bytes = loop
+
+    def read(self, start: int, stop: int) -> bytes:
+        if stop > self.size:
+            stop = self.size
+        if not 0 <= start < stop:
+            return self._nothing(start)
+        if not self.caches and (data := self._read_directly(start, stop)) is not None:
+            return data
+        return self.blocks.read(self.source, start, stop)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        """Fill `out`, which must not reach past the end."""
+        if self.caches:
+            self.blocks.read_into(self.source, start, out)
+        else:
+            out[:] = self.read(start, start + len(out))
+
+    def map(self, start: int, stop: int, *, writable: bool = False) -> memoryview:
+        stop = min(stop, self.size)
+        if not 0 <= start < stop:
+            return memoryview(bytearray() if writable else self._nothing(start))
+        return self.blocks.map(self.source, start, stop, writable=writable)
+
+    def prefetch(self, start: int, stop: int, *, progress: Progress | None = None) -> None:
+        self.start_fetching(start, stop, progress)
+
+    def start_fetching(self, start: int, stop: int, progress: Progress | None) -> list[Flight]:
+        start, stop = max(start, 0), min(stop, self.size)
+        if self.caches:
+            return self.blocks.prefetch(self.source, start, stop, progress)
+        if progress:
+            progress(max(0, stop - start))
+        return []
+
+    def cancel_prefetch(self) -> None:
+        self.blocks.cancel_prefetch(self.source)
+
+    def is_on_disk(self) -> bool:
+        disk, names = (
+            self.blocks.tiers.disk,
+            map(self.source.block_name, self.source.blocks_of(0, self.size)),
+        )
+        return all(disk and disk.has(name) for name in names)
+
+    def _nothing(self, start: int) -> bytes:
+        if start < 0:
+            raise ValueError(f"cannot read {self.url} from byte {start}; start at 0 or later")
+        return b""
+
+    def _read_directly(self, start: int, stop: int) -> bytes | None:
+        """With nowhere to keep a block, fetch just the bytes wanted, if the store allows it."""
+        if self.source.survey or not self.source.supports_ranges:
+            return None
+        with suppress(RangeIgnoredError), closing(self.source.open_range(start, stop)) as reader:
+            data = reader.read(stop - start)
+            self.blocks.stats.bytes_served += len(data)
+            return data
+        return None
