@@ -1,0 +1,257 @@
+"""A dataset, and the function that opens one."""
+
+import itertools
+import operator
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ...cache._config import ConfigLike, resolve_config
+from ...cache._units import parse_size
+from ...fs._store import Store, open_store
+from . import _dask
+from ._arguments import whole_number
+from ._catalog import Catalog
+from ._collate import collate_samples
+from ._finish import Finisher
+from ._formats import parse_format, shard_maker
+from ._index_file import adopt_index, write_index
+from ._loader import Loader
+from ._locality import LocalityWatch
+from ._order import MAX_WINDOW_BYTES
+from ._recent import Recent
+from ._sampler import BatchSampler, PlannedBatch
+from ._shard import Damage, Sample
+from ._sources import find_sources
+from ._stream import Broken, group_by
+
+Url = str | os.PathLike[str]
+
+
+class Dataset:
+    """The samples of some shards, at the versions they had when `open_dataset` found them.
+
+    It is safe across threads and forks, and picklable if its transform is.
+    """
+
+    def __init__(
+        self, catalog: Catalog, finish: Finisher, storage_options: Mapping[str, Any] | None
+    ) -> None:
+        self._catalog, self._finish, self._storage_options = catalog, finish, storage_options
+        self._recent = Recent(MAX_WINDOW_BYTES * 3 // 2)
+        self._locality = LocalityWatch(catalog)
+
+    @property
+    def shards(self) -> list[str]:
+        """The URLs of the files, in order and free of credentials."""
+        return [shard.blob.url for shard in self._catalog.shards]
+
+    @property
+    def skipped(self) -> int:
+        """How many damaged records have been skipped, here and in a batch sampler's workers."""
+        return self._finish.skipped.value
+
+    def __repr__(self) -> str:
+        shards = self._catalog.shards
+        return f"<Dataset: {len(shards)} {shards[0].layout} files from {shards[0].blob.url}>"
+
+    def __len__(self) -> int:
+        """The number of samples. Tar, TFRecord and JSON Lines shards are read once to learn it."""
+        return int(self._catalog.first_samples()[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        return self._finish(self._read([index]), may_skip=False)[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
+        """Several samples, less any that are skipped. PyTorch's DataLoader calls this."""
+        return self._finish(self._read(indexes))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every sample, in stored order."""
+        batches = self.loader(batch_size=16, shuffle=False, collate=list, epoch_aware=False)
+        return itertools.chain.from_iterable(batches)
+
+    def _read(self, indexes: Sequence[int]) -> list[Sample | Broken]:
+        catalog, length = self._catalog, len(self)
+        numbers = [operator.index(index) for index in indexes]
+        for number in numbers:
+            if not -length <= number < length:
+                raise IndexError(f"sample {number} is out of range; the dataset has {length:,}")
+        wanted = np.array(numbers, np.int64) % max(1, length)
+        if not isinstance(indexes, PlannedBatch):
+            self._locality.observe(wanted)
+        firsts = catalog.first_samples()
+        owners = firsts.searchsorted(wanted, "right") - 1
+        found: list[Any] = [None] * len(wanted)
+        for owner, slots, ordinals in group_by(owners, wanted - firsts[owners]):
+            shard = catalog.shards[catalog.shard_of[owner]]
+            samples = shard.read(int(catalog.chunk_of[owner]), ordinals, self._recent)
+            for slot, sample in zip(slots, samples, strict=True):
+                found[slot] = Broken(shard, sample) if isinstance(sample, Damage) else sample
+        return found
+
+    def loader(
+        self,
+        batch_size: int = 32,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        shuffle_bytes: int | str | None = None,
+        epoch_aware: bool = True,
+    ) -> Loader:
+        """Batches in an order that the seed and the epoch decide.
+
+        Ranks get disjoint samples and equal numbers of batches. `collate` makes a batch from a list
+        of samples, in place of `collate_samples`. `shuffle_bytes` is how much data is shuffled
+        together, up to 64 MiB by default. `epoch_aware` keeps a fixed share of the data cached
+        when not all of it fits.
+        """
+        return Loader(
+            self._catalog,
+            self._finish,
+            collate or collate_samples,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            shuffle_bytes=shuffle_bytes,
+            epoch_aware=epoch_aware,
+        )
+
+    def batch_sampler(
+        self,
+        batch_size: int = 32,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        shuffle_bytes: int | str | None = None,
+        epoch_aware: bool = True,
+    ) -> BatchSampler:
+        """The order of `loader` as lists of indexes, for `DataLoader(data, batch_sampler=...)`."""
+        sampler = BatchSampler(
+            self._catalog,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            shuffle_bytes=shuffle_bytes,
+            epoch_aware=epoch_aware,
+        )
+        self._catalog.first_samples()  # now, so that each worker inherits the index
+        if shuffle_bytes is not None:
+            window_bytes = parse_size(shuffle_bytes, name="shuffle_bytes")
+            self._recent = Recent(max(self._recent.capacity, window_bytes * 3 // 2))
+        if self._finish.skips:
+            self._finish.skipped.share()
+        return sampler
+
+    def save_index(
+        self,
+        url: Url,
+        *,
+        scheduler: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Write the index for other hosts to open with `index=url`.
+
+        With `scheduler`, that Dask cluster reads the shards. `storage_options` default to the
+        dataset's. `progress` is called with the bytes read and the bytes to read.
+        """
+        catalog = self._catalog
+        options = self._storage_options if storage_options is None else storage_options
+        store, path = open_store(url, config=catalog.store.config, storage_options=options)
+        if store.describe(path) in self.shards:
+            raise ValueError(
+                f"{store.describe(path)} is a file of the dataset; choose another name"
+            )
+        if scheduler:
+            indexes = _dask.index_on_cluster(scheduler, catalog.shards, progress)
+        else:
+            catalog.summarize(progress)
+            indexes = (shard.export_index() for shard in catalog.shards)
+        with tempfile.TemporaryFile() as draft:  # a failure must leave any earlier index whole
+            write_index(draft, catalog, _adopting(catalog, indexes))
+            draft.seek(0)
+            if store.is_local:
+                store.fs.makedirs(store.split(path)[0], exist_ok=True)
+            with store.fs.open(path, "wb") as file:
+                shutil.copyfileobj(draft, file)
+
+    def to_dask(self, *, partition_bytes: int | str = "64MiB") -> Any:
+        """The samples in stored order as a `dask.bag.Bag`, whose workers read their own partitions.
+
+        A partition is about `partition_bytes` of stored data. Tar, TFRecord and gzip stay whole.
+        """
+        size = parse_size(partition_bytes, name="partition_bytes")
+        size = whole_number("partition_bytes", size, at_least=1)
+        return _dask.to_bag(self._catalog, self._finish, partition_bytes=size)
+
+
+def _adopting(catalog: Catalog, indexes: Iterable[tuple[Any, list[bytes]]]) -> Iterator[Any]:
+    for shard, index in zip(catalog.shards, indexes, strict=True):
+        shard.keep_summary(index[0])
+        yield index
+
+
+def open_dataset(
+    url: Url | Iterable[Url],
+    *,
+    format: str | None = None,
+    columns: Iterable[str] | None = None,
+    transform: Callable[[Sample], Any] | None = None,
+    index: Url | None = None,
+    dtype: Any = None,
+    window: int | None = None,
+    on_damage: Literal["raise", "skip"] = "raise",
+    config: ConfigLike = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **settings: object,
+) -> Dataset:
+    """Open shards where they lie. `url` is a file, glob, brace range or folder, or a list of them.
+
+    `format` is needed only if the names do not tell it. `columns` selects fields, and `transform`
+    maps each sample. `index` is a file from `millpond index`. `dtype` and `window` describe flat
+    token files. With `on_damage="skip"`, damaged records are logged and counted in `skipped`.
+    """
+    urls = [os.fspath(each) for each in ([url] if isinstance(url, str | os.PathLike) else url)]
+    if not urls or not all(urls):
+        raise ValueError("the dataset's URL is empty; name a file, glob or folder")
+    if on_damage not in ("raise", "skip"):
+        raise ValueError(f'on_damage is {on_damage!r}; set it to "raise" or "skip"')
+    if columns is not None:
+        columns = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+        if not columns:
+            raise ValueError("columns is empty; name some, or leave it out to get all")
+    if window is not None:
+        window = whole_number("window", window, at_least=1)
+    resolved = resolve_config(config, settings)
+
+    def locate(location: Url) -> tuple[Store, str]:
+        return open_store(location, config=resolved, storage_options=storage_options)
+
+    asked, gzipped = parse_format(format, dtype=dtype)
+    sources, kind = find_sources(urls, format=asked, locate=locate)
+    make = shard_maker(kind, gzipped=gzipped, columns=columns, dtype=dtype, window=window)
+    catalog = Catalog([make(*source) for source in sources], [source.name for source in sources])
+    if index is not None:
+        store, path = locate(index)
+        adopt_index(store.open(path), catalog)
+    selection = None if kind == "parquet" else columns
+    finish = Finisher(skips=on_damage == "skip", columns=selection, transform=transform)
+    return Dataset(catalog, finish, storage_options)

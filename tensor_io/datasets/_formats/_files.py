@@ -1,0 +1,36 @@
+"""A plain folder: each file is one sample."""
+
+from ....fs._blob import Blob
+from ....fs._store import Store
+from .._recent import Recent
+from .._shard import Chunk, Cursor, Damage, Sample, Shard, Summary
+
+
+class FileShard(Shard):
+    min_chunk_weight = 2**18  # each costs a request, so a window holds 256 at most
+
+    def __init__(self, store: Store, blob: Blob, *, name: str) -> None:
+        super().__init__(store, blob, layout="files")
+        self._name = name
+
+    @property
+    def chunk_count(self) -> int:
+        return 1
+
+    def extent(self, chunk: int) -> tuple[int, int]:
+        return 0, self.blob.size
+
+    def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, None]:
+        data = self.blob.read(0, self.blob.size)
+        return Chunk(
+            1, lambda places: [{"__key__": self._name, "data": data} for _ in places]
+        ), None
+
+    def read(self, chunk: int, ordinals: list[int], recent: Recent) -> list[Sample | Damage]:
+        return self.load(chunk, None)[0].take(ordinals)
+
+    def known_summary(self) -> Summary:
+        return self._summarize()
+
+    def _summarize(self) -> Summary:
+        return {"counts": [1]}

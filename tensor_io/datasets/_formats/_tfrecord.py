@@ -1,0 +1,110 @@
+"""TFRecord files of tf.train.Example.
+
+A record is its length (8 bytes), that length's checksum (4), the data, and the data's checksum (4).
+"""
+
+import functools
+import struct
+from typing import Any
+
+import numpy as np
+
+from ..._crc32c import masked_crc32c
+from ..._protobuf import message_classes
+from .._shard import Damage, Sample
+from ._records import MAX_RESYNC_BYTES, Buffer, Framing, Scan, describe_foreign
+
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+_LIST_DTYPES = {"float_list": np.float32, "int64_list": np.int64}
+
+_SCHEMA = {
+    "Bytes": {"value": (1, "repeated bytes")},
+    "Floats": {"value": (1, "repeated float")},
+    "Ints": {"value": (1, "repeated int64")},
+    "Feature": {"bytes_list": (1, "Bytes"), "float_list": (2, "Floats"), "int64_list": (3, "Ints")},
+    "Entry": {"key": (1, "bytes"), "value": (2, "Feature")},
+    "Features": {"feature": (1, "repeated Entry")},
+    "Example": {"features": (1, "Features"), "feature_lists": (2, "bytes")},
+}
+
+
+@functools.cache
+def load_libraries() -> tuple[Any, type[Exception]]:
+    """The Example message, and the error that parsing it raises."""
+    masked_crc32c(b"")
+    example_type = message_classes(_SCHEMA, purpose="Reading TFRecord")["Example"]
+    from google.protobuf.message import DecodeError
+
+    return example_type, DecodeError
+
+
+def _read_length(data: Buffer, position: int) -> int | None:
+    length, checksum = _HEADER.unpack_from(data, position)
+    return length if checksum == masked_crc32c(bytes(data[position : position + 8])) else None
+
+
+def _find_header(data: Buffer, start: int) -> int | None:
+    """The first sound header of a record that is neither empty nor as large as 4 GiB."""
+    for base in range(start, len(data) - _HEADER.size + 1, 2**16):
+        count = min(2**16, len(data) - _HEADER.size + 1 - base)
+        lengths = np.ndarray(count, "<u8", data, base, strides=1)
+        checksums = np.ndarray(count, "<u4", data, base + 8, strides=1)
+        for at in np.flatnonzero((lengths > 0) & (lengths < 2**32) & (checksums > 0)).tolist():
+            if _read_length(data, base + at) is not None:
+                return base + at
+    return None
+
+
+def scan(data: Buffer, final: bool) -> Scan:
+    stops: list[int] = []
+    damage: dict[int, Damage] = {}
+    position = 0
+    while position + _HEADER.size <= len(data):
+        if (length := _read_length(data, position)) is not None:
+            stop = position + _HEADER.size + length + _FOOTER.size
+            if stop > len(data):
+                break
+        else:
+            stop = _find_header(data, position + 1)
+            if stop is None and not final and len(data) - position < MAX_RESYNC_BYTES:
+                break
+            foreign = stop is None and not position
+            reason = (
+                describe_foreign(data, "tfrecord") if foreign else "its length fails its checksum"
+            )
+            damage[len(stops)] = Damage(position, reason)
+        stops.append(position := stop or len(data))
+    if final and position < len(data):
+        damage[len(stops)] = Damage(position, "the file ends in the middle of it")
+        stops.append(position := len(data))
+    return Scan(stops, position, damage)
+
+
+def decode(data: bytes, start: int, stop: int) -> Sample | Damage:
+    example_type, decode_error = load_libraries()
+    payload = data[start + _HEADER.size : stop - _FOOTER.size]
+    if _read_length(data, start) != len(payload):
+        return Damage(start, "its length fails its checksum")
+    if _FOOTER.unpack_from(data, stop - _FOOTER.size)[0] != masked_crc32c(payload):
+        return Damage(start, "its data fails its checksum")
+    try:
+        example = example_type.FromString(payload)
+    except decode_error:
+        return Damage(start, "it is not a tf.train.Example")
+    if example.feature_lists:
+        return Damage(start, "it is a tf.train.SequenceExample, and only Example is supported")
+    entries = example.features.feature
+    return {entry.key.decode(errors="surrogateescape"): _convert(entry.value) for entry in entries}
+
+
+def _convert(feature: Any) -> object:
+    for kind, listed in feature.ListFields():
+        values = listed.value
+        if kind.name == "bytes_list":
+            return values[0] if len(values) == 1 else list(values)
+        return np.array(values, _LIST_DTYPES[kind.name])
+    return None
+
+
+FRAMING = Framing("tfrecord", scan, decode)

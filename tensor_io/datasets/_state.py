@@ -1,0 +1,116 @@
+"""Where a loader stands, and the JSON form of that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+STATE_FORMAT = "millpond.loader"
+STATE_VERSION = 1
+
+Anchors = tuple[
+    tuple[int, int, int], ...
+]  # shard, its next chunk, and where that chunk's data starts
+
+
+class Stage(NamedTuple):
+    """A part of the epoch that was read by one number of ranks."""
+
+    world_size: int
+    long: int = 0  # samples taken by each rank that has the larger share
+    short: int = 0  # by each of the others
+
+
+class Place(NamedTuple):
+    """A single rank's position, in terms that need no shard's length."""
+
+    window: int = 0
+    skip: int = 0
+    anchors: Anchors = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Position:
+    seed: int
+    shuffle: bool
+    shuffle_bytes: int | None
+    epoch: int = 0
+    stages: tuple[Stage, ...] = ()
+    place: Place | None = None
+    finished: bool = False
+
+    def at_start_of(self, epoch: int) -> "Position":
+        return replace(self, epoch=epoch, stages=(), place=None, finished=False)
+
+    def for_ranks(self, world_size: int) -> "Position":
+        """The same position, with a last stage of this many ranks."""
+        stages = tuple(stage for stage in self.stages if stage.long)
+        if stages and stages[-1].world_size == world_size:
+            return replace(self, stages=stages)
+        place = None if stages or world_size > 1 else Place()
+        return replace(self, stages=(*stages, Stage(world_size)), place=place)
+
+    def after(self, long: int, short: int, place: Place | None) -> "Position":
+        """The position one batch later."""
+        *earlier, last = self.stages
+        return Position(
+            seed=self.seed,
+            shuffle=self.shuffle,
+            shuffle_bytes=self.shuffle_bytes,
+            epoch=self.epoch,
+            stages=(*earlier, Stage(last.world_size, last.long + long, last.short + short)),
+            place=place,
+        )
+
+
+def write_state(position: Position, dataset: dict[str, Any]) -> dict[str, Any]:
+    place = position.place
+    return {
+        "format": STATE_FORMAT,
+        "version": STATE_VERSION,
+        "seed": position.seed,
+        "shuffle": position.shuffle,
+        "shuffle_bytes": position.shuffle_bytes,
+        "epoch": position.epoch,
+        "finished": position.finished,
+        "stages": [list(stage) for stage in position.stages],
+        "place": place and [place.window, place.skip, [list(each) for each in place.anchors]],
+        "dataset": dict(dataset),
+    }
+
+
+def read_state(state: Mapping[str, Any]) -> Position:
+    """Raises KeyError, TypeError or ValueError if a field is missing or of the wrong kind."""
+    place = None
+    if state["place"] is not None:
+        window, skip, anchors = state["place"]
+        triples = tuple((_count(a), _count(b), _count(c)) for a, b, c in anchors)
+        place = Place(_count(window), _count(skip), triples)
+    stages = tuple(Stage(*map(_count, stage)) for stage in state["stages"])
+    if not all(stage.world_size for stage in stages):
+        raise ValueError("a stage has no ranks")
+    shuffle_bytes = state["shuffle_bytes"]
+    return Position(
+        seed=_count(state["seed"]),
+        shuffle=bool(state["shuffle"]),
+        shuffle_bytes=None if shuffle_bytes is None else _count(shuffle_bytes),
+        epoch=_count(state["epoch"]),
+        stages=stages,
+        place=place,
+        finished=bool(state["finished"]),
+    )
+
+
+def check_state_version(state: object) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
+        raise ValueError("this is not a millpond loader's state; pass what state_dict() returned")
+    if state.get("version") != STATE_VERSION:
+        raise ValueError(
+            f"the loader's state has version {state.get('version')!r}, and this millpond reads "
+            f"version {STATE_VERSION}; upgrade millpond"
+        )
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a count")
+    return value
