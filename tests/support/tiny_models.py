@@ -67,6 +67,7 @@ def save_tiny_model(folder, family="llama", *, dtype="float32", max_shard_size="
     defaults = defaults | {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
     settings = transformers.AutoConfig.for_model(model_type, **defaults | config)
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # on tensors this small, its threads only wait for each other
     model = transformers.AutoModelForCausalLM.from_config(settings)
     with torch.no_grad():  # fresh biases are 0 and norms 1, which would hide a mistake in either
         for parameter in model.parameters():

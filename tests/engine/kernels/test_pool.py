@@ -111,7 +111,8 @@ def test_vector_functions_are_accurate_everywhere(name, exact, absolute):
 PROGRAM = """
 import sys, numpy as np
 from millpond.engine._ops._layers import linear
-print(linear(np.ones((1, 9), "f"), np.ones((9000, 9), "f")).numpy().sum(), "llvmlite.ir" in sys.modules)
+print(linear(np.ones((1, 9), "f"), np.ones((9000, 9), "f")).numpy().sum())
+print("millpond.engine.kernels.cpu._code" in sys.modules)
 """
 
 

@@ -1,0 +1,94 @@
+"""A fine-tuning run, from its start or its last save to its end."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ....cache._config import ConfigLike
+from ....fs._store import open_store
+from ....tensor_io import open_dataset
+from .._model import Model
+from ._examples import IGNORED, ExampleMaker
+from ._output import Output, Place
+from ._recipe import Recipe
+from ._trainer import Trainer
+
+
+class StepReport(NamedTuple):
+    step: int  # counted from 1
+    loss: float | None  # None if the batch had nothing to learn from
+    tokens: int  # that counted in the loss
+    saved: bool
+
+
+class Run:
+    """Without `steps`, it lasts for `epochs` passes over the data."""
+
+    def __init__(
+        self,
+        model: Model,
+        recipe: Recipe,
+        *,
+        data: Sequence[str | os.PathLike[str]],
+        output: str | os.PathLike[str],
+        format: str | None = None,
+        steps: int | None = None,
+        epochs: int = 1,
+        save_every: int = 100,
+        recomputes: bool = False,
+        config: ConfigLike = None,
+    ) -> None:
+        for name, value in (("steps", steps), ("epochs", epochs), ("save-every", save_every)):
+            if value is not None and value < 1:
+                raise ValueError(f"--{name} is {value}; set it to 1 or more")
+        dataset = open_dataset(data, format=format, config=config)
+        store, path = open_store(data[0], config=config)
+        self._source = store.describe(path) + (" and the other data" if len(data) > 1 else "")
+        self._loader = dataset.loader(
+            recipe.batch_size, shuffle=recipe.shuffle, seed=recipe.seed, collate=list
+        )
+        self.total_steps = steps or epochs * math.ceil(len(dataset) / recipe.batch_size)
+        if not self.total_steps:
+            raise self._no_records()
+        self.examples = ExampleMaker(
+            model, field=recipe.field, max_length=recipe.max_length, source=self._source
+        )
+        self._trainer = Trainer(model, recipe, total_steps=self.total_steps, recomputes=recomputes)
+        self._save_every = save_every
+        self.output = Output(output, model, recipe, config=config)
+        self.place = self.output.start(self._trainer)
+        if self.place.loader is not None:
+            self._loader.load_state_dict(self.place.loader)
+
+    def __iter__(self) -> Iterator[StepReport]:
+        if self.place.step >= self.total_steps:
+            self.output.save_result(self._trainer)
+        empty_passes = 0  # a resumed epoch may have no batch left, but the next must have
+        while self.place.step < self.total_steps:
+            if (empty_passes := empty_passes + 1) > 2:
+                raise self._no_records()
+            for records in self._loader:
+                empty_passes = 0
+                yield self._step(records)
+                if self.place.step >= self.total_steps:
+                    break
+
+    def _step(self, records: list) -> StepReport:
+        batch = self.examples.batch(records)
+        loss, step = self._trainer.step(batch), self._trainer.steps_taken
+        self.place = Place(step, self.place.loss if loss is None else loss)
+        if step == self.total_steps and self.place.loss is None:
+            raise ValueError(
+                f"no record read from {self._source} had anything to learn from: a chat needs an "
+                "assistant's turn that begins within --max-length, and text must not be empty"
+            )
+        saves = self.place.loss is not None and (
+            step == self.total_steps or not step % self._save_every
+        )
+        if saves:
+            self.output.save(self._trainer, self.place._replace(loader=self._loader.state_dict()))
+        return StepReport(step, loss, int((batch.labels != IGNORED).sum()), saves)
+
+    def _no_records(self) -> ValueError:
+        return ValueError(f"{self._source} has no records; check --data")

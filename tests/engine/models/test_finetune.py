@@ -1,0 +1,309 @@
+"""Fine-tuning follows torch, resumes exactly, and writes what PEFT and transformers read."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import time
+
+import numpy as np
+import peft
+import pyarrow.parquet
+import pytest
+import torch
+import transformers
+
+from millpond.engine.models import load_model
+from millpond.engine.models._finetune import _trainer
+from millpond.engine.models._finetune._examples import IGNORED, Batch, ExampleMaker
+from millpond.engine.models._finetune._recipe import Recipe
+from millpond.tensor_io import open_checkpoint, save_checkpoint
+from tests.support.tiny_models import reference_model
+
+IDS = [0, 40, 50, 60, 70]
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@pytest.fixture
+def chats(tmp_path):
+    records = [[turn("user", "sky? " * n), turn("assistant", "blue")] for n in range(1, 11)]
+    return write_records(tmp_path / "chats.jsonl", [{"messages": each} for each in records])
+
+
+@pytest.fixture
+def finetune(tiny, chats, tmp_path, command):
+    def run(*options, model=None, data=chats, output=tmp_path / "out"):
+        places = model or tiny(), "--data", data, "--output", output
+        return command("finetune", *places, "--json", *options)
+
+    return run
+
+
+def assert_follows_torch(model, reference, recipe, batches, *, tolerance, recomputes=False):
+    trainer = _trainer.Trainer(model, recipe, total_steps=len(batches), recomputes=recomputes)
+    if not recipe.full:
+        transposed = reference.config.model_type == "gpt2"
+        config = peft.LoraConfig(
+            r=recipe.rank,
+            lora_alpha=recipe.alpha,
+            target_modules=list(recipe.targets) or "all-linear",
+            fan_in_fan_out=transposed,
+        )
+        reference = peft.get_peft_model(reference, config).eval()
+        start = {name: torch.tensor(value.numpy()) for name, value in trainer.trained.items()}
+        assert start.keys() == peft.get_peft_model_state_dict(reference).keys()
+        peft.set_peft_model_state_dict(reference, start)
+    trained = [each for each in reference.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, recipe.learning_rate, weight_decay=recipe.weight_decay)
+    schedule = transformers.get_scheduler(
+        recipe.schedule, optimizer, recipe.warmup_steps, num_training_steps=len(batches)
+    )
+    expected = []
+    for ids, labels in batches:
+        logits = reference(torch.tensor(ids)).logits
+        loss = torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1), torch.tensor(labels).flatten()
+        )
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, recipe.max_grad_norm)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    losses = [trainer.step(batch) for batch in batches]
+    print(f"largest difference in loss: {np.abs(np.subtract(losses, expected)).max():.2g}")
+    np.testing.assert_allclose(losses, expected, rtol=0, atol=tolerance)
+    assert expected[-2] < expected[0] - 100 * tolerance, "too little was learned to tell"
+
+
+def two_batches_five_times(ids):
+    labels = ids[..., 1:].copy()
+    labels[:, 0, :5] = IGNORED
+    return [Batch(*pair) for pair in zip(ids[..., :-1].copy(), labels, strict=True)] * 5
+
+
+BATCHES = two_batches_five_times(np.random.default_rng(0).integers(320, size=(2, 3, 60)))
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+@pytest.mark.parametrize("family", ["gpt2", "llama3", "mistral", "qwen2"])
+def test_ten_steps_follow_torch(tiny, family, full):
+    recipe = Recipe(full=full, learning_rate=3e-3, weight_decay=0.1)
+    model, reference = load_model(tiny(family)), reference_model(tiny(family))
+    assert_follows_torch(model, reference, recipe, BATCHES, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+def test_recomputing_and_a_schedule_follow_torch_too(tiny, monkeypatch, full):
+    monkeypatch.setattr(_trainer, "_LOGITS_AT_ONCE", 20_000)
+    recipe = Recipe(full=full, learning_rate=1e-2, schedule="cosine", warmup_steps=2)
+    model, reference = load_model(tiny()), reference_model(tiny())
+    assert_follows_torch(model, reference, recipe, BATCHES, tolerance=1e-4, recomputes=True)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("repository", "recipe"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", Recipe(learning_rate=5e-4)),
+        ("distilbert/distilgpt2", Recipe(full=True, learning_rate=5e-5)),
+    ],
+    ids=["lora", "full"],
+)
+def test_ten_steps_on_published_models_follow_torch(repository, recipe):
+    model = load_model(f"hf://{repository}")
+    ids = np.reshape(model.tokenizer.encode(np.einsum.__doc__)[:260], (2, 2, 65))
+    batches = two_batches_five_times(ids)
+    assert_follows_torch(model, reference_model(repository), recipe, batches, tolerance=1e-3)
+
+
+def assert_same_logits(model, reference):
+    with torch.no_grad():
+        expected = reference(torch.tensor([IDS])).logits[0].numpy()
+    np.testing.assert_allclose(model.logits(IDS), expected, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("family", "targets"), [("gpt2", ""), ("llama", "q_proj, mlp.up_proj")])
+def test_an_adapter_loads_in_peft_and_in_run(tiny, finetune, command, tmp_path, family, targets):
+    base, adapter = tiny(family), tmp_path / "out"
+    options = "--steps", 60, "--learning-rate", 0.02, "--targets", targets
+    losses = finetune(*options, model=base)["losses"]
+    assert losses[-1] < losses[0] / 2
+    reference = peft.PeftModel.from_pretrained(reference_model(base), adapter)
+    assert_same_logits(load_model(base, adapter=adapter), reference)
+    arguments = "run", base, "--prompt", "sky?", "--max-tokens", 2
+    assert command(*arguments) != command(*arguments, "--adapter", adapter) == "blue\n"
+
+
+def peft_adapter(base, folder, **options):
+    config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, **options)
+    reference = peft.get_peft_model(reference_model(base), config)
+    reference.save_pretrained(folder)
+    return reference
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True, "layers_to_transform": [1]}])
+def test_an_adapter_from_peft_runs(tiny, tmp_path, options):
+    reference = peft_adapter(tiny(), tmp_path, **options)
+    assert_same_logits(load_model(tiny(), adapter=tmp_path), reference)
+
+
+def test_an_adapter_that_cannot_be_applied_whole_is_refused(tiny, tmp_path):
+    peft_adapter(tiny(), tmp_path)
+    for other in ("gpt2", "llama2"):
+        with pytest.raises(ValueError, match="the model that it was trained on"):
+            load_model(tiny(other), adapter=tmp_path)
+    peft_adapter(tiny(), tmp_path, use_dora=True)
+    with pytest.raises(NotImplementedError, match="use_dora"):
+        load_model(tiny(), adapter=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_fully_trained_model_loads_in_transformers_and_in_run(
+    tiny, finetune, command, tmp_path, family
+):
+    finetune("--full", "--epochs", 6, "--learning-rate", 0.01, model=tiny(family))
+    assert_same_logits(load_model(tmp_path / "out"), reference_model(tmp_path / "out"))
+    assert command("run", tmp_path / "out", "--prompt", "sky?", "--max-tokens", 2) == "blue\n"
+
+
+def test_the_output_may_be_any_writable_url(tiny, finetune, tmp_path):
+    url = f"memory://{tmp_path.name}/adapter"
+    finetune("--steps", 2, output=url)
+    assert finetune("--steps", 3, output=url)["resumed_from"] == 2
+    assert (load_model(tiny(), adapter=url).logits(IDS) != load_model(tiny()).logits(IDS)).any()
+
+
+def weights_in(folder):
+    (file,) = folder.glob("*model.safetensors")
+    return file.read_bytes()
+
+
+@pytest.mark.parametrize("options", [[], ["--full"]], ids=["lora", "full"])
+@pytest.mark.parametrize("stop", [2, 3], ids=["within an epoch", "at its end"])
+def test_a_run_can_be_extended_exactly(finetune, tmp_path, options, stop):
+    whole = finetune("--steps", 7, *options, output=tmp_path / "whole")
+    first, rest = (finetune("--steps", steps, *options) for steps in (stop, 7))
+    assert rest["resumed_from"] == stop
+    assert first["losses"] + rest["losses"] == whole["losses"]
+    assert weights_in(tmp_path / "out") == weights_in(tmp_path / "whole")
+
+
+def test_a_killed_run_resumes_exactly(tiny, chats, finetune, tmp_path):
+    options = ["--steps", "40", "--save-every", "2", "--schedule", "linear"]
+    places = [tiny(), "--data", chats, "--output", tmp_path / "out"]
+    command = [sys.executable, "-m", "millpond.cli", "finetune", *places, *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("step 5/40  loss ") for line in process.stdout)
+        time.sleep(0.005)
+        process.kill()
+    resumed, whole = finetune(*options), finetune(*options, output=tmp_path / "whole")
+    assert 4 <= resumed["resumed_from"] < 40
+    assert resumed["losses"] == whole["losses"][resumed["resumed_from"] :]
+    assert weights_in(tmp_path / "out") == weights_in(tmp_path / "whole")
+
+
+def test_a_run_killed_between_its_state_and_its_result_makes_the_result_again(finetune, tmp_path):
+    finetune()
+    expected = weights_in(tmp_path / "out")
+    (tmp_path / "out" / "adapter_model.safetensors").unlink()
+    assert finetune()["losses"] == []
+    assert weights_in(tmp_path / "out") == expected
+
+
+def test_a_different_run_never_overwrites_a_saved_one(tiny, finetune, tmp_path):
+    finetune("--steps", 1)
+    before = weights_in(tmp_path / "out")
+    with pytest.raises(ValueError, match="began with --batch-size 4, not 2"):
+        finetune("--batch-size", 2)
+    with pytest.raises(ValueError, match="began from other weights"):
+        finetune(model=tiny("qwen2"))
+    with pytest.raises(ValueError, match="data"):
+        finetune("--steps", 2, data=write_records(tmp_path / "other.jsonl", [{"text": "sky"}]))
+    with pytest.raises(FileExistsError, match="no run to resume"):
+        finetune("--full", output=tiny())
+    assert weights_in(tmp_path / "out") == before
+
+
+def test_a_state_from_a_newer_version_is_refused(finetune, tmp_path):
+    metadata = {"millpond_training": {"version": 2}}
+    save_checkpoint(tmp_path / "out" / "training_state.safetensors", {}, metadata=metadata)
+    with pytest.raises(ValueError, match="newer millpond"):
+        finetune()
+
+
+def test_a_run_that_diverges_stops_and_saves_no_nan(finetune, tmp_path):
+    with pytest.raises(ValueError, match="lower --learning-rate"):
+        finetune("--steps", 20, "--learning-rate", 1e30, "--save-every", 1)
+    adapter = open_checkpoint(tmp_path / "out" / "adapter_model.safetensors")
+    assert all(np.isfinite(array).all() for array in adapter.values())
+
+
+def learned_text(model, record, max_length=100):
+    batch = ExampleMaker(model, field=None, max_length=max_length, source="data").batch([record])
+    labels = batch.labels[batch.labels != IGNORED].tolist()
+    return model.tokenizer._backend.decode(labels, skip_special_tokens=False)
+
+
+def test_what_is_learned_from_each_kind_of_record(tiny):
+    model = load_model(tiny())
+    chat = [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")]
+    assert learned_text(model, {"messages": chat}) == "b</s>\nd</s>\n"
+    assert learned_text(model, {"prompt": chat[:3], "completion": chat[3:]}) == "d</s>\n"
+    assert learned_text(model, {"prompt": "the sky", "completion": " is blue"}) == " is blue</s>"
+    assert learned_text(model, {"text": "the sky"}) == "the sky</s>"
+    assert learned_text(model, {"txt": b"\xef\xbb\xbfthe sky"}) == "the sky</s>"
+    assert learned_text(model, {"text": "0123456789"}, max_length=4) == "012"
+    assert learned_text(model, {"text": None}) == learned_text(model, {"text": " "}) == ""
+
+
+def test_text_gives_the_same_loss_from_any_format(finetune, tmp_path):
+    texts = ["the sky", "is blue", "and the sun is red"]
+    pyarrow.parquet.write_table(pyarrow.table({"words": texts}), tmp_path / "a.parquet")
+    with tarfile.open(tmp_path / "b.tar", "w") as archive:
+        for index, text in enumerate(texts):
+            (tmp_path / "sample").write_text(text)
+            archive.add(tmp_path / "sample", f"{index}.txt")
+    write_records(tmp_path / "c.log", [{"text": text} for text in texts])
+    losses = [
+        finetune("--no-shuffle", *options, data=tmp_path / name, output=tmp_path / name[0])[
+            "losses"
+        ]
+        for name, *options in (
+            ["a.parquet", "--field", "words"],
+            ["b.tar"],
+            ["c.log", "--format", "jsonl"],
+        )
+    ]
+    assert losses[0] == losses[1] == losses[2]
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "message"),
+    [
+        ({"body": "sky"}, [], "no messages or text or txt field, only body"),
+        ({"text": 7}, [], "has 7 where text belongs"),
+        ({"messages": [{"from": "human"}]}, [], 'a "role" and "content"'),
+        ({"messages": [turn("user", "sky")]}, [], "anything to learn"),
+        ({"text": "sky"}, ["--targets", "qproj"], "this model has q_proj, k_proj"),
+        ({"text": "sky"}, ["--rank", 0], "--rank is 0"),
+        ({"text": "sky"}, ["--full", "--rank", 4], "--full trains none"),
+        ({"text": "sky"}, ["--steps", 1, "--epochs", 1], "give one"),
+        ({"text": "sky"}, ["--learning-rate", "nan"], "--learning-rate is nan"),
+        ({"text": "sky"}, ["--schedule", "steep"], "constant, linear, cosine"),
+    ],
+)
+def test_bad_records_and_options_are_named(finetune, tmp_path, record, options, message):
+    with pytest.raises(ValueError, match=message):
+        finetune(*options, data=write_records(tmp_path / "data.jsonl", [record]))
+    assert not os.path.exists(tmp_path / "out" / "adapter_model.safetensors")
