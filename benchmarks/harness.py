@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import mmap
 import os
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,15 +30,35 @@ def parse_arguments(description: str | None, cases: Sequence[str]) -> argparse.N
     return arguments
 
 
-def medians(contenders: Mapping[str, Callable[[], float]], *, rounds: int) -> dict[str, float]:
+def medians(
+    contenders: Mapping[str, Callable[[], float]], *, rounds: int, prime_bytes: int = 0
+) -> dict[str, float]:
     """Each contender's median figure. They take turns, so that drift touches all alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
+            if prime_bytes:
+                _prime_memory(prime_bytes)
             samples[name].append(measure())
     for name, figures in samples.items():
         print(f"  {name}: {', '.join(f'{figure:.4g}' for figure in figures)}", flush=True)
     return {name: statistics.median(figures) for name, figures in samples.items()}
+
+
+def _prime_memory(size: int) -> None:
+    """Touch and free some memory, for every contender alike.
+
+    A virtual machine hands idle pages back to its host, and the first touch of such a page costs
+    several times the usual fault. That would swamp the differences being measured. It is done in
+    a child, since a process's peak memory is inherited by those that it starts.
+    """
+    if not (child := os.fork()):
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+        os._exit(0)
+    os.waitpid(child, 0)
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,16 @@ from ._forks import start_afresh_after_forks
 class MemoryTier:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._lock = threading.Lock()  # even a read changes an LRUCache
-        self._blocks: LRUCache[str, bytes] = LRUCache(limit, getsizeof=len)
+        self._empty()
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
         if self._lock.locked():  # a thread of the parent was half-way through a change
-            self._lock, self._blocks = threading.Lock(), LRUCache(self._limit, getsizeof=len)
+            self._empty()
+
+    def _empty(self) -> None:
+        self._lock = threading.Lock()  # even a read changes an LRUCache
+        self._blocks = LRUCache[str, bytes](self._limit, getsizeof=len)
 
     @property
     def size(self) -> int:

@@ -215,7 +215,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
 def filesystem_over(
     catalog: Catalog, kind: type[CachedFileSystem] = CachedFileSystem, token: str | None = None
 ) -> CachedFileSystem:
-    fs = object.__new__(kind)
+    fs: Any = object.__new__(kind)
     ReadingFileSystem.__init__(fs, catalog)
     fs.storage_args, fs.storage_options = (), {}
     fs._fs_token_ = token or digest(catalog.backend.subject(""), catalog.config)

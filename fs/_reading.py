@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
-from fsspec.utils import isfilelike, stringify_path
+from fsspec.utils import stringify_path
 
 from ..cache._freshness import OfflineError
 from ..cache._source import digest
@@ -251,7 +251,8 @@ class ReadingFileSystem(AbstractFileSystem):
         outfile: Any = None,
         **options: Any,
     ) -> None:
-        outfile = lpath if outfile is None and isfilelike(lpath) else outfile
+        if outfile is None and hasattr(lpath, "write"):
+            outfile = lpath
         if outfile is None and self.isdir(rpath):
             os.makedirs(lpath, exist_ok=True)
             return

@@ -7,13 +7,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..cache._counters import CacheStats
 from ..cache._forks import start_afresh_after_forks
-from ..cache._source import Reader
 from ..cache._workers import Workers
 from ._errors import StoreUnreachableError, TransientError
+
+if TYPE_CHECKING:
+    from ._backends._base import Body
 
 _MAX_ATTEMPTS = 8
 _MAX_SECONDS = 30.0  # no new attempt starts later than this
@@ -26,7 +28,6 @@ _dice = random.SystemRandom()  # forked workers must not back off in step
 _openers = Workers(4096)  # its callers are already bounded
 
 Result = TypeVar("Result")
-Opened = TypeVar("Opened", bound=Reader)
 
 
 class Backoff:
@@ -70,7 +71,7 @@ class Hedger:
     def start_afresh(self) -> None:
         self._slots = threading.Semaphore(_MAX_HEDGES)
 
-    def open(self, call: Callable[[], Opened]) -> Opened:
+    def open(self, call: Callable[[], "Body"]) -> "Body":
         attempts = [_openers.submit(lambda: self._timed(call))]
         winner = None
         try:
@@ -87,7 +88,7 @@ class Hedger:
                 if attempt is not winner:
                     attempt.add_done_callback(_close_unused)
 
-    def _timed(self, call: Callable[[], Opened]) -> Opened:
+    def _timed(self, call: Callable[[], "Body"]) -> "Body":
         started = time.monotonic()
         opened = call()
         self._recent_seconds.append(time.monotonic() - started)
@@ -99,6 +100,6 @@ class Hedger:
         return max(_MIN_PATIENCE_SECONDS, _STALL_FACTOR * sorted(recent)[len(recent) // 2])
 
 
-def _close_unused(attempt: "Future[Opened]") -> None:
+def _close_unused(attempt: "Future[Body]") -> None:
     if not attempt.exception():
         attempt.result().close()

@@ -47,7 +47,7 @@ class Snapshot(ReadingFileSystem):
         return type(self), (self._selection, self._root)
 
     @property
-    def _fs_token(self) -> str:
+    def _fs_token(self) -> Any:
         return digest([(it.path, it.entry.token) for it in self._selection.files.values()])
 
     def unstrip_protocol(self, name: str) -> str:

@@ -87,11 +87,12 @@ def _print_paths(
 
 
 def _warm_cluster(address: str, urls: list[str], config: Path | None, as_json: bool) -> None:
+    from ...cache._config import CacheConfig
     from ...cache._units import format_size
     from ...tensor_io.datasets._dask import warm_hosts
 
     with byte_progress("Fetching") as progress:
-        hosts = warm_hosts(address, urls, config=config, progress=progress)
+        hosts = warm_hosts(address, urls, config=CacheConfig.load(config), progress=progress)
     if as_json:
         print(json.dumps({"hosts": hosts}))
     else:

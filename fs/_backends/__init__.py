@@ -8,6 +8,7 @@ from typing import Any
 import fsspec.config
 from cachetools import LRUCache
 from fsspec import AbstractFileSystem
+from fsspec.utils import get_protocol
 
 from ...cache._counters import CacheStats
 from ...cache._forks import ForkSafeLock
@@ -79,7 +80,7 @@ def _make(spec: Target, stats: CacheStats) -> Backend:
     if spec.protocol in _ARCHIVES and isinstance(archive, str) and "::" not in archive:
         from ._archive import ArchiveBackend
 
-        protocol = spec.options.get("target_protocol") or fsspec.utils.get_protocol(archive)
+        protocol = spec.options.get("target_protocol") or get_protocol(archive)
         holder = backend_for(Target(protocol, spec.options.get("target_options") or {}), stats)
         return ArchiveBackend(spec, stats, holder)
     return Backend(spec, stats)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
+from urllib3.util import parse_url
 
 from ...cache._counters import CacheStats
 from ...cache._forks import start_afresh_after_forks
@@ -116,7 +117,7 @@ def headers_for(url: str, headers: Mapping[str, str], *, meant_for: str) -> Mapp
 
 
 def _proxy_login(proxy: str) -> dict[str, str]:
-    login = urllib3.util.parse_url(proxy).auth
+    login = parse_url(proxy).auth
     return urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else {}
 
 
