@@ -19,7 +19,7 @@ _SIGNATURES: dict[bytes, Kind] = {
     rb"PK\x03\x04|PK\x05\x06": "zip",
     rb".{4}\x00{4}\s*\{": "safetensors",
     rb"\x80[\x02-\x05]": "pickle",
-    rb"(\xef\xbb\xbf)?\s*\{": "json",
+    rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{": "json",
     rb"(\xef\xbb\xbf)?\s*model_checkpoint_path\s*:": "bundle state",
 }
 _READERS = {
