@@ -1,0 +1,70 @@
+"""From a function to a plan: fix its shapes, expand its calls, optimize, and schedule."""
+
+from collections.abc import Sequence
+
+from ._context import building
+from ._function import Function
+from ._graph import Graph
+from ._node import EXTERNAL, Node, Symbol
+from ._plan import Plan
+from ._shapes import TensorSpec, sharpen
+from ._tensor import Tensor
+
+
+def instantiate(
+    function: Function, arguments: Sequence[TensorSpec | Tensor], *, optimize: bool = True
+) -> Plan:
+    """A plan whose inputs are the arguments given as specs; tensors are bound in place."""
+    function.check_arguments([a.spec if isinstance(a, Tensor) else a for a in arguments])
+    graph = Graph()
+    inputs: list[Symbol] = []
+    values: list[Symbol] = []
+    with building(None):
+        for parameter, argument in zip(function.inputs, arguments, strict=True):
+            name = parameter.node.name
+            if isinstance(argument, Tensor):
+                values += graph.add_op(EXTERNAL, attrs={"value": argument}, name=name).outputs
+            else:
+                inputs.append(graph.add_input(argument, name=name))
+                values.append(inputs[-1])
+        instance = Function(function.name, graph, inputs, _expand(graph, function, values, ""))
+        if not optimize:
+            return Plan(instance)
+        from ._passes import plan_optimized
+
+        return plan_optimized(instance)
+
+
+def _expand(
+    graph: Graph, function: Function, arguments: Sequence[Symbol], prefix: str
+) -> list[Symbol]:
+    """Copy the body, inferring shapes afresh. Its order stands in for its control edges."""
+    values = dict(zip(function.inputs, arguments, strict=True))
+    for node in function.body:
+        inputs = [values[source] for source in node.inputs]
+        name = prefix + node.name
+        if name in graph:
+            name = graph.unique_name(name)
+        if node.type == "call":
+            node.attrs["function"].check_arguments([source.spec for source in inputs])
+            outputs = _expand(graph, node.attrs["function"], inputs, f"{name}/")
+        else:
+            outputs = graph.add_op(
+                node.op, inputs, node.attrs, name=name, device=node.device
+            ).outputs
+        _check_declared_shapes(node, outputs)
+        values.update(zip(node.outputs, outputs, strict=True))
+    return [values[output] for output in function.outputs]
+
+
+def _check_declared_shapes(node: Node, outputs: Sequence[Symbol]) -> None:
+    for declared, output in zip(node.outputs, outputs, strict=True):
+        if declared.spec != output.spec:
+            try:
+                output.spec = TensorSpec(
+                    output.dtype, sharpen(declared.spec.shape, output.spec.shape)
+                )
+            except ValueError as error:
+                raise ValueError(
+                    f"{declared.name} cannot have its declared shape: {error}"
+                ) from None

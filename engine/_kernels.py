@@ -1,0 +1,105 @@
+"""The kernel registry, and running one op on arrays.
+
+A kernel is a binder: `binder(inputs, outputs, **attrs)` returns a step, a function of no
+arguments that fills `outputs` from whatever `inputs` hold when it is called. Eager dispatch
+binds and calls; a plan binds once and calls many times.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ._devices import CPU, device_type
+from ._op import Op, get_op
+from ._shapes import TensorSpec, is_compatible, is_static
+
+Step = Callable[[], object]
+Binder = Callable[..., Step | None]
+Arrays = Sequence[np.ndarray]
+
+_BINDERS: dict[tuple[Op, str], Binder] = {}
+
+
+def kernel(op: Op | str, device: str, *, replace: bool = False) -> Callable[[Binder], Binder]:
+    """A decorator that registers a binder for `op` on a type of device.
+
+    The binder gets the input arrays (maybe strided, read-only or unaligned), C-contiguous output
+    arrays that overlap no input, and the attributes. It must not read the inputs' values. It may
+    return None to decline, and the reference runs instead.
+
+    A plan joins consecutive steps whose `merge` attribute is the same function, by calling that
+    function with the list of them.
+    """
+    key = (get_op(op), device)
+
+    def register(binder: Binder) -> Binder:
+        if key in _BINDERS and not replace:
+            raise ValueError(
+                f"{key[0].name} already has a {device} kernel; pass replace=True to replace it"
+            )
+        _BINDERS[key] = binder
+        return binder
+
+    return register
+
+
+@cache
+def _load_kernels(kind: str) -> None:
+    importlib.import_module(f".kernels.{kind}", __package__)
+
+
+def find_binder(op: Op, device: str) -> Binder | None:
+    kind = device_type(device)
+    _load_kernels(kind)
+    binder = _BINDERS.get((op, kind))
+    if binder is None and kind != CPU:
+        raise NotImplementedError(f"{op.name} has no {kind} kernel; move its inputs to the CPU")
+    return binder
+
+
+def bind(op: Op, inputs: Arrays, outputs: Arrays, attrs: Mapping[str, Any], device: str) -> Step:
+    """A step that fills `outputs`: the kernel's, or else one that runs the reference."""
+    binder = find_binder(op, device)
+    if binder and (step := binder(inputs, outputs, **attrs)) is not None:
+        return step
+
+    def run_reference() -> None:
+        for output, result in zip(outputs, _reference_results(op, inputs, attrs), strict=True):
+            _check_result(op, np.shape(result), TensorSpec(output.dtype, output.shape))
+            output[...] = result
+
+    return run_reference
+
+
+def execute(op: Op, inputs: Arrays, attrs: Mapping[str, Any], device: str) -> list[np.ndarray]:
+    """Run `op` once. Unless it is a view, its results share no memory with its inputs."""
+    specs = op.infer([TensorSpec(array.dtype, array.shape) for array in inputs], attrs)
+    if op.view:
+        return list(_reference_results(op, inputs, attrs))
+    if (binder := find_binder(op, device)) and all(is_static(spec.shape) for spec in specs):
+        outputs = [np.empty(spec.shape or (), spec.dtype) for spec in specs]
+        if (step := binder(inputs, outputs, **attrs)) is not None:
+            step()
+            return outputs
+    outputs = []
+    for result, spec in zip(_reference_results(op, inputs, attrs), specs, strict=True):
+        array = np.asarray(result, spec.dtype, order="C")
+        _check_result(op, array.shape, spec)
+        shared = any(np.may_share_memory(array, given) for given in inputs)
+        outputs.append(array.copy() if shared else array)
+    return outputs
+
+
+def _reference_results(op: Op, inputs: Arrays, attrs: Mapping[str, Any]) -> Sequence[Any]:
+    result = op.reference(*inputs, **attrs)
+    if op.multiple:
+        return () if result is None else result
+    return (result,)
+
+
+def _check_result(op: Op, shape: tuple[int, ...], spec: TensorSpec) -> None:
+    if not is_compatible(shape, spec.shape):
+        raise ValueError(f"{op.name} gave shape {list(shape)}, where {spec} was expected")

@@ -1,0 +1,126 @@
+"""Random ops. Each is a pure function of a key, and only drawing a fresh key is an effect."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._context import building, context
+from .._dispatch import apply
+from .._dtypes import FLOAT32, INT64, DType, accumulator, as_dtype, is_float, require_indices
+from .._errors import DTypeError
+from .._op import Op, no_gradient, register_op
+from .._tensor import Tensor, as_tensor
+from ._logic import where
+from ._views import broadcast_to, filled_like
+
+_generators: list[Any] = []  # the source of fresh keys, made on first use
+
+
+def set_seed(seed: int | None) -> None:
+    """Restart the stream that random ops draw from when they are given no seed."""
+    _generators[:] = [np.random.default_rng(seed)]
+
+
+def _fresh_key() -> np.ndarray:
+    if not _generators:
+        set_seed(None)
+    return _generators[0].integers(2**63, size=2)
+
+
+RANDOM_KEY = register_op(
+    Op(
+        "random_key",
+        _fresh_key,
+        shape=lambda: (2,),
+        dtype=lambda: INT64,
+        gradient=no_gradient,
+        inputs=(),
+        stateful=True,
+    )
+)
+
+
+def _key(seed: Any, like: Tensor) -> Tensor:
+    if seed is not None:
+        return as_tensor(seed)
+    graph = context.graph or getattr(like, "graph", None)
+    while getattr(graph, "replayed", False):
+        graph = getattr(graph, "parent", None)
+    with building(graph):
+        return apply(RANDOM_KEY)
+
+
+def _random_op(name: str, draw: Callable[..., np.ndarray], *, floats: bool) -> Op:
+    def reference(key: np.ndarray, like: np.ndarray, **attrs: Any) -> np.ndarray:
+        generator = np.random.default_rng(key.astype(np.uint64).ravel().tolist())
+        return draw(generator, like.shape, like.dtype, **attrs)
+
+    def dtype(key: DType, like: DType, **_: Any) -> DType:
+        require_indices(key)
+        if is_float(like) != floats:
+            raise DTypeError(f"cannot draw {like} values")
+        return like
+
+    shape = lambda key, like, **_: like  # noqa: E731
+    return register_op(Op(name, reference, shape, dtype, no_gradient, ("key", "like")))
+
+
+def _uniform(generator: Any, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    if dtype.itemsize < 4:  # on a grid that the type holds exactly, so that none rounds up to 1
+        return generator.integers(256, size=shape) / 256
+    return generator.random(shape, dtype)
+
+
+RANDOM_UNIFORM = _random_op("random_uniform", _uniform, floats=True)
+RANDOM_NORMAL = _random_op(
+    "random_normal",
+    lambda generator, shape, dtype: generator.standard_normal(shape, accumulator(dtype)),
+    floats=True,
+)
+RANDOM_INTEGERS = _random_op(
+    "random_integers",
+    lambda generator, shape, dtype, *, low, high: generator.integers(low, high, shape, dtype),
+    floats=False,
+)
+
+
+def _draw(op: Op, shape: Any, dtype: Any, seed: Any, **attrs: Any) -> Tensor:
+    like = broadcast_to(as_tensor(0, as_dtype(dtype)), shape)
+    return apply(op, _key(seed, like), like, **attrs)
+
+
+def random_uniform(
+    shape: Any, low: Any = 0.0, high: Any = 1.0, *, dtype: Any = FLOAT32, seed: Any = None
+) -> Tensor:
+    """Values drawn evenly from [low, high).
+
+    With a `seed` (integers, or a tensor of them) the result depends on nothing else. Without one,
+    each call and each replay draws anew.
+    """
+    return _draw(RANDOM_UNIFORM, shape, dtype, seed) * (high - low) + low
+
+
+def random_normal(
+    shape: Any, mean: Any = 0.0, std: Any = 1.0, *, dtype: Any = FLOAT32, seed: Any = None
+) -> Tensor:
+    """Normally distributed values. `seed` is as in `random_uniform`."""
+    return _draw(RANDOM_NORMAL, shape, dtype, seed) * std + mean
+
+
+def random_integers(
+    shape: Any, low: int, high: int, *, dtype: Any = INT64, seed: Any = None
+) -> Tensor:
+    """Integers drawn evenly from [low, high). `seed` is as in `random_uniform`."""
+    return _draw(RANDOM_INTEGERS, shape, dtype, seed, low=int(low), high=int(high))
+
+
+def dropout(x: Any, rate: float, *, seed: Any = None) -> Tensor:
+    """`x` with each element zeroed with probability `rate`, and the rest scaled to make up."""
+    if not 0 <= rate < 1:
+        raise ValueError(f"the dropout rate is {rate}; it must be at least 0 and less than 1")
+    x = as_tensor(x)
+    if not rate:
+        return x
+    like = filled_like(x, dtype=FLOAT32)
+    return where(apply(RANDOM_UNIFORM, _key(seed, x), like) >= rate, x / (1 - rate), 0)

@@ -1,0 +1,246 @@
+"""Tensors: arrays on a device, reloadable weights, and the operators that all tensors share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _ops
+from ._devices import CPU, resolve_device
+from ._dtypes import DType, as_dtype
+from ._shapes import Axes, Shape, TensorSpec, as_shape, is_static
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    # Looked up on use, because the ops are themselves written in terms of Tensor.
+    def method(self: Tensor, other: Any) -> Tensor:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        function = getattr(_ops, name)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+class Tensor:
+    """An n-dimensional value with NumPy's operators. Make one with `tensor`."""
+
+    __slots__ = ("__weakref__", "device", "spec")
+    __array_ufunc__ = None  # so that `array + tensor` comes to our reflected operator
+
+    spec: TensorSpec
+    device: str
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        if self.spec.shape is None:
+            raise ValueError(f"the rank of {self!r} is unknown; give it one with set_shape")
+        return self.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        if not is_static(self.spec.shape):
+            raise ValueError(f"the size of {self!r} is unknown until the graph runs")
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return _ops.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return _ops.swapaxes(self, -1, -2)
+
+    def numpy(self) -> np.ndarray:
+        """The values, sharing this tensor's memory."""
+        raise NotImplementedError
+
+    def item(self) -> Any:
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def to(self, device: str) -> Tensor:
+        resolve_device(device)
+        return self
+
+    def astype(self, dtype: Any) -> Tensor:
+        return _ops.astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return _ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return _ops.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return _ops.sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return _ops.mean(self, axis, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return _ops.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return _ops.min(self, axis, keepdims=keepdims)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        from ._dlpack import export_capsule
+
+        return export_capsule(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from ._dlpack import DEVICE_CODES
+
+        return DEVICE_CODES[self.device]
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+    def __index__(self) -> int:
+        return self.numpy().__index__()
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else str(self)
+
+    def __len__(self) -> int:
+        if not self.shape or self.shape[0] is None:
+            raise TypeError(f"a tensor of {self.spec} has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return _ops.getitem(self, key)
+
+    def __neg__(self) -> Tensor:
+        return _ops.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return _ops.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return _ops.invert(self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # pyright: ignore[reportAssignmentType]
+    __hash__ = object.__hash__
+
+
+class EagerTensor(Tensor):
+    """A tensor whose values exist now."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: np.ndarray, device: str = CPU) -> None:
+        self.array = array
+        self.spec = TensorSpec(array.dtype, array.shape)
+        self.device = device
+
+    def numpy(self) -> np.ndarray:
+        return self.array
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.array, separator=", ", prefix="tensor(")
+        return f"tensor({values}, dtype={self.dtype})"
+
+
+class Literal(EagerTensor):
+    """A number or array written straight into an expression: in a graph, a constant."""
+
+    __slots__ = ()
+
+
+class Weight(Tensor):
+    """A tensor whose array is fetched by `load` when an op is about to read it.
+
+    The engine never copies or keeps the array, except that a plan stays bound to the array of a
+    `resident` weight. Any other is loaded again for each op and let go afterwards.
+    """
+
+    __slots__ = ("_load", "name", "resident")
+
+    def __init__(
+        self,
+        load: Callable[[], np.ndarray],
+        *,
+        dtype: Any,
+        shape: Sequence[int],
+        name: str = "weight",
+        resident: bool = True,
+        device: str = CPU,
+    ) -> None:
+        self._load = load
+        self.spec = TensorSpec(np.dtype(dtype), as_shape(shape))
+        self.device = resolve_device(device)
+        self.name = name
+        self.resident = resident
+
+    def numpy(self) -> np.ndarray:
+        array = self._load()
+        if (found := TensorSpec(array.dtype, array.shape)) != self.spec:
+            raise ValueError(f"{self.name} was declared as {self.spec} but loaded as {found}")
+        return array
+
+    def __repr__(self) -> str:
+        return f"<Weight {self.name} {self.spec}>"
+
+
+def as_array(value: Any, dtype: Any = None) -> np.ndarray:
+    array = np.asarray(value, dtype)
+    return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def tensor(array: Any, device: str = CPU, *, dtype: Any = None) -> Tensor:
+    """A tensor of `array`'s values. A NumPy array of the right dtype is shared, not copied."""
+    if isinstance(array, Tensor):
+        return (array if dtype is None else array.astype(dtype)).to(device)
+    return EagerTensor(as_array(array, dtype), resolve_device(device))
+
+
+def as_tensor(value: Any, dtype: Any = None) -> Tensor:
+    """An op's argument as a tensor. `dtype` applies only to what is not a tensor yet."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        return _ops.stack(value)  # np.asarray would cut them off from their gradients
+    return Literal(as_array(value, dtype))

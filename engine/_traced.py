@@ -1,0 +1,147 @@
+"""`function`: Python code traced once for each kind of argument, then replayed from a plan."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from ._context import context
+from ._dispatch import graph_for
+from ._function import Function
+from ._instantiation import instantiate
+from ._node import Symbol
+from ._plan import Plan
+from ._shapes import TensorSpec
+from ._tensor import EagerTensor, Tensor, as_array, as_tensor
+from ._tracing import Trace, name_of, trace
+from ._tree import Structure, flatten, unflatten
+
+_MAX_TRACES = 32
+_DATA = (EagerTensor, np.ndarray, np.generic)
+
+
+class _Entry:
+    """One trace, and its plan once it has been asked for."""
+
+    def __init__(self, traced: Trace, *, optimize: bool, static_arguments: list[Any]) -> None:
+        self.trace = traced
+        self._static_arguments = static_arguments  # kept alive, since the key may hold their ids
+        self._optimize = optimize
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        function, captures, _ = self.trace
+        declared = function.inputs[: len(function.inputs) - len(captures)]
+        arguments = [*(symbol.spec for symbol in declared), *captures]
+        return instantiate(function, arguments, optimize=self._optimize)
+
+
+class TracedFunction:
+    """What `function` returns."""
+
+    def __init__(self, body: Callable[..., Any], *, optimize: bool) -> None:
+        functools.update_wrapper(self, body, updated=())
+        self._body = body
+        self._optimize = optimize
+        self._entries: dict[Hashable, _Entry] = {}
+        self._attribute = ""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> "TracedFunction":
+        """As a method, each object gets traces of its own, which go when it does."""
+        if instance is None or not self._attribute:
+            return self
+        bound = TracedFunction(self._body.__get__(instance), optimize=self._optimize)
+        return vars(instance).setdefault(self._attribute, bound)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = flatten((args, kwargs) if kwargs else args)
+        if graph_for(leaves) is not None:
+            return self._body(*args, **kwargs)
+        entry, arrays = self._look_up(leaves, structure, bool(kwargs))
+        function, captures, results = entry.trace
+        if context.tapes:
+            data = [as_tensor(leaf) for leaf in leaves if isinstance(leaf, _DATA)]
+            return unflatten(results, function.inline([*data, *captures]))
+        return unflatten(results, map(EagerTensor, entry.plan.run(arrays)))
+
+    def trace(self, *args: Any, **kwargs: Any) -> Function:
+        """The function recorded for such arguments, with the tensors that it closes over."""
+        function, captures, _ = self._entry_for(args, kwargs).trace
+        if not captures:
+            return function
+        return instantiate(
+            function,
+            [*(each.spec for each in function.inputs[: -len(captures)]), *captures],
+            optimize=False,
+        ).function
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for such arguments; its `function` is the graph after the passes."""
+        return self._entry_for(args, kwargs).plan
+
+    def _entry_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
+        return self._look_up(*flatten((args, kwargs) if kwargs else args), bool(kwargs))[0]
+
+    def _look_up(
+        self, leaves: list[Any], structure: Structure, has_keywords: bool
+    ) -> tuple[_Entry, list[np.ndarray]]:
+        arrays: list[np.ndarray] = []
+        key: list[Any] = [structure, has_keywords]
+        for leaf in leaves:
+            if isinstance(leaf, _DATA):
+                array = leaf.array if isinstance(leaf, EagerTensor) else as_array(leaf)
+                arrays.append(array)
+                key.append((array.dtype, array.shape))
+            else:
+                # A weight stands in the key by its id, because its `==` is elementwise.
+                key.append(id(leaf) if isinstance(leaf, Tensor) else (type(leaf), leaf, None))
+        signature = tuple(key)
+        try:
+            entry = self._entries.get(signature)
+        except TypeError as error:
+            raise TypeError(
+                f"arguments of {name_of(self._body)} must be tensors, arrays or hashable: {error}"
+            ) from None
+        if entry is None:
+            entry = self._trace(leaves, structure, has_keywords, arrays)
+            for oldest in list(self._entries)[: -_MAX_TRACES + 1]:
+                self._entries.pop(oldest, None)
+            self._entries[signature] = entry
+        return entry, arrays
+
+    def _trace(
+        self, leaves: list[Any], structure: Structure, has_keywords: bool, arrays: list[np.ndarray]
+    ) -> _Entry:
+        def body(*symbols: Symbol) -> Any:
+            remaining = iter(symbols)
+            filled = [next(remaining) if isinstance(leaf, _DATA) else leaf for leaf in leaves]
+            arguments = unflatten(structure, filled)
+            args, kwargs = arguments if has_keywords else (arguments, {})
+            return self._body(*args, **kwargs)
+
+        specs = [TensorSpec(array.dtype, array.shape) for array in arrays]
+        traced = trace(body, specs, name=name_of(self._body))
+        for captured in traced.captures:
+            if isinstance(captured, Symbol):
+                raise ValueError(
+                    f"{name_of(self._body)} uses {captured.name} from another graph or trace; "
+                    "pass it as an argument"
+                )
+        kept = [leaf for leaf in leaves if not isinstance(leaf, _DATA)]
+        return _Entry(traced, optimize=self._optimize, static_arguments=kept)
+
+
+def function(body: Callable[..., Any] | None = None, *, optimize: bool = True) -> Any:
+    """Trace `body` on its first call with each set of shapes, and replay the result afterwards.
+
+    Tensors, NumPy arrays and NumPy scalars, however nested, are data. Any other argument is
+    fixed in the trace, so a new value traces again. Tensors that `body` closes over are read
+    where they lie. `optimize=False` skips the passes.
+    """
+    if body is None:
+        return functools.partial(function, optimize=optimize)
+    return TracedFunction(body, optimize=optimize)

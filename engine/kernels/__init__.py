@@ -1,0 +1,1 @@
+"""Kernels, in one package per type of device, imported when that device is first used."""
