@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...cache._config import CacheConfig
+from ...cache._config import CacheConfig, ConfigLike, resolve_config
 from ...cache._extras import import_extra
 from ._catalog import Catalog
 from ._finish import Finisher
@@ -50,13 +50,14 @@ def warm_hosts(
     address: str,
     urls: Sequence[str],
     *,
-    config: CacheConfig | None,
+    config: ConfigLike,
     progress: Progress | None = None,
 ) -> dict[str, int]:
     """Have every host of a cluster fetch the URLs into its cache, and give the bytes by host.
 
     Without `config`, each host uses its own settings. `progress` counts hosts.
     """
+    config = None if config is None else resolve_config(config, {})  # the file is only here
     with _connect(address) as client:
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
         # Tasks are tied to hosts, not workers, so that a dead worker's neighbour takes over.
@@ -78,7 +79,7 @@ def _wait_on_host(client: Any, future: Any, host: str) -> None:
     seconds_absent = 0
     while not future.done():
         try:
-            _import("distributed").wait(future, timeout=1)
+            future.exception(timeout=1)
         except TimeoutError:
             workers = client.scheduler_info(n_workers=-1)["workers"].values()
             is_there = any(worker["host"] == host for worker in workers)

@@ -9,6 +9,7 @@ from ._catalog import Catalog
 from ._epochs import Epochs
 from ._finish import Finisher
 from ._order import MIN_WINDOW_CHUNKS
+from ._prefetch import RENEWALS
 from ._shard import CHUNK_BYTES
 from ._state import Place
 from ._stream import Run, stream
@@ -64,7 +65,8 @@ class Loader(Epochs):
         # The window lies in this process's memory, so the cache holds only what is on its way.
         shard = self._catalog.shards[0]
         block = shard.blob.block_size
-        passing = self._prefetch_bytes() + int(self._catalog.weights.max()) + block
+        ahead = self._prefetch_bytes()
+        passing = max(ahead, int(self._catalog.weights.max())) + ahead // RENEWALS
         if shard.reads_blocks_once and CHUNK_BYTES % block == 0:
             return passing
         return passing + 2 * self._window_bytes() * -(-block // CHUNK_BYTES)

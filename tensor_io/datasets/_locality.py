@@ -10,7 +10,7 @@ from ._errors import RandomAccessWarning
 from ._prefetch import cache_capacity
 
 _READS_PER_CHECK = 128
-_TOLERATED_WASTE = 8
+_TOLERATED_WASTE = 4
 
 
 class LocalityWatch:

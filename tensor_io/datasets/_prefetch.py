@@ -3,12 +3,14 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Self
 
 from ...fs._store import Store
 from ._shard import Shard
 
 MAX_PREFETCH_BYTES = 128 * 2**20
+RENEWALS = 8  # of each waiting block, while the reader covers the distance to it
 _MIN_REQUEST_WEIGHT = 2**18  # so that a folder of tiny files is not all requested at once
 
 
@@ -29,24 +31,31 @@ class _Scout:
     def __init__(
         self, chunks: Iterable[tuple[Shard, int]], visit: Callable[[Shard, int], None], reach: int
     ) -> None:
-        self._chunks, self._visit, self._reach = iter(chunks), visit, reach
-        self.ahead: deque[tuple[Shard, int]] = deque()  # each with its weight
+        self._chunks, self._visit, self.reach = iter(chunks), visit, reach
+        self.ahead: deque[tuple[Shard, int, int]] = deque()  # shard, chunk and weight
         self._ahead_bytes = 0
+        self._next = next(self._chunks, None)
 
-    def advance(self) -> None:
-        if self.ahead:
-            self._ahead_bytes -= self.ahead.popleft()[1]
-        while not self.ahead or self._ahead_bytes < self._reach:
-            if not (step := next(self._chunks, None)):
-                return
-            shard, chunk = step
+    def pass_one(self) -> int:
+        weight = self.ahead.popleft()[2] if self.ahead else 0
+        self._ahead_bytes -= weight
+        return weight
+
+    def run_ahead(self) -> None:
+        while self._next:
+            shard, chunk = self._next
             weight = max(_MIN_REQUEST_WEIGHT, len(range(*shard.extent(chunk))))
-            self.ahead.append((shard, weight))
+            if self.ahead and self._ahead_bytes + weight > self.reach:
+                return
+            self._next = next(self._chunks, None)
+            self.ahead.append((shard, chunk, weight))
             self._ahead_bytes += weight
-            try:
-                self._visit(shard, chunk)
-            except (OSError, ValueError):
-                continue  # the read will raise it, when the samples before it are delivered
+            self.visit(shard, chunk)
+
+    def visit(self, shard: Shard, chunk: int) -> None:
+        # The read will raise the same error, once the samples before it have been delivered.
+        with suppress(OSError, ValueError):
+            self._visit(shard, chunk)
 
 
 class Prefetcher:
@@ -56,14 +65,22 @@ class Prefetcher:
         first, second = itertools.tee(chunks)
         self._headers = _Scout(first, lambda shard, _: shard.prefetch_header(), distance * 5 // 4)
         self._data = _Scout(second, lambda shard, chunk: shard.prefetch(chunk), distance)
+        self._passed_bytes = 0
 
     def advance(self) -> None:
-        self._headers.advance()
-        self._data.advance()
+        self._headers.pass_one()
+        self._passed_bytes += self._data.pass_one()
+        if self._passed_bytes * RENEWALS >= self._data.reach:
+            # To an LRU, a block that was just read looks more useful than one still waiting.
+            self._passed_bytes = 0
+            for shard, chunk, _ in self._data.ahead:
+                self._data.visit(shard, chunk)
+        self._headers.run_ahead()
+        self._data.run_ahead()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for shard in {shard for shard, _ in self._headers.ahead}:
+        for shard in {shard for shard, _, _ in self._headers.ahead}:
             shard.blob.cancel_prefetch()

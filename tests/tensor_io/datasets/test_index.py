@@ -1,0 +1,102 @@
+import json
+
+import pytest
+
+from millpond.tensor_io import DatasetChangedError, FormatError, open_dataset
+from tests.support.shards import FORMATS, flat, number, numbers, shard_bytes, write_shards
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_another_host_learns_the_lengths_from_the_index_alone(origin, tmp_path, format):
+    write_shards(origin.bucket, format, [50, 7], sample_bytes=100_000)
+    url = origin.http(f"shard-{{000..001}}.{format}")
+    original = open_dataset(url)
+    original.save_index(origin.bucket / "train.index")
+    origin.reset()
+    data = open_dataset(url, index=origin.http("train.index"), cache_dir=tmp_path)
+    assert len(data) == 57
+    assert origin.stats()["bytes"] == (origin.bucket / "train.index").stat().st_size < 1000
+    assert flat(data.loader(collate=numbers)) == flat(original.loader(collate=numbers))
+
+
+def test_with_an_index_one_sample_costs_its_own_blocks(origin, tmp_path):
+    write_shards(origin.bucket, "tar", [900], sample_bytes=10_000)
+    open_dataset(origin.http("shard-000.tar")).save_index(tmp_path / "index")
+    origin.reset()
+    settings = {"cache_dir": tmp_path / "cache", "block_size": "64KiB"}
+    data = open_dataset(origin.http("shard-000.tar"), index=tmp_path / "index", **settings)
+    assert number(data[777]) == 777
+    assert origin.stats()["bytes"] <= 2 * 2**16
+
+
+def test_a_replaced_shard_is_indexed_anew(origin):
+    for length in (3, 5):
+        origin.put("a.tar", shard_bytes("tar", range(length), 8))
+        assert len(open_dataset(origin.http("a.tar"), max_staleness=0)) == length
+
+
+def test_an_index_that_was_evicted_in_part_is_rebuilt(origin, cache_dir):
+    write_shards(origin.bucket, "tfrecord", [50], sample_bytes=100_000)
+    data = open_dataset(origin.http("shard-000.tfrecord"), disk_bytes=0, memory_bytes=0)
+    assert len(data) == 50
+    assert numbers([data[49], data[0]]) == [49, 0]
+
+
+@pytest.fixture
+def indexed(tmp_path):
+    write_shards(tmp_path, "tar", [2, 3, 4])
+    open_dataset(tmp_path).save_index(tmp_path / "train.index")
+    return tmp_path, tmp_path / "train.index"
+
+
+def test_an_index_serves_any_subset_and_may_lie_among_the_shards(indexed):
+    folder, index = indexed
+    assert len(open_dataset(folder, index=index)) == 9
+    assert numbers(open_dataset(folder / "shard-00{2,0}.tar", index=index)) == [5, 6, 7, 8, 0, 1]
+
+
+def test_a_stale_index_is_an_error_naming_the_shard(indexed):
+    folder, index = indexed
+    (folder / "draft").write_bytes(shard_bytes("tar", range(1), 8))
+    (folder / "draft").replace(folder / "shard-001.tar")
+    with pytest.raises(DatasetChangedError, match=r"shard-001\.tar.*millpond index"):
+        open_dataset(folder, index=index)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: b"<html>" * 20, "not a millpond index"),
+        (lambda data: data[:-5], "cut short"),
+        (lambda data: data[:16] + b"\2" + data[17:], "upgrade millpond"),
+        (lambda data: data[:-40] + b"????" + data[-36:], "damaged"),
+        (lambda data: data[:24] + b"????" + data[28:], "damaged"),
+    ],
+)
+def test_a_spoiled_index_is_refused(indexed, spoil, cause):
+    folder, index = indexed
+    index.write_bytes(spoil(index.read_bytes()))
+    with pytest.raises(FormatError, match=f"train.index.*{cause}"):
+        open_dataset(folder, index=index)[0]
+
+
+def test_an_index_never_overwrites_a_shard(indexed):
+    folder, _ = indexed
+    with pytest.raises(ValueError, match="a file of the dataset"):
+        open_dataset(folder).save_index(folder / "shard-000.tar")
+
+
+def test_the_command_writes_an_index_and_reports_it(origin, millpond, tmp_path):
+    write_shards(origin.bucket, "tfrecord", [2, 3])
+    url, index = origin.s3("*.tfrecord"), tmp_path / "new/train.index"
+    done = millpond("index", url, "--output", index, "--json")
+    assert json.loads(done.stdout) == {"shards": 2, "samples": 5}
+    origin.reset()
+    assert len(open_dataset(url, index=index, cache_dir=tmp_path / "elsewhere")) == 5
+    assert origin.stats()["bytes"] == 0
+
+
+def test_the_command_fails_in_one_line(millpond, tmp_path):
+    done = millpond("index", tmp_path / "*.tar", "--output", tmp_path / "index")
+    assert done.returncode and done.stderr.count("\n") == 1 and "*.tar" in done.stderr
+    assert not (tmp_path / "index").exists()

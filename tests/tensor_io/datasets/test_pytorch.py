@@ -1,0 +1,115 @@
+import itertools
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from millpond.tensor_io import open_dataset
+from tests.support.shards import flat, number, numbers, write_shards
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def data_loader(data, sampler, workers, **options):
+    from torch.utils.data import DataLoader
+
+    options.setdefault("collate_fn", numbers)
+    return DataLoader(data, batch_sampler=sampler, num_workers=workers, **options)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_started_after_first_use_deliver_every_sample_once(origin, method):
+    total = write_shards(origin.bucket, "npy", [20] * 16, sample_bytes=50_000)
+    origin.set(latency_ms=50)
+    data = open_dataset(origin.s3("*.npy"), block_size="64KiB")
+    in_parent = iter(data.loader(4))
+    next(in_parent)  # its prefetches are still running when the workers start
+    context = multiprocessing.get_context(method)
+    batches = list(data_loader(data, data.batch_sampler(), 2, multiprocessing_context=context))
+    assert batches == list(data.batch_sampler())
+    assert sorted(flat(batches)) == list(range(320))
+    assert len(list(in_parent)) == 79
+    assert origin.stats()["bytes"] < 1.1 * total
+
+
+def test_workers_keep_the_locality_when_the_data_is_twice_the_cache(origin, tmp_path):
+    total = write_shards(origin.bucket, "tar", [20] * 64, sample_bytes=20_000)
+    url = origin.http("shard-{000..063}.tar")
+    open_dataset(url, cache_dir=tmp_path).save_index(tmp_path / "index")
+    settings = {"disk_bytes": total // 2, "memory_bytes": 0, "block_size": "64KiB"}
+    data = open_dataset(url, index=tmp_path / "index", **settings)
+    batches, sent = data_loader(data, data.batch_sampler(8), 2), []
+    for _ in range(2):
+        origin.reset()
+        assert sorted(flat(batches)) == list(range(1280))
+        sent.append(origin.stats()["bytes"] / total)
+    assert sent[0] < 1.1 and sent[1] < 0.8
+
+
+@pytest.fixture
+def data(tmp_path):
+    write_shards(tmp_path, "tfrecord", [50] * 4)
+    return open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("done", [3, 19])
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3)])
+def test_a_state_counts_batches_delivered_not_batches_drawn(data, before, after, done):
+    sampler = data.batch_sampler(10)
+    seen = list(itertools.islice(data_loader(data, sampler, before), done))
+    assert sampler.epoch == 0
+    resumed = data.batch_sampler(10)
+    resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
+    assert seen + list(data_loader(data, resumed, after)) == list(data.batch_sampler(10))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_each_pass_is_the_next_epoch_unless_one_is_set(data, persistent):
+    reference, sampler = data.batch_sampler(), data.batch_sampler()
+    epochs = [list(reference) for _ in range(3)]
+    batches = data_loader(data, sampler, 2, persistent_workers=persistent)
+    assert [list(batches), list(batches)] == epochs[:2]
+    resumed = data.batch_sampler()
+    resumed.load_state_dict(sampler.state_dict())
+    assert list(resumed) == epochs[2]
+    sampler.set_epoch(0)
+    assert list(batches) == epochs[0]
+
+
+def test_other_readers_say_how_many_batches_they_consumed(data):
+    sampler, resumed = data.batch_sampler(), data.batch_sampler()
+    drawn = list(sampler)
+    resumed.load_state_dict(sampler.state_dict(consumed=2))
+    assert list(resumed) == drawn[2:]
+    with pytest.raises(ValueError, match="drawn 7 batches"):
+        sampler.state_dict(consumed=8)
+
+
+def test_records_that_workers_skip_are_counted_in_the_parent(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 0}\nbroken\n{"id": 2}\n{"id": 3}\n')
+    data = open_dataset(tmp_path, on_damage="skip", transform=number)
+    batches = data_loader(data, data.batch_sampler(2), 2, collate_fn=None)
+    assert sorted(flat(batch.tolist() for batch in batches)) == [0, 2, 3]
+    assert data.skipped == 1
+
+
+def test_the_example_learns_under_torchrun_and_resumes_alone(origin, tmp_path):
+    example = Path(__file__).parents[3] / "examples/train_from_shards.py"
+    write = [sys.executable, example.with_name("write_shards.py"), origin.bucket / "blobs"]
+    subprocess.run(write, check=True)
+    train = [example, origin.s3("blobs/*.tar"), "--checkpoint", tmp_path / "run.pt"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = f"--master-port={probe.getsockname()[1]}"
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, *torchrun, port, *train, "--stop-after", "10"]
+    subprocess.run(command, check=True, env=loopback)
+    lines = subprocess.check_output([sys.executable, *train], text=True).splitlines()
+    first, second = map(json.loads, lines)
+    assert (first["samples"], second["samples"]) == (4000 - 10 * 2 * 32, 4000)
+    assert second["accuracy"] > 0.9
