@@ -1,5 +1,7 @@
 """Running SmolLM2-135M-Instruct, beside transformers: first token, decoding and memory."""
 
+import compileall
+import importlib.util
 import os
 import shutil
 import sys
@@ -24,7 +26,7 @@ snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=patterns)
 
 # Arguments: the folder, the dtype, how many tokens, the prompt and, to fetch first, a key prefix.
 PEER = """
-import json, sys, time
+import inspect, json, sys, time
 folder, dtype, count, prompt, *prefix = sys.argv[1:]
 if prefix:
     import boto3
@@ -43,10 +45,11 @@ model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(
 messages = [{"role": "user", "content": prompt}]
 encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 ids, tokens, times, cache = encoded["input_ids"], [], [], None
+keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 with torch.inference_mode():  # a bare loop, which is faster than generate()
     for _ in range(int(count)):
-        result = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = result.logits.argmax(-1), result.past_key_values
+        result = model(ids, use_cache=True, logits_to_keep=1, **{keyword: cache})
+        ids, cache = result.logits.argmax(-1), getattr(result, keyword)
         tokens.append(int(ids))
         times.append(time.perf_counter())
 rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0
@@ -61,6 +64,14 @@ def download_model(repository: str, data: Path) -> Path:
         run_python("-c", DOWNLOAD, repository, folder)
         shutil.rmtree(folder / ".cache", ignore_errors=True)
     return folder
+
+
+def compile_sources() -> None:
+    """As pip does when it installs a wheel. The peers have had the same."""
+    for package in ("cache", "fs", "tensor_io", "engine", "cli"):
+        spec = importlib.util.find_spec(f"millpond.{package}")
+        assert spec and spec.origin
+        compileall.compile_dir(Path(spec.origin).parent, quiet=1)
 
 
 def ours(url: object, tokens: int, environment: Mapping[str, str]) -> Finished:
@@ -149,6 +160,7 @@ class Bench:
 def main() -> None:
     arguments = parse_arguments(__doc__, ["cold", "warm", "decode", "memory"])
     folder = download_model(REPOSITORY, arguments.data)
+    compile_sources()
     with (
         serve(folder.parents[1], profile="s3") as store,
         tempfile.TemporaryDirectory(dir=arguments.data) as scratch,

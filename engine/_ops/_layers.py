@@ -22,39 +22,73 @@ def _given(*tensors: Tensor | None) -> list[Tensor]:
     return [each for each in tensors if each is not None]
 
 
-def _linear_shape(
-    x: Shape, weight: Shape, *others: Shape, transposed: bool, extras: Sequence[str], scale: float
-) -> Shape:
+def _product_shape(x: Shape, weight: Shape, transposed: bool) -> Shape:
     if not x or len(weight) != 2:
         raise ValueError("needs an input with a feature axis, and a matrix")
     depth, columns = reversed(weight) if transposed else weight
     sharpen(x[-1:], (depth,))
-    shape = (*x[:-1], columns)
-    for name, other in zip(extras, others, strict=True):
-        sharpen(other, (columns,) if name == "bias" else shape)
+    return (*x[:-1], columns)
+
+
+def _linear_shape(
+    x: Shape, weight: Shape, *others: Shape, transposed: bool, extras: Sequence[str], scale: float
+) -> Shape:
+    shape, named = _product_shape(x, weight, transposed), dict(zip(extras, others, strict=True))
+    sharpen(named.get("bias"), shape[-1:])
+    sharpen(named.get("addend"), shape)
+    if "narrow" in named:
+        sharpen(_product_shape(named["narrow"], named["up"], True), shape)
     return shape
 
 
 def _linear_reference(
-    x: np.ndarray, weight: np.ndarray, *others: np.ndarray, transposed: bool, scale: float, **_: Any
+    x: np.ndarray,
+    weight: np.ndarray,
+    *others: np.ndarray,
+    transposed: bool,
+    extras: Sequence[str],
+    scale: float,
 ) -> np.ndarray:
-    product = widen(x) @ widen(weight.T if transposed else weight)
-    return sum(map(widen, others), product * scale)
+    named = dict(zip(extras, map(widen, others), strict=True))
+    if "narrow" in named:
+        named["narrow"] = named["narrow"] @ named.pop("up").T
+    return sum(named.values(), widen(x) @ widen(weight.T if transposed else weight) * scale)
 
 
-def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
-    (x, weight), transposed, scale = call.inputs[:2], call.attrs["transposed"], call.attrs["scale"]
+def _product_gradients(
+    x: Tensor,
+    weight: Tensor,
+    upstream: Tensor,
+    needs: Sequence[bool],
+    transposed: bool,
+    scale: float,
+) -> list[Tensor | None]:
     gradients: list[Tensor | None] = [None, None]
-    if call.needs[0]:
+    if needs[0]:
         gradients[0] = linear(upstream, weight, transposed=not transposed, scale=scale)
-    if call.needs[1]:
+    if needs[1]:
         rows = -1 if None in x.shape else math.prod(x.shape[:-1])
         given, returned = (each.reshape(rows, each.shape[-1]) for each in (x, upstream))
         left, right = (returned, given) if transposed else (given, returned)
         gradients[1] = linear(left.T, right, transposed=False, scale=scale)
-    for name, needed in zip(call.attrs["extras"], call.needs[2:], strict=True):
-        is_summed = needed and name == "bias"
-        gradients.append(upstream.sum(tuple(range(x.ndim - 1))) if is_summed else upstream)
+    return gradients
+
+
+def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
+    inputs, needs, attrs = call.inputs, call.needs, call.attrs
+    gradients = _product_gradients(
+        inputs[0], inputs[1], upstream, needs, attrs["transposed"], attrs["scale"]
+    )
+    for index, name in enumerate(attrs["extras"], 2):
+        if name == "bias":
+            gradients.append(
+                upstream.sum(tuple(range(upstream.ndim - 1))) if needs[index] else None
+            )
+        elif name == "addend":
+            gradients.append(upstream)
+        elif name == "narrow":
+            narrow, up = inputs[index:]
+            gradients += _product_gradients(narrow, up, upstream, needs[index:], True, 1.0)
     return gradients
 
 
@@ -71,11 +105,17 @@ def linear(
     transposed: bool = True,
     addend: Tensor | None = None,
     scale: float = 1.0,
+    low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """`scale * x @ weight.T + bias + addend`, or with `weight` itself if not `transposed`."""
-    extras = tuple(name for name, t in (("bias", bias), ("addend", addend)) if t is not None)
-    inputs = _given(x, weight, bias, addend)
-    return apply(LINEAR, *inputs, transposed=transposed, extras=extras, scale=float(scale))
+    """`scale * x @ weight.T + bias + addend`, or with `weight` itself if not `transposed`.
+
+    `low_rank=(narrow, up)` adds `narrow @ up.T`, which as an addend the tape would have to keep.
+    """
+    narrow, up = low_rank or (None, None)
+    named = {"bias": bias, "addend": addend, "narrow": narrow, "up": up}
+    extras = {name: each for name, each in named.items() if each is not None}
+    attrs = {"transposed": transposed, "extras": tuple(extras), "scale": float(scale)}
+    return apply(LINEAR, x, weight, *extras.values(), **attrs)
 
 
 def _embedding(table: Tensor, ids: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -152,6 +192,16 @@ ACTIVATE = fused_op("activate", _activate, shape=_activate_shape, fused_gradient
 def activate(x: Tensor, kind: str, *, times: Tensor | None = None) -> Tensor:
     """An activation function, multiplied by `times` in a gated layer."""
     return apply(ACTIVATE, *_given(x, times), kind=kind)
+
+
+def silu(x: Tensor) -> Tensor:
+    """x times its sigmoid."""
+    return activate(x, "silu")
+
+
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """x times the normal distribution's CDF at x, or GPT-2's tanh approximation of that."""
+    return activate(x, "gelu_tanh" if approximate else "gelu")
 
 
 def _rope(x: Tensor, rotation: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Queries, keys and values are [batch, tokens, heads x size], as the projections l
 and values may have fewer heads, each serving a group of consecutive query heads.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ def _attributes(
     query: Tensor, heads: int, scale: float | None, window: int | None, causal: bool = True
 ) -> dict[str, Any]:
     if scale is None:
-        scale = (heads / (query.shape[-1] or 1)) ** 0.5 if heads > 0 else 1.0
+        scale = math.sqrt(max(heads, 1) / (query.shape[-1] or 1))  # the shape rule checks both
     return {"heads": heads, "scale": float(scale), "causal": causal, "window": window or 0}
 
 

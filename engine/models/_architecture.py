@@ -47,11 +47,10 @@ class Parameters:
     def project(
         self, name: str, x: Tensor, *, transposed: bool = True, addend: Tensor | None = None
     ) -> Tensor:
-        if adapter := self.adapters.get(name):
-            narrow = linear(x, adapter.down)
-            addend = linear(narrow, adapter.up, scale=adapter.scale, addend=addend)
         weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
-        return linear(x, weight, bias, transposed=transposed, addend=addend)
+        adapter = self.adapters.get(name)
+        low_rank = (linear(x, adapter.down, scale=adapter.scale), adapter.up) if adapter else None
+        return linear(x, weight, bias, transposed=transposed, addend=addend, low_rank=low_rank)
 
 
 class Tokens(NamedTuple):

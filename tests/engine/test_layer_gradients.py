@@ -36,6 +36,11 @@ CASES = {  # name: (ours, torch's, the inputs' shapes)
         torch.matmul,
         [(5,), (5, 4)],
     ),
+    "adapted linear": (
+        lambda x, w, n, u: layers.linear(x, w, low_rank=(n, u)),
+        lambda x, w, n, u: x @ w.T + n @ u.T,
+        [(6, 5), (4, 5), (6, 2), (4, 2)],
+    ),
     "embedding": (lambda t: layers.embedding(t, IDS), lambda t: t[IDS], [(4, 5)]),
     "rms_norm": (
         layers.rms_norm,
@@ -52,9 +57,10 @@ CASES = {  # name: (ours, torch's, the inputs' shapes)
         lambda x, y: functional.silu(x) * y,
         [(3, 5), (3, 5)],
     ),
-    "gelu": (lambda x: layers.activate(x, "gelu"), functional.gelu, [(3, 5)]),
+    "gelu": (layers.gelu, functional.gelu, [(3, 5)]),
+    "silu": (layers.silu, functional.silu, [()]),
     "gelu_tanh": (
-        lambda x: layers.activate(x, "gelu_tanh"),
+        lambda x: layers.gelu(x, approximate=True),
         lambda x: functional.gelu(x, approximate="tanh"),
         [(3, 5)],
     ),

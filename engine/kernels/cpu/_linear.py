@@ -2,13 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..._dtypes import FLOAT32
 from ..._kernels import Arrays, Step, kernel
 from ..._ops._layers import LINEAR
-from ._launch import launch
+from ._launch import NativeStep, launch
 from ._layouts import WEIGHT_TYPES, element_strides, is_dense
 from ._pool import thread_count
-from ._products import BLOCK_ROWS, FEW_ROWS, PRODUCT_SCRATCH_BYTES, Product, product_kernel
+from ._products import (
+    BLOCK_ROWS,
+    FEW_ROWS,
+    PRODUCT_SCRATCH_BYTES,
+    Product,
+    panel_width,
+    product_kernel,
+)
+from ._target import host
 
 _TILE_COLUMNS = 32  # tiles side by side are joined, so this is only the finest grain
 _TILE_ROWS = 1024
@@ -24,8 +34,8 @@ def _tile(rows: int, columns: int, *, streaming: bool, transposed: bool) -> tupl
         return rows, _TILE_COLUMNS
     if streaming:  # every tile visits every row of the weights, so few and wide is best
         return rows, _ceiling(columns, 16 * threads) * 16
-    tile_columns = 2 * _TILE_COLUMNS
-    down = max(_ceiling(rows, _TILE_ROWS), 2 * threads // _ceiling(columns, tile_columns))
+    tile_columns = max(_TILE_COLUMNS, panel_width(host()))
+    down = max(_ceiling(rows, _TILE_ROWS), _ceiling(4 * threads, _ceiling(columns, tile_columns)))
     return _ceiling(rows, down * BLOCK_ROWS) * BLOCK_ROWS, tile_columns
 
 
@@ -35,7 +45,24 @@ def _bind_linear(
 ) -> Step | None:
     (x, weight, *others), (out,) = inputs, outputs
     named = dict(zip(extras, others, strict=True))
-    bias, addend = named.get("bias"), named.get("addend")
+    main = _launch_product(
+        x, weight, out, transposed, scale, named.get("bias"), named.get("addend")
+    )
+    if main is None or "narrow" not in named:
+        return main
+    low_rank = _launch_product(named["narrow"], named["up"], out, True, 1.0, None, out)
+    return low_rank and NativeStep.merge([main, low_rank])
+
+
+def _launch_product(
+    x: np.ndarray,
+    weight: np.ndarray,
+    out: np.ndarray,
+    transposed: bool,
+    scale: float,
+    bias: np.ndarray | None,
+    addend: np.ndarray | None,
+) -> NativeStep | None:
     if weight.flags.f_contiguous and not weight.flags.c_contiguous:
         weight, transposed = weight.T, not transposed
     if x.flags.c_contiguous and x.size:

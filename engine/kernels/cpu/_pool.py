@@ -14,6 +14,7 @@ import mmap
 import os
 from collections.abc import Callable
 from enum import IntEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._compiler import address_of
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 SCRATCH_BYTES = 2**20
 ROW_WORDS = 4
 MAX_THREADS = 256
+_CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 _SPINS_BEFORE_YIELDING = 128
 _POLLS_BEFORE_SLEEPING = 2000  # a millisecond or so, which bridges Python's work between steps
 
@@ -85,7 +87,7 @@ class _State:
         with code.either(polls < _SPINS_BEFORE_YIELDING) as (spinning, yielding):
             with spinning:
                 if code.target.is_x86:
-                    code.call("llvm.x86.sse2.pause", code.function.ftype.return_type)
+                    code.call("llvm.x86.sse2.pause", self._values.VOID)
             with yielding:
                 self.libc("sched_yield")
 
@@ -171,7 +173,16 @@ def thread_count() -> int:
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return min(cores or 1, _quota_cores(), MAX_THREADS)
+
+
+def _quota_cores() -> int:
+    """A container may see every core of its host, and be stopped for using more than a few."""
+    try:
+        quota, period = _CPU_QUOTA_FILE.read_text().split()
+        return max(int(quota) // int(period), 1)
+    except (OSError, ValueError):  # no such file, or a quota of "max"
+        return MAX_THREADS
 
 
 def private_memory(size: int) -> tuple[mmap.mmap, int]:

@@ -14,6 +14,7 @@ from ._pool import SCRATCH_BYTES
 
 if TYPE_CHECKING:
     from ._code import Code
+    from ._target import Target
     from ._values import Pointer, Value
 
 PRODUCT_SCRATCH_BYTES = SCRATCH_BYTES // 2  # a kernel that calls a product has the rest
@@ -50,6 +51,11 @@ def product_kernel(dtype: str, *, transposed: bool, streaming: bool) -> Kernel:
     if not streaming:
         return (_emit_blocked, dtype, transposed)
     return (_emit_dots if transposed else _emit_weighted_rows, dtype)
+
+
+def panel_width(target: Target) -> int:
+    """The columns whose sums, for BLOCK_ROWS rows, fill three quarters of the registers."""
+    return target.lanes * target.registers // 8
 
 
 def _for_each_tile(
@@ -253,7 +259,7 @@ def _multiply_panel(code: Code, p: Product, panel: Pointer, width: int) -> None:
 
 def _emit_blocked(code: Code, dtype: str, transposed: bool) -> None:
     """Widens a cache-sized block of `right` at a time, and runs all the rows over it."""
-    width = code.lanes * code.target.registers // 8
+    width = panel_width(code.target)
 
     def part(p: Product, *, row: Any = 0, column: Any = 0, k: Any = 0) -> Product:
         """What is left of the product from this row, column and depth on."""

@@ -207,7 +207,7 @@ def _bind_rope(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None:
 
 def _emit_token_losses(code: Code, is_backward: bool) -> None:
     width, rows, labels = code.integer(), code.pointer(), code.pointer("int64")
-    *upstream, results = code.pointers(1 + is_backward)
+    results, upstream, upstream_stride = code.pointer(), code.pointer(), code.integer()
     with code.loop(code.start, code.stop) as row:
         logits, label = rows + row * width, labels.load(row)
         is_valid = (label >= 0) & (label < width)
@@ -219,7 +219,7 @@ def _emit_token_losses(code: Code, is_backward: bool) -> None:
             total = code.reduce(width, lambda i, lanes: exp(logits.load(i, lanes) - top))
             results.store(row, code.intrinsic("log", total) - (logits.load(label) - top))
         else:
-            out, pull = results + row * width, upstream[0].load(row)
+            out, pull = results + row * width, upstream.load(row * upstream_stride)
             factor = pull / exponentiate(code, logits, out, width, top)
             code.sweep(0, width, lambda i, lanes: out.store(i, out.load(i, lanes) * factor))
             out.store(label, out.load(label) - pull)
@@ -240,6 +240,11 @@ def exponentiate(code: Code, x: Pointer, out: Pointer, count: Value, top: Value)
 @kernel("token_losses_backward", "cpu")
 def _bind_token_losses(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None:
     logits, labels, *upstream = inputs
-    if not (is_dense(logits, *upstream, *outputs) and is_index(labels)):
+    pulls = upstream[0] if upstream else None
+    is_uniform = pulls is not None and not any(pulls.strides)  # as the gradient of a sum is
+    if not (is_dense(logits, *outputs) and is_index(labels)):
         return None
-    return _launch_rows((_emit_token_losses, bool(upstream)), logits, [*inputs, *outputs])
+    if pulls is not None and not (pulls.dtype == logits.dtype if is_uniform else is_dense(pulls)):
+        return None
+    arguments = [logits, labels, *outputs, pulls, 0 if is_uniform else 1]
+    return _launch_rows((_emit_token_losses, bool(upstream)), logits, arguments)

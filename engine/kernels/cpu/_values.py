@@ -14,7 +14,7 @@ Operand: TypeAlias = "Value | int | float"
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-ADDRESS = I8.as_pointer()
+ADDRESS, VOID = I8.as_pointer(), ir.VoidType()
 _STORED = {  # dtype: (type in memory, bytes)
     "uint8": (I8, 1),
     "int32": (I32, 4),
@@ -151,7 +151,7 @@ class Pointer:
     def prefetch(self, offset: Operand) -> None:
         """Asks for a cache line. Any address is allowed."""
         address = (self + offset).ir
-        self.code.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        self.code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
 
     def _widen_half(self, bits: Value) -> Value:
         target = self.code.target

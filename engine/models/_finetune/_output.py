@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,7 @@ from ._trainer import Trainer
 STATE_FILE = "training_state.safetensors"
 STATE_VERSION = 1
 _STATE_KEY = "millpond_training"
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
 _FULL_WEIGHTS_FILE = "model.safetensors"
 _RESULT_FILES = (
     *MODEL_FILES,
@@ -68,6 +71,8 @@ class Output:
                 "choose another --output"
             )
         self._base_digest = _digest(self._model)
+        if present:
+            self._remove_drafts()
         if present and (place := self._restore(trainer)).step:
             return place
         self._save_state({}, Place())  # also finds out now whether the folder can be written to
@@ -85,6 +90,14 @@ class Output:
         name = _FULL_WEIGHTS_FILE if self._recipe.full else _adapters.WEIGHTS_FILE
         arrays = {key: value.numpy() for key, value in trainer.trained.items()}
         self._save_tensors(name, arrays, {"format": "pt", "millpond_step": trainer.steps_taken})
+
+    def _remove_drafts(self) -> None:
+        """A run that is killed while it saves leaves one, as large as the file it was to become."""
+        with suppress(OSError, NotImplementedError):
+            for path in self._store.fs.ls(self._path, detail=False):
+                draft = _DRAFT.fullmatch(self._store.split(path)[1])
+                if draft and draft[1] in (STATE_FILE, *_RESULT_FILES):
+                    self._store.fs.rm_file(path)
 
     def _restore(self, trainer: Trainer) -> Place:
         source = f"{self.url}/{STATE_FILE}"

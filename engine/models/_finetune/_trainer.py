@@ -1,6 +1,8 @@
 """The tensors being trained, their optimizer, and one step of both."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Mapping
 
 import numpy as np
@@ -30,6 +32,7 @@ class Trainer:
         self, model: Model, recipe: Recipe, *, total_steps: int, recomputes: bool = False
     ) -> None:
         self._architecture, self._frozen = model._architecture, model._parameters.tensors
+        _keep_freed_memory()
         self._recipe, self._recomputes = recipe, recomputes
         self.targets = {} if recipe.full else _targets(self._architecture, recipe)
         self.trained = {name: tensor(array) for name, array in self._initial_values().items()}
@@ -128,6 +131,15 @@ class Trainer:
         step: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         return self._optimizer.update(value, gradient * factor, {"step": step, **slots})
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns every step's activations to the system, and the next step spends a
+    sixth of its time faulting them in again. This holds for the rest of the process."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**25)
 
 
 def _targets(architecture: Architecture, recipe: Recipe) -> dict[str, tuple[int, int]]:

@@ -1,5 +1,8 @@
 """Each native layer kernel gives what its op's reference does, and is really the one that runs."""
 
+import re
+
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +13,7 @@ import millpond.engine as mp
 from millpond.engine._kernels import find_binder
 from millpond.engine._op import get_op
 from millpond.engine._shapes import TensorSpec
-from millpond.engine.kernels.cpu import _compiler, _launch, _target
+from millpond.engine.kernels.cpu import _compiler, _launch, _pool, _target
 from millpond.engine.kernels.cpu._attention import _emit_attention
 from millpond.engine.kernels.cpu._products import product_kernel
 
@@ -128,6 +131,8 @@ def test_rope(size):
 def test_token_losses():
     logits, labels = normal(40, 333) * 30, random.integers(333, size=40)
     assert_both_directions_match("token_losses", logits, labels, of=(0,))
+    uniform = np.broadcast_to(np.float32(0.5), 40)
+    assert_matches_reference("token_losses_backward", logits, labels, uniform, of=(0,))
 
 
 @settings(max_examples=40)
@@ -206,8 +211,26 @@ def test_every_float16_is_widened_exactly_on_a_processor_without_the_instruction
     np.testing.assert_array_equal(found, table.astype(np.float32))
 
 
-@on_x86
-def test_kernels_compile_for_avx512():
-    target = _target.host()._replace(cpu="skylake-avx512", features="+f16c", lanes=16, registers=32)
-    for kernel in (product_kernel("float16", transposed=True, streaming=False), (_emit_attention,)):
-        assert b"kernel_name" in _compiler.compile_object(kernel, "kernel_name", target)
+@pytest.mark.parametrize(
+    "target",
+    [
+        _target.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+f16c", 16, 32),
+        _target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32),
+        _target.Target("arm64-apple-darwin", "apple-m1", "", 4, 32),
+    ],
+    ids=lambda target: target.cpu,
+)
+def test_kernels_compile_for_other_processors_and_need_no_compiler_runtime(target):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        llvm.Target.from_triple(target.triple)
+    except RuntimeError:
+        pytest.skip("this llvmlite lacks the back end")
+    kernels = [(_emit_attention,), (_pool._emit_runner,), (_pool._emit_worker,)]
+    for dtype, streaming in (("float16", False), ("bfloat16", True)):
+        kernels.append(product_kernel(dtype, transposed=True, streaming=streaming))
+    for kernel in kernels:
+        code = _compiler.compile_object(kernel, "kernel_name", target)
+        assert b"kernel_name" in code
+        assert not re.search(rb"__(extend|trunc|gnu_|aarch64_|atomic|sync_)", code)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from millpond.engine.kernels.cpu import _math, _object_cache
+from millpond.engine.kernels.cpu import _math, _object_cache, _pool
 from millpond.engine.kernels.cpu._launch import NativeStep, launch
 from millpond.engine.kernels.cpu._pool import thread_count
 
@@ -82,6 +82,18 @@ def test_a_child_forked_during_a_launch_gets_workers_of_its_own():
         child.join(60)
     assert child.exitcode == min(thread_count(), 2) + 10
     assert (counts == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("variable", "quota", "expected"),
+    [("", "max 100000", 8), ("", "250000 100000", 2), ("", "1000 100000", 1), ("3,1", "1 1", 3)],
+)
+def test_the_number_of_threads(tmp_path, monkeypatch, variable, quota, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setattr(_pool, "_CPU_QUOTA_FILE", tmp_path / "cpu.max")
+    (tmp_path / "cpu.max").write_text(quota)
+    assert thread_count.__wrapped__() == expected
 
 
 def emit_function(code, name):

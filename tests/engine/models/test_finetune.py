@@ -217,7 +217,12 @@ def test_a_run_killed_between_its_state_and_its_result_makes_the_result_again(fi
     finetune()
     expected = weights_in(tmp_path / "out")
     (tmp_path / "out" / "adapter_model.safetensors").unlink()
+    draft = tmp_path / "out" / ".adapter_model.safetensors.0123456789ab.tmp"
+    notes = tmp_path / "out" / ".notes.0123456789ab.tmp"
+    draft.touch()
+    notes.touch()
     assert finetune()["losses"] == []
+    assert (draft.exists(), notes.exists()) == (False, True)
     assert weights_in(tmp_path / "out") == expected
 
 
