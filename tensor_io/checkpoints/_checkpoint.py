@@ -2,16 +2,18 @@
 
 import difflib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from ...fs._blob import Blob
+from ._access import COPY, PRIVATE, SHARED
 from ._contents import Contents
-from ._dtypes import is_floating
-from ._entries import Access, Box, Entry, whole
+from ._entries import Entry, whole
 from ._frameworks import exporter, floating_dtype, read_only
+from ._loading import Part, Reading, read_all, spans_of
 from ._read_ahead import ByteProgress, ReadAhead
 from ._slicing import rank_box, read_indexed
 from ._values import TensorSpec
@@ -40,7 +42,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
     ) -> None:
         self._contents, self._url, self._version, self._blobs = contents, url, version, blobs
         self._prefetch_bytes = prefetch_bytes
-        self._access = Access.SHARED if mmap else Access.COPY
+        self._access = SHARED if mmap else COPY
         self._ahead: ReadAhead | None = None
         self._closed = False
 
@@ -90,9 +92,12 @@ class Checkpoint(Mapping[str, np.ndarray]):
         `split_axis`, which may be a function from a name to an axis or None; a tensor without that
         axis comes whole. With `dequantize=False` a quantized tensor is its stored bytes.
         """
-        convert = self._converter(framework, device, dtype)
+        export, reading = exporter(framework, device), self._reading(framework, dtype)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
-        return dict(self._deliver(parts, convert, self._prefetch_bytes))
+        with self._cancelling_on_error():
+            arrays = read_all(parts, reading, window_bytes=self._prefetch_bytes)
+        # On this thread, since the frameworks' modes are per thread.
+        return {name: export(arrays.pop(name), name) for name in parts}
 
     def stream(
         self,
@@ -107,9 +112,19 @@ class Checkpoint(Mapping[str, np.ndarray]):
         dequantize: bool = True,
     ) -> Generator[tuple[str, Any], None, None]:
         """As `load`, but yields (name, tensor) pairs, and fetches only a bounded way ahead."""
-        convert = self._converter(framework, device, dtype)
+        export, reading = exporter(framework, device), self._reading(framework, dtype)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
-        return self._deliver(parts, convert, min(self._prefetch_bytes, _STREAM_AHEAD_BYTES))
+        window_bytes = min(self._prefetch_bytes, _STREAM_AHEAD_BYTES)
+
+        def pairs() -> Generator[tuple[str, Any], None, None]:
+            with self._cancelling_on_error():
+                ahead = ReadAhead(spans_of(parts), window_bytes=window_bytes)
+                for name, part in parts.items():
+                    self._require_open()
+                    ahead.reach(name)
+                    yield name, export(reading.read(part), name)
+
+        return pairs()
 
     def close(self) -> None:
         """Stop fetching ahead, and refuse further reads."""
@@ -176,7 +191,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         world_size: int,
         split_axis: SplitAxis,
         dequantize: bool,
-    ) -> dict[str, tuple[Entry, Box]]:
+    ) -> dict[str, Part]:
         if not 0 <= rank < world_size:
             raise ValueError(f"rank is {rank} and world_size {world_size}; use 0 <= rank < size")
         wanted = self if names is None else [names] if isinstance(names, str) else names
@@ -187,36 +202,16 @@ class Checkpoint(Mapping[str, np.ndarray]):
             parts[name] = entry, rank_box(entry.spec.shape, axis, rank=rank, world_size=world_size)
         return parts
 
-    def _converter(
-        self, framework: str, device: object, dtype: Any
-    ) -> Callable[[str, Entry, Box], Any]:
-        export = exporter(framework, device)
-        target = None if dtype is None else floating_dtype(dtype)
+    def _reading(self, framework: str, dtype: Any) -> Reading:
         # Other frameworks may write to what they are given.
-        is_private = framework != "numpy" and self._access is Access.SHARED
-        access = Access.PRIVATE if is_private else self._access
+        access = self._access if framework == "numpy" or self._access.copy else PRIVATE
+        return Reading(access, None if dtype is None else floating_dtype(dtype))
 
-        def convert(name: str, entry: Entry, box: Box) -> Any:
-            if target is None or target == entry.spec.dtype or not is_floating(entry.spec.dtype):
-                return export(entry.read(box, access), name)
-            return export(entry.read(box, Access.SHARED).astype(target), name)
-
-        return convert
-
-    def _deliver(
-        self,
-        parts: Mapping[str, tuple[Entry, Box]],
-        convert: Callable[[str, Entry, Box], Any],
-        window_bytes: int,
-    ) -> Generator[tuple[str, Any], None, None]:
-        spans = {name: entry.spans(box) for name, (entry, box) in parts.items()}
+    @contextmanager
+    def _cancelling_on_error(self) -> Iterator[None]:
         try:
-            ahead = ReadAhead(spans, window_bytes=window_bytes)
-            for name, (entry, box) in parts.items():
-                self._require_open()
-                ahead.reach(name)
-                yield name, convert(name, entry, box)
-        except BaseException:  # an error, Ctrl-C, or a reader that stopped early
+            yield
+        except BaseException:  # also Ctrl-C, or a stream that was left early
             self._cancel_prefetch()
             raise
 

@@ -3,23 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
 
 import numpy as np
 
 from .._npy import MAX_AXES
-from ._sources import Source, Span
+from ._access import SHARED, Access, Span
+from ._sources import Source
 from ._values import TensorSpec
 
 Box = tuple[range, ...]  # the indices wanted along each axis, ascending
 
 _GATHER_BYTES = 64 * 2**20  # the most that is read at once to pick scattered elements from
-
-
-class Access(Enum):
-    SHARED = auto()  # the caller will not write
-    PRIVATE = auto()  # writable, copy-on-write where it is mapped
-    COPY = auto()  # writable, and backed by no file
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -32,8 +26,11 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 def checked_sizes(sizes: Sequence[int], *, what: str) -> tuple[int, ...]:
     """A shape, strides or offsets from a file, once they are known to be usable numbers."""
-    if len(sizes) > MAX_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in sizes):
-        raise ValueError(f"{what} has a negative, huge or non-integer extent")
+    if len(sizes) > MAX_AXES:
+        raise ValueError(f"{what} has more than {MAX_AXES} axes")
+    for size in sizes:
+        if type(size) is not int or not 0 <= size < 2**63:
+            raise ValueError(f"{what} has a negative, huge or non-integer extent")
     return tuple(sizes)
 
 
@@ -98,11 +95,11 @@ class Strided(Entry):
         if not all(box):
             return np.empty(box_shape(box), self.spec.dtype)
         if self._is_dense(box):
-            view = self._view(box, writable=access is Access.PRIVATE)
-            return view.astype(self.spec.dtype, copy=access is Access.COPY)
+            view = self._view(box, access)
+            return view.astype(self.spec.dtype, copy=access.copy)
         result = np.empty(box_shape(box), self.spec.dtype)
         for piece, place in self._pieces(box, (slice(None),) * len(box)):
-            result[place] = self._view(piece, writable=False)
+            result[place] = self._view(piece, SHARED)
         return result
 
     def _extent(self, box: Box) -> tuple[int, int]:
@@ -120,8 +117,8 @@ class Strided(Entry):
         start, stop = self._extent(box)
         return stop - start <= math.prod(box_shape(box)) * self._stored_dtype.itemsize
 
-    def _view(self, box: Box, *, writable: bool) -> np.ndarray:
-        data = self._source.map(*self._extent(box), writable=writable)
+    def _view(self, box: Box, access: Access) -> np.ndarray:
+        data = self._source.map(*self._extent(box), access)
         # frombuffer holds the view, which holds the pin; ndarray() alone would let it go.
         flat = np.frombuffer(data, np.uint8)
         return np.ndarray(box_shape(box), self._stored_dtype, flat, strides=self._steps(box))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._entries import Access, Box, Entry, box_shape, checked_sizes, whole
-from ._sources import Span
+from ._access import SHARED, Access, Span
+from ._entries import Box, Entry, box_shape, checked_sizes, whole
 from ._values import TensorSpec
 
 MAX_SPLIT_AXES = 6
@@ -43,7 +43,7 @@ class Joined(Entry):
             return entry.read(part, access)
         result = np.empty(box_shape(box), self.spec.dtype)
         for entry, part, place in overlaps:
-            result[place] = entry.read(part, Access.SHARED)
+            result[place] = entry.read(part, SHARED)
         return result
 
     def _overlaps(self, box: Box) -> Iterator[tuple[Entry, Box, tuple[slice, ...]]]:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._entries import Access, Box, Entry, Strided, box_shape, plain_spec
-from ._sources import Source, Span
+from ._access import SHARED, Access, Span
+from ._entries import Box, Entry, Strided, box_shape, plain_spec
+from ._sources import Source
 
 _BATCH_VALUES = 2**17  # decoded at once, so that the temporaries stay in the CPU cache
 
@@ -49,7 +50,7 @@ class Quantized(Entry):
             )
         if not all(box):
             return np.empty(box_shape(box), np.float32)
-        blocks = self._packed.read(self._packed_box(box), Access.SHARED).reshape(-1, block_bytes)
+        blocks = self._packed.read(self._packed_box(box), SHARED).reshape(-1, block_bytes)
         values = np.empty((len(blocks), block_values), np.float32)
         batch = _BATCH_VALUES // block_values
         with np.errstate(all="ignore"):  # a scale may be infinite or NaN

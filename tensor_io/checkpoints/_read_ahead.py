@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
-from ._sources import Span
+from ._access import Span
 
 ByteProgress = Callable[[int, int], None]  # (done, total)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ._entries import Access, Box, Entry, box_shape, whole
+from ._access import SHARED, Access
+from ._entries import Box, Entry, box_shape, whole
 from ._read_ahead import ReadAhead
 
 
@@ -69,7 +70,7 @@ def _read_stacked(entry: Entry, boxes: list[Box], access: Access, window_bytes: 
     row = 0
     for key, box in zip(spans, boxes, strict=True):
         ahead.reach(key)
-        result[row : row + len(box[0])] = entry.read(box, Access.SHARED)
+        result[row : row + len(box[0])] = entry.read(box, SHARED)
         row += len(box[0])
     return result
 

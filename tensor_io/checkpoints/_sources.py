@@ -2,20 +2,10 @@
 
 import io
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...fs._blob import Blob
-
-
-class Span(NamedTuple):
-    """Bytes of a blob that a read will need."""
-
-    blob: Blob
-    start: int
-    stop: int
-
-    def prefetch(self) -> None:
-        self.blob.prefetch(self.start, self.stop)
+from ._access import Access, Span
 
 
 class Source(ABC):
@@ -29,7 +19,7 @@ class Source(ABC):
     def read(self, start: int, stop: int) -> bytes: ...
 
     @abstractmethod
-    def map(self, start: int, stop: int, *, writable: bool) -> memoryview: ...
+    def map(self, start: int, stop: int, access: Access) -> memoryview: ...
 
     @abstractmethod
     def locate(self, start: int, stop: int) -> Span:
@@ -50,8 +40,10 @@ class Window(Source):
     def read(self, start: int, stop: int) -> bytes:
         return self._outer.read(*self._range(start, stop))
 
-    def map(self, start: int, stop: int, *, writable: bool) -> memoryview:
-        return self._outer.map(*self._range(start, stop), writable=writable)
+    def map(self, start: int, stop: int, access: Access) -> memoryview:
+        if isinstance(self._outer, Source):
+            return self._outer.map(*self._range(start, stop), access)
+        return access.map(self._outer, *self._range(start, stop))
 
     def locate(self, start: int, stop: int) -> Span:
         if isinstance(self._outer, Source):

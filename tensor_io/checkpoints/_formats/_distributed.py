@@ -9,12 +9,13 @@ import numpy as np
 
 from ....fs._blob import Blob
 from ..._errors import FormatError
+from .._access import SHARED, Access, Span
 from .._contents import MAX_HEADER_BYTES, Contents, parsing
-from .._entries import Access, Box, Entry, checked_sizes, plain_spec, row_major_strides
+from .._entries import Box, Entry, checked_sizes, plain_spec, row_major_strides
 from .._joined import Joined, Piece
 from .._shards import Manifest
 from .._sniff import read_file
-from .._sources import Source, Span, Window
+from .._sources import Source, Window
 from .._values import Placeholder, TensorSpec
 from ._allowlist import torch_dtype
 from ._flatten import ROOT_NAME
@@ -110,7 +111,7 @@ def _read_values(values: Mapping[str, Source | Placeholder]) -> dict[str, Any]:
         found = contents.metadata()
         # Tensors inside a value that DCP did not open come with that value.
         for key, entry in contents.entries(contents.names).items():
-            found[key] = entry.read(tuple(map(range, entry.spec.shape)), Access.SHARED)
+            found[key] = entry.read(tuple(map(range, entry.spec.shape)), SHARED)
         metadata[name] = found[ROOT_NAME] if found.keys() == {ROOT_NAME} else found
     return metadata
 

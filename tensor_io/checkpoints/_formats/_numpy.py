@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from ..._npy import ObjectArrayError, read_npy_header
+from .._access import COPY
 from .._contents import Contents, parsing
-from .._entries import Access, Entry, Strided, row_major_strides, whole
+from .._entries import Entry, Strided, row_major_strides, whole
 from .._sources import Source
 from .._values import Placeholder
 
@@ -45,7 +46,7 @@ def _read_others(url: str, others: Mapping[str, Entry | Placeholder]) -> dict[st
     metadata: dict[str, Any] = dict(others)
     for name, entry in others.items():
         if isinstance(entry, Entry):
-            text = entry.read(whole(entry.spec.shape), Access.COPY)
+            text = entry.read(whole(entry.spec.shape), COPY)
             with parsing(url, ".npz file"):
                 if text.dtype.kind == "U" and (text.ravel().view("u4") > 0x10FFFF).any():
                     raise ValueError(f"{name!r} is not Unicode text")

@@ -11,12 +11,13 @@ from ....fs._blob import Blob
 from ..._crc32c import masked_crc32c
 from ..._errors import FormatError
 from ..._protobuf import message_classes
+from .._access import Access, Span
 from .._contents import MAX_HEADER_BYTES, Contents, parsing
 from .._dtypes import dtype_named
-from .._entries import Access, Box, Entry, Strided, box_shape, checked_sizes, plain_spec, whole
+from .._entries import Box, Entry, Strided, box_shape, checked_sizes, plain_spec, whole
 from .._joined import Joined, Piece
 from .._shards import MAX_SHARDS, Manifest
-from .._sources import Source, Span, Window
+from .._sources import Source, Window
 from .._values import Placeholder
 from ._table import read_table, read_varint
 

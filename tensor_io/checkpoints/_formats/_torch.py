@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ..._errors import FormatError
+from .._access import COPY, Access, Span
 from .._contents import Contents, parsing
-from .._entries import Access, Box, Entry, Strided
-from .._sources import Source, Span
+from .._entries import Box, Entry, Strided
+from .._sources import Source
 from ._allowlist import Storage, StoredTensor
 from ._flatten import Flattened
 from ._unpickle import Unpickled
@@ -68,5 +69,5 @@ class _Flagged(Entry):
         return self._stored.spans(box)
 
     def read(self, box: Box, access: Access) -> np.ndarray:
-        values = self._stored.read(box, Access.COPY)
+        values = self._stored.read(box, COPY)
         return self._operation(values, out=values)

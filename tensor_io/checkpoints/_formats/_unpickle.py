@@ -14,6 +14,7 @@ _FREE_WEIGHT = 2**22
 _MAX_KEY_WEIGHT = 2**12
 
 _Built = tuple[Any, int, int]  # the value; its size with shared parts written out; its depth
+_CIRCULAR: _Built = Placeholder("<circular reference>"), 1, 0
 
 
 class Unpickled:
@@ -30,15 +31,15 @@ class Unpickled:
         self._built.clear()
 
     def _build(self, node: Any, depth: int) -> _Built:
-        if isinstance(node, str | bytes):
+        if isinstance(node, (str, bytes)):
             return node, 1 + len(node), 0
-        if not isinstance(node, Recipe | list | tuple):
+        if not isinstance(node, (Recipe, list, tuple)):
             return node, 1 + (node.bit_length() // 8 if isinstance(node, int) else 0), 0
         built = self._built.get(id(node))
         if depth + (built[2] if built else 0) > MAX_DEPTH:
             raise ValueError(f"its values are nested more than {MAX_DEPTH} deep")
         if built is None:
-            self._built[id(node)] = Placeholder("<circular reference>"), 1, 0
+            self._built[id(node)] = _CIRCULAR
             if isinstance(node, Recipe):
                 built = self._build_recipe(node, depth)
             else:
@@ -51,6 +52,10 @@ class Unpickled:
     def _build_all(self, nodes: Iterable[Any], depth: int) -> tuple[list[Any], int, int]:
         values, weight, height = [], 1, 0
         for node in nodes:
+            if type(node) is int and -(2**63) <= node < 2**63:  # most nodes are sizes and strides
+                values.append(node)
+                weight += 1
+                continue
             value, its_weight, its_height = self._build(node, depth + 1)
             values.append(value)
             weight, height = weight + its_weight, max(height, its_height)

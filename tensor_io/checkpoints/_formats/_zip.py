@@ -4,11 +4,11 @@ import itertools
 import struct
 import zipfile
 import zlib
-from functools import cached_property
 
 from ..._errors import FormatError
+from .._access import SHARED, Access, Span
 from .._contents import MAX_HEADER_BYTES, parsing
-from .._sources import HeaderFile, Source, Span
+from .._sources import HeaderFile, Source
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_DEFLATE_RATIO = 1032  # the most that the deflate format can achieve
@@ -59,27 +59,28 @@ class _Stored(Source):
         self._archive, self._header_start, self._stop = archive, info.header_offset, stop
         self.url, self.block_size, self.size = archive.url, archive.block_size, info.compress_size
         self.name, self.crc = info.filename, info.CRC
+        self._start: int | None = None
 
-    @cached_property
-    def _start(self) -> int:
+    def read(self, start: int, stop: int) -> bytes:
+        return self._archive.read(*self._range(start, stop, SHARED))
+
+    def map(self, start: int, stop: int, access: Access) -> memoryview:
+        return self._archive.map(*self._range(start, stop, access), access)
+
+    def _range(self, start: int, stop: int, access: Access) -> tuple[int, int]:
+        if self._start is None:
+            self._start = self._find_start(access)
+        return self._start + min(start, self.size), self._start + min(stop, self.size)
+
+    def _find_start(self, access: Access) -> int:
+        header_stop = self._header_start + _LOCAL_HEADER.size
+        header = bytes(self._archive.map(self._header_start, header_stop, access))
         with parsing(self.url, "zip archive"):
-            header_stop = self._header_start + _LOCAL_HEADER.size
-            magic, *lengths = _LOCAL_HEADER.unpack(
-                self._archive.read(self._header_start, header_stop)
-            )
+            magic, *lengths = _LOCAL_HEADER.unpack(header)
             start = header_stop + sum(lengths)
             if magic != b"PK\x03\x04" or start + self.size > self._stop:
                 raise ValueError(f"{self.name!r} is not where the directory puts it")
         return start
-
-    def _range(self, start: int, stop: int) -> tuple[int, int]:
-        return self._start + min(start, self.size), self._start + min(stop, self.size)
-
-    def read(self, start: int, stop: int) -> bytes:
-        return self._archive.read(*self._range(start, stop))
-
-    def map(self, start: int, stop: int, *, writable: bool) -> memoryview:
-        return self._archive.map(*self._range(start, stop), writable=writable)
 
     def locate(self, start: int, stop: int) -> Span:
         # The data starts somewhere in the slack between its header and the next member.
@@ -98,9 +99,9 @@ class _Deflated(Source):
         self.block_size = max(1, self.size)
 
     def read(self, start: int, stop: int) -> bytes:
-        return bytes(self.map(start, stop, writable=False))
+        return bytes(self.map(start, stop, SHARED))
 
-    def map(self, start: int, stop: int, *, writable: bool) -> memoryview:
+    def map(self, start: int, stop: int, access: Access) -> memoryview:
         with parsing(self.url, "zip archive"):
             try:
                 return memoryview(self._inflate(start, min(stop, self.size)))

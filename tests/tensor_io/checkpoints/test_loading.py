@@ -216,3 +216,18 @@ def test_scattered_elements_are_gathered_in_bounded_steps(monkeypatch, tmp_path)
 def test_bad_index_is_an_index_error(layouts, index):
     with pytest.raises(IndexError):
         layouts["safetensors"].slice("w")[index]
+
+
+@pytest.mark.parametrize("batch_bytes", [2**20, 2**30])
+def test_large_load_keeps_its_order_and_tied_tensors_apart(tmp_path, monkeypatch, batch_bytes):
+    monkeypatch.setattr("millpond.tensor_io.checkpoints._loading._BATCH_BYTES", batch_bytes)
+    tensors = {name: torch.from_numpy(a) for name, a in random_tensors(3, (512, 512)).items()}
+    first = tensors["layer00.weight"]
+    tensors |= {"tied": first, "rows": first[3:], "step": torch.tensor(1)}
+    torch.save(tensors, tmp_path / "file")
+    for names in (list(tensors), list(tensors)[::-1]):
+        loaded = open_checkpoint(tmp_path / "file").load(names, framework="torch")
+        assert list(loaded) == names
+        for name in names:
+            assert torch.equal(loaded[name], tensors[name])
+            loaded[name].zero_()
