@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ._config import CacheConfig
 from ._counters import CacheStats
@@ -73,10 +73,7 @@ class Blocks:
         index, offset = divmod(start, source.block_size)
         if offset + stop - start <= source.block_size:
             return self.read_block(source, index, offset, offset + stop - start)
-        result = io.BytesIO(bytes(stop - start))  # the one way to fill a `bytes` in place
-        with result.getbuffer() as out:
-            self.read_into(source, start, out)
-        return result.getvalue()
+        return filled_bytes(stop - start, partial(self.read_into, source, start))
 
     def read_into(self, source: Source, start: int, out: memoryview) -> None:
         stop, filled = start + len(out), 0
@@ -105,8 +102,16 @@ class Blocks:
         return view if writable else view.toreadonly()
 
     def prefetch(
-        self, source: Source, start: int, stop: int, progress: Callable[[int], None] | None = None
+        self,
+        source: Source,
+        start: int,
+        stop: int,
+        progress: Callable[[int], None] | None = None,
+        *,
+        bulk: bool = False,
     ) -> list[Flight]:
+        """`bulk` says that the range is far ahead of its reader, so fewer requests will do."""
+
         def report(index: int, _: object = None) -> None:
             if progress:
                 first, last = source.part_of(index, start, stop)
@@ -114,14 +119,22 @@ class Blocks:
 
         missing = []
         for index in source.blocks_of(start, stop):
-            if self.capacity_bytes >= source.block_size and not self._renew(source, index):
+            if self.capacity_bytes >= source.block_size and not self.renew(source, index):
                 missing.append(index)
             else:
                 report(index)
-        flights = self._fetcher.request(source, missing, urgent=False, wants_bytes=False)
+        flights = self._fetcher.request(source, missing, urgent=False, wants_bytes=False, bulk=bulk)
         for index, (flight, _) in flights.items() if progress else ():
             flight.add_done_callback(partial(report, index))
         return [flight for flight, _ in flights.values()]
+
+    def wait_for(self, source: Source, index: int) -> None:
+        """Have the block fetched if it is missing, ahead of any prefetch."""
+        if not self.tiers.has(source, index):
+            flights = self._fetcher.request(source, [index], urgent=True, wants_bytes=False)
+            flight, is_ours = flights[index]
+            if (error := flight.exception()) and is_ours:
+                raise error
 
     def cancel_prefetch(self, source: Source) -> None:
         self._fetcher.cancel(source)
@@ -139,7 +152,7 @@ class Blocks:
         if not (disk and disk.write(name, value, "derived")):
             self.tiers.memory.put(name, value)
 
-    def _renew(self, source: Source, index: int) -> bool:
+    def renew(self, source: Source, index: int) -> bool:
         """Whether the block is cached. If so, fetching its neighbours must not evict it."""
         if not self.tiers.has(source, index):
             return False
@@ -171,7 +184,7 @@ class Blocks:
             if (room := window - (looked_at - done)) > window // 8:
                 batch = list(islice(upcoming, room))
                 looked_at += len(batch)
-                if missing := [ahead for ahead in batch if not self._renew(source, ahead)]:
+                if missing := [ahead for ahead in batch if not self.renew(source, ahead)]:
                     flights |= self._fetcher.request(
                         source, missing, urgent=True, wants_bytes=not streams_to_disk
                     )
@@ -219,12 +232,30 @@ class Blocks:
             if trailer.widen(first, last) != (first, last):
                 return False
             region.place_file(at, descriptor, first, last - first)
-            with memoryview(region)[at : at + last - first] as mapped:
-                trailer.check(mapped, first, last)
+            if not disk.is_as_written(name, descriptor):
+                with memoryview(region)[at : at + last - first] as mapped:
+                    trailer.check(mapped, first, last)
             self.tiers.note_hit(name, passing=index >= source.resident_blocks)
             return True
         region.place_memory(at, last - first)
         return False
+
+
+class _Filler(io.RawIOBase):
+    def __init__(self, fill: Callable[[memoryview], object]) -> None:
+        self._fill = fill
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        self._fill(buffer)
+        return len(buffer)
+
+
+def filled_bytes(count: int, fill: Callable[[memoryview], object]) -> bytes:
+    """A `bytes` written in place, with no zeroing first and no copy afterwards."""
+    return io.BufferedReader(_Filler(fill), 1).read(count)
 
 
 def mark_loop(sources: Sequence[Source], *, capacity_bytes: int, window_bytes: int) -> None:

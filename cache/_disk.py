@@ -24,6 +24,7 @@ from ._locks import inode_of
 from ._space import Space
 
 _MAX_KNOWN_TRAILERS = 8192
+_JUST_SECONDS = 5.0  # so short that the pages are still the ones we wrote, not read back
 _REST_SECONDS = 2.0  # after a failed write, before the next try
 
 _log = logging.getLogger("millpond.cache")
@@ -62,6 +63,7 @@ class Draft:
                     with self._disk.folder.accounts() as book:
                         book.put([self.row._replace(bytes=disk_charge(size))])
                 self._claim.publish()
+                self._disk.note_written(self._claim.name, self._claim.descriptor)
                 self._claim.release()
                 self._writer = None
                 return True
@@ -90,6 +92,7 @@ class DiskTier:
         self.folder, self.stats = Folder.at(cache_dir), stats
         self.space = Space(self.folder, limit, stats)
         self._trailers: dict[str, Trailer] = {}  # of blocks, whose names fix their contents
+        self._written: dict[str, tuple[int, int]] = {}  # inode and ctime
         self._resting_until = 0.0
         self._has_warned = False
 
@@ -148,6 +151,22 @@ class DiskTier:
             self.drop_damaged(name, descriptor, error, inside=inside)
         finally:
             os.close(descriptor)
+
+    def note_written(self, name: str, descriptor: int) -> None:
+        if len(self._written) >= _MAX_KNOWN_TRAILERS:
+            self._written.clear()
+        status = os.fstat(descriptor)
+        self._written[name] = status.st_ino, status.st_ctime_ns
+
+    def just_wrote(self, name: str) -> bool:
+        return time.time() - self._written.get(name, (0, 0))[1] / 1e9 < _JUST_SECONDS
+
+    def is_as_written(self, name: str, descriptor: int) -> bool:
+        """Whether this process wrote the file moments ago, so that it needs no verifying yet."""
+        if not self.just_wrote(name):
+            return False
+        status = os.fstat(descriptor)
+        return self._written.get(name) == (status.st_ino, status.st_ctime_ns)
 
     def _load_trailer(self, descriptor: int, name: str) -> Trailer:
         trailer = read_trailer(descriptor, name)

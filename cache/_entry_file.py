@@ -10,6 +10,7 @@ Integers are little-endian. The footer's checksums are seeded by the file's name
 rotten or misplaced file is found out without any fsync.
 """
 
+import mmap
 import os
 import struct
 from typing import NamedTuple
@@ -21,7 +22,7 @@ MAX_LABEL_BYTES = 2**14
 _FIELDS = struct.Struct("<QIQ")
 _FOOTER_BYTES = _FIELDS.size + 8
 
-Bytes = bytes | bytearray | memoryview
+Bytes = bytes | bytearray | memoryview | mmap.mmap
 
 
 class DamageError(OSError):

@@ -1,7 +1,7 @@
 """Brings missing blocks into the tiers: concurrently, and once for all threads and processes."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -14,9 +14,10 @@ from ._sweep import Sweeps
 from ._tiers import Tiers
 from ._workers import Workers
 
-_REQUEST_BYTES = 4 * 2**20  # neighbouring misses merge up to this
+# Neighbouring misses merge up to the first size, or the second once every connection has work.
+_REQUEST_BYTES, _BULK_REQUEST_BYTES = 4 * 2**20, 8 * 2**20
 _MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
-_CHUNK_BYTES = 2**19  # small enough to be hashed and written while still in the CPU's cache
+_CHUNK_BYTES = 2**20  # small enough to be hashed and written while still in the CPU's cache
 
 
 @dataclass(eq=False)
@@ -50,12 +51,21 @@ class Fetcher:
         self._queued: dict[Source, set[_Job]] = {}
 
     def request(
-        self, source: Source, indexes: Iterable[int], *, urgent: bool, wants_bytes: bool
+        self,
+        source: Source,
+        indexes: Sequence[int],
+        *,
+        urgent: bool,
+        wants_bytes: bool,
+        bulk: bool = False,
     ) -> dict[int, tuple[Flight, bool]]:
         """A flight for each block, and whether this call started it."""
         found: dict[int, tuple[Flight, bool]] = {}
         to_queue: list[_Job] = []
-        merged = min(_REQUEST_BYTES // source.block_size, _MAX_MERGED_BLOCKS)
+        backlog_bytes = (len(self._flights) + len(indexes)) * source.block_size
+        is_bulk = bulk or backlog_bytes > self._workers.limit * _REQUEST_BYTES
+        request_bytes = _BULK_REQUEST_BYTES if is_bulk else _REQUEST_BYTES
+        merged = min(request_bytes // source.block_size, _MAX_MERGED_BLOCKS)
         newest = _Job(source)
         with self._lock:
             for index in indexes:

@@ -1,18 +1,23 @@
 """The file object: one version of an object, read ahead only while it is read in order."""
 
 import io
+import operator
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.core import open_local
 
+from ..cache._blocks import filled_bytes
+from ..cache._entry_file import PIECE_BYTES
+from ..cache._held_blocks import HeldBlocks
 from ._remote_blob import RemoteBlob
 
-_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 2**14, 2**20
-_MAX_WINDOW_BYTES = 2**28
+_SMALL_READ_BYTES, _MAX_BUFFER_BYTES = 2**14, 2**18
+_MAX_WINDOW_BYTES, _STEP_BYTES = 2**28, 2**23  # of read-ahead
 # A reader that began at the start is likely to go on to the end; one that jumped in is not.
 _GROWTH_FROM_START, _GROWTH_AFTER_SEEK = 16, 2
 
@@ -26,16 +31,19 @@ class CachedFile(io.BufferedIOBase):
         self.fs, self.path, self.size, self.blocksize = fs, path, blob.size, blob.block_size
         self._blob, self._local_copy = blob, local_copy
         self._max_window = min(_MAX_WINDOW_BYTES, blob.blocks.prefetch_bytes)
+        disk_bytes = blob.source.catalog.config.disk_bytes if blob.caches else 0
+        self._held = HeldBlocks(blob.blocks, blob.source, disk_bytes=disk_bytes)
+        self._stats = blob.blocks.stats
         self._position = 0
         self._buffer, self._buffer_start = b"", 0
-        self._run_start = self._run_stop = 0  # the stretch most recently read in order
+        self._run_start = 0  # from where the file has been read in order
         self._prefetched_to = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.fs, self.path, self._blob, self._local_copy), self._position
 
     def __setstate__(self, position: int) -> None:
-        self._position = position
+        self._position = self._run_start = position
 
     def __repr__(self) -> str:
         return f"<millpond file {self._blob.url}>"
@@ -72,31 +80,36 @@ class CachedFile(io.BufferedIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        if whence not in (0, 1, 2):
-            raise ValueError(f"whence is {whence!r}; use 0, 1 or 2")
-        position = int(offset) + (0, self._position, self.size)[whence]
+        position = operator.index(offset)
+        if whence:
+            if whence not in (os.SEEK_CUR, os.SEEK_END):
+                raise ValueError(f"whence is {whence!r}; use 0, 1 or 2")
+            position += self._position if whence == os.SEEK_CUR else self.size
         if position < 0:
-            # An OSError, as from a local file: zipfile relies on that for short files.
             raise _BeforeStartError(f"cannot seek to byte {position} of {self._blob.url}")
+        jump = abs(position - self._position)
+        if jump > self.blocksize or jump > (self._position - self._run_start) // 2:
+            self._run_start = position
+            if self._prefetched_to:
+                self._prefetched_to = 0
+                self._blob.cancel_prefetch()
         self._position = position
         return position
 
     def read(self, count: int | None = -1, /) -> bytes:
-        if self.closed:
-            raise ValueError("I/O operation on closed file")
         start = self._position
-        stop = self.size if count is None or count < 0 else min(start + int(count), self.size)
-        if start >= stop:
-            return b""
+        if count is None or count < 0 or start + count > self.size:
+            count = max(0, self.size - start)
         offset = start - self._buffer_start
-        if offset < 0 or stop - self._buffer_start > len(self._buffer):
-            if not self._refill(start, stop):
-                data = self._blob.read(start, stop)
-                self._position = stop
-                return data
-            offset = 0
-        self._position = stop
-        return self._buffer[offset : offset + stop - start]
+        if 0 <= offset <= len(self._buffer) - count:
+            data = self._buffer[offset : offset + count]
+        elif count < _SMALL_READ_BYTES and start > self._run_start:
+            self._refill(start, start + count)
+            data = self._buffer[:count]
+        else:
+            data = self._read_range(start, count)
+        self._position = start + len(data)
+        return data
 
     def read1(self, count: int = -1, /) -> bytes:
         return self.read(count if count >= 0 else _MAX_BUFFER_BYTES)
@@ -107,8 +120,7 @@ class CachedFile(io.BufferedIOBase):
             if count < _MAX_BUFFER_BYTES or self.closed:
                 out[:count] = self.read(count)
             else:
-                self._note_read(self._position, self._position + count)
-                self._blob.read_into(self._position, out[:count])
+                self._fill(self._position, out[:count])
                 self._position += count
         return count
 
@@ -125,7 +137,7 @@ class CachedFile(io.BufferedIOBase):
         parts: list[bytes] = []
         while position < end:
             if not 0 <= position - self._buffer_start < len(self._buffer):
-                self._refill(position, position + 1, always=True)
+                self._refill(position, position + 1)
             buffer, base = self._buffer, self._buffer_start
             newline = buffer.find(b"\n", position - base, end - base)
             parts.append(buffer[position - base : end - base if newline < 0 else newline + 1])
@@ -137,43 +149,72 @@ class CachedFile(io.BufferedIOBase):
 
     def close(self) -> None:
         if not self.closed:
-            self._buffer = b""
+            self._buffer, self._buffer_start = b"", -1  # so that every read finds it closed
+            self._held.release()
             if self._prefetched_to:
                 self._blob.cancel_prefetch()
             super().close()
 
-    def _refill(self, start: int, stop: int, *, always: bool = False) -> bool:
-        """Buffer this range and what follows it, unless it is large or read out of order."""
-        in_order = self._run_start < start <= self._run_stop
-        ahead = min(max(start - self._run_start, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
-        ahead = ahead if in_order else _MIN_BUFFER_BYTES
-        if not (in_order or always) or stop - start > ahead // 4:
-            self._note_read(start, stop)
-            return False
-        # On a checksum's edge, and never into a block that the read itself does not need.
-        end = (start + ahead + _MIN_BUFFER_BYTES - 1) // _MIN_BUFFER_BYTES * _MIN_BUFFER_BYTES
-        end = min(end, stop + -stop % self.blocksize, self.size)
-        self._note_read(start, end)
-        self._buffer, self._buffer_start = self._blob.read(start, end), start
-        return True
+    def _refill(self, start: int, stop: int) -> None:
+        """Buffer the range and what follows: more the longer the run, but no further block."""
+        end = stop + min(max(start - self._run_start, 0), _MAX_BUFFER_BYTES)
+        end = min(end + -end % PIECE_BYTES, stop + -stop % self.blocksize, self.size)
+        self._buffer, self._buffer_start = self._read_range(start, max(end - start, 0)), start
 
-    def _note_read(self, start: int, stop: int) -> None:
-        run = start - self._run_start
-        if run <= 0 or start > self._run_stop + min(run // 2, self.blocksize):
-            self._run_start, self._run_stop = start, stop
-            if self._prefetched_to:
-                self._prefetched_to = 0
-                self._blob.cancel_prefetch()
+    def _read_range(self, start: int, count: int) -> bytes:
+        index, offset = divmod(start, self.blocksize)
+        if offset + count <= self.blocksize:
+            descriptor = self._held.descriptor(index)
+            if descriptor is None and count and not self.closed:
+                descriptor = self._hold(start, start + count)
+            if descriptor is not None and len(data := os.pread(descriptor, count, offset)) == count:
+                self._stats.bytes_served += count
+                return data
+        elif not self.closed:
+            return filled_bytes(count, partial(self._fill, start))
+        if self.closed:
+            raise ValueError("I/O operation on closed file")
+        return self._blob.read(start, start + count)
+
+    def _fill(self, start: int, out: memoryview) -> None:
+        stop = start + len(out)
+        if not self._is_in_order(start):
+            self._blob.read_into(start, out)
             return
-        self._run_stop = max(stop, self._run_stop)
-        if run >= self.blocksize // 4:
-            growth = _GROWTH_AFTER_SEEK if self._run_start else _GROWTH_FROM_START
-            window = min(run * growth, self._max_window)
-            # In steps, so that neighbouring blocks share a request.
-            if stop + window - self._prefetched_to >= max(self.blocksize, min(window // 4, 2**22)):
-                self._blob.prefetch(max(start, self._prefetched_to), stop + window)
-                self._prefetched_to = stop + window
+        for index in self._blob.source.blocks_of(start, stop):
+            first, last = self._blob.source.part_of(index, start, stop)
+            at = index * self.blocksize + first
+            with out[at - start : at - start + last - first] as part:
+                descriptor = self._hold(at, stop)
+                if descriptor is not None and os.preadv(descriptor, [part], first) == len(part):
+                    self._stats.bytes_served += len(part)
+                else:
+                    self._blob.read_into(at, part)
+
+    def _is_in_order(self, start: int) -> bool:
+        return self._blob.caches and start - self._run_start >= self.blocksize // 4
+
+    def _hold(self, start: int, stop: int) -> int | None:
+        """Prepare for a read that ends at `stop`. The descriptor of its first block, if held."""
+        index = start // self.blocksize
+        if self._is_in_order(start):
+            self._read_ahead(start, stop)
+            self._held.advance_to(index)
+        else:
+            self._held.note_scattered_read(index)
+        return self._held.descriptor(index)
+
+    def _read_ahead(self, start: int, stop: int) -> None:
+        growth = _GROWTH_AFTER_SEEK if self._run_start else _GROWTH_FROM_START
+        window = min(max((start - self._run_start) * growth, stop - start), self._max_window)
+        # In steps, so that neighbouring blocks share a request.
+        step = self.blocksize * max(1, min(window // 4, _STEP_BYTES) // self.blocksize)
+        if (until := (start + window) // step * step) > max(self._prefetched_to, start):
+            since, until = max(start, self._prefetched_to), min(until, self.size)
+            bulk = since - start >= _MAX_WINDOW_BYTES // 4
+            self._blob.blocks.prefetch(self._blob.source, since, until, bulk=bulk)
+            self._prefetched_to = until
 
 
 class _BeforeStartError(OSError, ValueError):
-    """fsspec's files raise ValueError here, and callers catch either."""
+    """Local files raise OSError, which zipfile relies on, and fsspec's raise ValueError."""

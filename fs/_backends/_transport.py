@@ -87,8 +87,10 @@ class Transport:
                 retries=False,
                 timeout=self._timeout,
                 preload_content=False,
-                decode_content=decode,
+                decode_content=False,
             )
+        # Only where needed, since urllib3's decoding path copies even what is not encoded.
+        response.decode_content = decode and "Content-Encoding" in response.headers
         read = partial(_read, response, name)
         return Reply(response.status, response.headers, url, read, partial(_finish, response))
 
