@@ -1,10 +1,12 @@
 """What a store holds, no staler than allowed: files, folders, listings and absence."""
 
+import dataclasses
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from ..cache._blocks import Blocks
@@ -15,7 +17,7 @@ from ..cache._workers import Workers
 from ._backends import backend_for
 from ._backends._base import Listing, Target
 from ._entries import FOLDER, Entry
-from ._errors import missing_error
+from ._errors import HiddenError, missing_error
 from ._retries import with_retries
 
 _ABSENT = "absent"
@@ -26,6 +28,8 @@ _MAX_RECORDED_DEPTH = 4  # deeper searches are answered from one of unlimited de
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_nesting = threading.local()
+
 
 def entry_in(record: Record) -> Entry | None:
     return Entry(*record.value) if record.value else None
@@ -33,22 +37,31 @@ def entry_in(record: Record) -> Entry | None:
 
 class Catalog:
     def __init__(self, spec: Target, config: CacheConfig) -> None:
-        self._spec, self.config = spec, config
         self.blocks = Blocks.shared(config)
         self.backend = backend_for(spec, self.blocks.stats)
+        if self.backend.is_offline:
+            config = dataclasses.replace(config, offline=True)
+        self._spec, self.config = spec, config
         self._records = self.blocks.records
         self._freshness = Freshness(self._records, config, self.blocks.stats)
+        self._askers: dict[int, Workers] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the options that the backend settled on, such as an endpoint from a variable.
         return Catalog, (self._spec._replace(options=self.backend.options), self.config)
 
-    @cached_property
-    def _askers(self) -> Workers:
-        return Workers(self.config.concurrency)
-
     def concurrently(self, call: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return list(self._askers.map(call, items) if len(items) > 1 else map(call, items))
+        if len(items) < 2:
+            return list(map(call, items))
+        # A pool for each depth, or calls that make calls of their own could fill it and wait.
+        depth = getattr(_nesting, "depth", 0)
+        askers = self._askers.setdefault(depth, Workers(self.config.concurrency))
+
+        def nested(item: Item) -> Result:
+            _nesting.depth = depth + 1
+            return call(item)
+
+        return list(askers.map(nested, items))
 
     def pin(self, path: str, *, as_of: float | None = None) -> str:
         """The path at the commit that its branch points to, on stores that have commits."""
@@ -91,6 +104,8 @@ class Catalog:
         try:
             kind = f"find{depth or ''}"
             found = self._list(kind, path, as_of, lambda at: self.backend.find(at, depth))
+        except HiddenError:
+            raise
         except FileNotFoundError:
             return {}
         deepest = path.rstrip("/").count("/") + (maxdepth or 2**16) - (not path)
@@ -139,37 +154,73 @@ class Catalog:
 
     def invalidate(self, path: str | None, *, below: bool = True) -> None:
         """Forget the path, what lies below it, and the listings that showed it."""
-        subject = self.backend.subject(path or "")
-        subjects = [subject[:at] for at, letter in enumerate(subject) if letter == "/"]
-        subjects = [
-            name for name in [*subjects, subject] if len(name) >= len(self.backend.subject(""))
-        ]
         kinds = [*_KINDS, *(f"find{depth}" for depth in range(1, _MAX_RECORDED_DEPTH + 1))]
-        topics = [Topic(kind, name) for name in subjects for kind in kinds]
-        self._records.forget(topics, under=f"{subject}/" if below else None)
+        subjects = self.backend.subjects_showing(path or "")
+        self._records.forget([Topic(kind, name) for name in subjects for kind in kinds])
+        for prefix in self.backend.prefixes_below(path or "") if below else ():
+            self._records.forget([], under=prefix)
 
     def _topic(self, kind: str, path: str) -> Topic:
         return Topic(kind, self.backend.subject(path))
 
     def _answer(self, kind: str, path: str, ask: Callable[[], Answer], **options: Any) -> Record:
-        return self._freshness.answer(
-            self._topic(kind, path),
-            partial(with_retries, ask, self.blocks.stats),
-            url=self.backend.describe(path),
-            immutable=self.backend.is_immutable(path),
-            **options,
-        )
+        try:
+            return self._freshness.answer(
+                self._topic(kind, path),
+                partial(with_retries, ask, self.blocks.stats),
+                url=self.backend.describe(path),
+                immutable=self.backend.is_immutable(path),
+                **options,
+            )
+        except (PermissionError, HiddenError):
+            self.invalidate(path, below=False)  # or an outage would bring it back from a listing
+            raise
+
+    def _search_over(self, path: str, later_than: Record | None) -> tuple[Record, str] | None:
+        """The latest search of all under the path or a folder above it, and the path's name there.
+
+        It lets whatever lies in a fetched folder be found without the store.
+        """
+        if not (self.config.offline or self.config.stale_on_error):
+            return None
+        best, folder, path = None, path.rstrip("/"), path.rstrip("/")
+        while folder.strip("/"):
+            for topic in {self._topic("find", folder), self._topic("find", f"{folder}/")}:
+                search = self._records.get(topic)
+                if search and search.value and _is_later(search, later_than):
+                    best, later_than = (search, path[len(folder) :]), search
+            folder = folder.rpartition("/")[0]
+        return best
+
+    def _recall_listing(self, kind: str, path: str) -> Record | None:
+        own = self._records.get(self._topic(kind, path))
+        if not (over := self._search_over(path, own)):
+            return own
+        search, inner = over
+        names = {
+            name[len(inner) :]: entry
+            for name, entry in search.value.items()
+            if name == inner or name.startswith(f"{inner}/")
+        }
+        if not names:
+            return search._replace(value=None)
+        if kind == "ls" and any(name.strip("/") for name in names):
+            names = {name: it for name, it in names.items() if name.rstrip("/").count("/") == 1}
+        elif kind == "ls":
+            names = {name: it for name, it in names.items() if Entry(*it).is_file}
+        return search._replace(value=names)
 
     def _recall_stat(self, path: str) -> Record | None:
-        """The path's own record or its folder's listing, whichever is later."""
+        """The path's own record or a listing that covers it, whichever is later."""
         own = self._records.get(self._topic("stat", path))
         folder, name = self.backend.split(path)
         if not self.backend.lists_versions or not folder:
             return own
-        listing = self._records.get(self._topic("ls", folder))
-        if not listing or (own and own.confirmed >= listing.confirmed):
+        listing, name = self._records.get(self._topic("ls", folder)), f"/{name}"
+        listing, name = self._search_over(path, listing) or (listing, name)
+        if not listing or not _is_later(listing, own):
             return own
-        found = listing.value and (listing.value.get(f"/{name}") or listing.value.get(f"/{name}/"))
+        found = listing.value and (listing.value.get(name) or listing.value.get(f"{name}/"))
         token = Entry(*found).token if found else _ABSENT
         if own and token is not None and own.version == token:
             return own._replace(confirmed=listing.confirmed)
@@ -177,13 +228,9 @@ class Catalog:
 
     def _folder(self, path: str, as_of: float | None) -> Entry | None:
         for kind in ("ls", "find") if as_of is None else ():
-            listing = self._records.get(self._topic(kind, path))
-            if (
-                listing
-                and listing.value
-                and (self.config.offline or self._freshness.is_usable(listing))
-            ):
-                return FOLDER
+            listing = self._recall_listing(kind, path)
+            if listing and (self.config.offline or self._freshness.is_usable(listing)):
+                return FOLDER if listing.value is not None else None
         ask = partial(_ask_about, self.backend.stat_folder, path)
         return entry_in(self._answer("folder", path, ask, as_of=as_of))
 
@@ -214,6 +261,8 @@ class Catalog:
         def ask() -> Answer:
             try:
                 found = lister()
+            except HiddenError:
+                raise
             except FileNotFoundError:
                 return Answer(None)
             base, names = path.rstrip("/"), dict[str, Entry]()
@@ -222,7 +271,8 @@ class Catalog:
                 names[name[len(base) :] if inside else f"={name}"] = entry
             return Answer(names, persist=all(map(self.backend.is_public, names)))
 
-        return self._answer(kind, path, ask, as_of=as_of)
+        recall = partial(self._recall_listing, kind, path)
+        return self._answer(kind, path, ask, as_of=as_of, recall=recall)
 
     def _try_ls(self, folder: str) -> None:
         with suppress(PermissionError, OfflineError):  # the files may be readable all the same
@@ -248,9 +298,15 @@ class Catalog:
 def _ask_about(stat: Callable[[str], Entry], path: str) -> Answer:
     try:
         entry = stat(path)
+    except HiddenError:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         return Answer(None, _ABSENT)
     return Answer(entry, entry.token)
+
+
+def _is_later(record: Record, other: Record | None) -> bool:
+    return not other or record.confirmed > other.confirmed
 
 
 def _overlap(records: Sequence[Record]) -> bool:

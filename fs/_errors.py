@@ -32,6 +32,10 @@ class TransientError(StoreUnreachableError):
     wait_seconds = 0.0  # what the store asked for
 
 
+class HiddenError(FileNotFoundError):
+    """Absent, or kept from this caller. Other credentials may find it, so it is not recorded."""
+
+
 def changed_error(url: str) -> ObjectChangedError:
     return ObjectChangedError(
         f"{url} was replaced or removed after its version was fixed, so reading on would mix two "

@@ -119,8 +119,10 @@ def _fetch(
 
 def _open_for_later(selection: Selection) -> list[RemoteBlob]:
     """The blobs, opened as later readers will open them, so that those can work offline."""
+    if selection.is_single_file:
+        return list(selection.blobs().values())
     catalog, paths = selection.catalog, [chosen.path for chosen in selection.files.values()]
-    if catalog.backend.lists_versions and not selection.is_single_file:
+    if catalog.backend.lists_versions:
         with suppress(PermissionError, OfflineError):
             catalog.ls(selection.root)  # it also answers for the names that are absent
     records = zip(paths, catalog.each(paths), strict=True)

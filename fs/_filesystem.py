@@ -1,5 +1,8 @@
 """`CachedFileSystem`: any fsspec filesystem, read through the cache and written past it."""
 
+import copy
+import dataclasses
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -63,8 +66,16 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
         return (
             filesystem_over,
             (self._catalog, type(self), self._fs_token),
-            {"storage_options": self.storage_options},
+            {"storage_args": self.storage_args, "storage_options": self.storage_options},
         )
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        options = {name: it for name, it in self.storage_options.items() if it is not None}
+        if isinstance(options.get("config"), CacheConfig):  # which fsspec cannot encode
+            options = dataclasses.asdict(options.pop("config")) | options
+        plain = copy.copy(self)
+        plain.storage_options = options
+        return AbstractFileSystem.to_dict(plain, include_password=include_password)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -87,11 +98,11 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
     def prefetch(self, paths: str | Iterable[str], *, wait: bool = True) -> None:
         """Bring files, folders or globs into the cache, as far as they fit."""
         from ._fetch import download
-        from ._selection import select
+        from ._selection import require_files, select
 
-        paths = [paths] if isinstance(paths, str) else paths
         chosen = self._catalog.concurrently(
-            partial(select, self._catalog), self._strip(list(paths))
+            lambda path: require_files(select(self._catalog, path), path),
+            self._strip([paths] if isinstance(paths, str | os.PathLike) else list(paths)),
         )
         blobs = [blob for selection in chosen for blob in selection.blobs().values()]
         download(blobs, room_bytes=self._catalog.blocks.capacity_bytes, wait=wait)
@@ -123,10 +134,15 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
     # Writes.
 
     @contextmanager
-    def _changing(self, *targets: Any) -> Iterator[AbstractFileSystem]:
-        """The store's filesystem. Afterwards, even after a failure, the targets are forgotten."""
+    def _changing(self, *targets: Any, below: bool = False) -> Iterator[AbstractFileSystem]:
+        """The store's filesystem. Afterwards, even after a failure, the targets are forgotten.
+
+        `below` says that they may be folders or globs, which takes a pass over all records.
+        """
         paths = [
-            path for it in targets for path in self._strip(it if isinstance(it, list) else [it])
+            path
+            for it in targets
+            for path in self._strip(it if isinstance(it, list | tuple) else [it])
         ]
         url = self._backend.describe(paths[0]) if paths else self._backend.url("")
         if self.config.offline:
@@ -137,9 +153,9 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
                 yield self.fs
         finally:
             for path in paths:
-                if self._backend.is_pattern(path):
+                if below and self._backend.is_pattern(path):
                     self._catalog.invalidate(re.split(r"[*?\[]", path)[0].rpartition("/")[0])
-                self._catalog.invalidate(path)
+                self._catalog.invalidate(path, below=below)
 
     def _for_store(self, path: Any) -> Any:
         """The path as given, since a trailing slash matters to `put` and `copy`."""
@@ -152,14 +168,26 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             return super()._open(path)
         options = {name: value for name, value in options.items() if value is not None}
         with self._changing(path) as store:
+            store = store if options.get("autocommit", True) else self._backend.deferring_target
             file = store._open(path, mode=mode, **options)
-        return WrittenFile(file, partial(self._catalog.invalidate, path, below=False))
+        return WrittenFile(file, partial(self._note_written, path, mode))
+
+    def _note_written(self, path: str, mode: str) -> None:
+        if "+" in mode:
+            self._backend.note_edit(path)
+        self._catalog.invalidate(path, below=False)
 
     def pipe_file(self, path: str, value: bytes, mode: str = "overwrite", **options: Any) -> None:
+        if self._intrans:  # only a file that we opened can be held back
+            super().pipe_file(path, value, mode, **options)
+            return
         with self._changing(path) as store:
             store.pipe_file(self._strip(path), value, mode=mode, **options)
 
     def pipe(self, path: Any, value: bytes | None = None, **options: Any) -> None:
+        if self._intrans:
+            super().pipe(path, value, **options)
+            return
         values = path if isinstance(path, dict) else {path: value}
         with self._changing(list(values)) as store:
             store.pipe({self._strip(name): data for name, data in values.items()}, **options)
@@ -169,7 +197,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             store.put_file(lpath, self._strip(rpath), *args, **options)
 
     def put(self, lpath: Any, rpath: Any, *args: Any, **options: Any) -> None:
-        with self._changing(rpath) as store:
+        with self._changing(rpath, below=True) as store:
             store.put(lpath, self._for_store(rpath), *args, **options)
 
     def cp_file(self, path1: str, path2: str, **options: Any) -> None:
@@ -177,11 +205,11 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             store.cp_file(self._strip(path1), self._strip(path2), **options)
 
     def copy(self, path1: Any, path2: Any, *args: Any, **options: Any) -> None:
-        with self._changing(path2) as store:
+        with self._changing(path2, below=True) as store:
             store.copy(self._for_store(path1), self._for_store(path2), *args, **options)
 
     def mv(self, path1: Any, path2: Any, *args: Any, **options: Any) -> None:
-        with self._changing(path1, path2) as store:
+        with self._changing(path1, path2, below=True) as store:
             store.mv(self._for_store(path1), self._for_store(path2), *args, **options)
 
     def rm_file(self, path: str) -> None:
@@ -189,7 +217,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             store.rm_file(self._strip(path))
 
     def rm(self, path: Any, *args: Any, **options: Any) -> None:
-        with self._changing(path) as store:
+        with self._changing(path, below=True) as store:
             store.rm(self._for_store(path), *args, **options)
 
     def touch(self, path: str, *args: Any, **options: Any) -> None:
@@ -205,7 +233,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             store.makedirs(self._strip(path), exist_ok=exist_ok)
 
     def rmdir(self, path: str) -> None:
-        with self._changing(path) as store:
+        with self._changing(path, below=True) as store:
             store.rmdir(self._strip(path))
 
     def sign(self, path: str, expiration: int = 100, **options: Any) -> str:

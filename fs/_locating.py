@@ -11,7 +11,6 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from ..cache._config import CacheConfig
-from ._backends import target_of
 from ._backends._base import Target
 from ._catalog import Catalog
 from ._reading import without_prefix
@@ -48,14 +47,22 @@ def locate(
             "use s3://, gs://, az://, hf://, https:// or a local path"
         )
     if is_chain:
-        fs, path = url_to_fs(url, **options)
-        return Catalog(target_of(fs)._replace(instance=None), config), path
+        return _locate_in_chain(url, config, options)
     options = options.pop(protocol, {}) | options  # fsspec's grouping by protocol
     if protocol not in _NAMED_BY_PATH_ALONE or "?versionId=" in url:
         client = Catalog(Target(protocol, options), config).backend.target_class
         options = client._get_kwargs_from_urls(url) | options
     catalog = Catalog(Target(protocol, options), config)
     return catalog, catalog.backend.strip(url)
+
+
+def _locate_in_chain(url: str, config: CacheConfig, options: dict[str, Any]) -> tuple[Catalog, str]:
+    """Behind our prefix, fsspec takes the chain apart without opening any of it."""
+    protocols = [link.partition("://")[0] for link in url.split("::")]
+    grouped = {name: dict(options.pop(name)) for name in protocols if name in options}
+    grouped[protocols[0]] = grouped.get(protocols[0], {}) | options
+    fs, path = url_to_fs(f"millpond::{url}", config=config, **grouped)
+    return fs._catalog, fs._strip(path)
 
 
 def is_under(shown: str, pattern: str) -> bool:

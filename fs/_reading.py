@@ -20,7 +20,7 @@ from ._backends._base import Listing
 from ._blob import chunks_of
 from ._catalog import Catalog
 from ._entries import Entry
-from ._errors import ObjectChangedError
+from ._errors import HiddenError, ObjectChangedError, missing_error
 from ._file import CachedFile
 from ._remote_blob import RemoteBlob
 
@@ -35,12 +35,14 @@ def without_prefix(url: str) -> str:
 
 class ReadingFileSystem(AbstractFileSystem):
     cachable = False  # what is worth sharing lives outside the instance, and settings may change
-    local_file = True  # lets `fsspec.open_local` ask for a path
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__()
         self._catalog, self._backend = catalog, catalog.backend
         self.root_marker = self._backend.root_marker
+        # Lets `fsspec.open_local` ask for a path. On the class, it would make Hugging Face datasets
+        # drop the scheme and look for the rest on the local disk.
+        self.local_file = True
         # fsspec declares these on the class, but the answers depend on the store.
         vars(self).update(_strip_protocol=self._strip, _parent=self._parent_of)
 
@@ -84,7 +86,13 @@ class ReadingFileSystem(AbstractFileSystem):
         return self._type(path) is not None
 
     def isdir(self, path: str) -> bool:
-        return self._type(path) == "directory"
+        path = self._strip(path)
+        with suppress(FileNotFoundError):
+            entry = self._entry(path)
+            if self._backend.may_be_index(path, entry):
+                return bool(self._children(path, refresh=False))
+            return not entry.is_file
+        return False
 
     def isfile(self, path: str) -> bool:
         return self._type(path) == "file"
@@ -120,6 +128,15 @@ class ReadingFileSystem(AbstractFileSystem):
             return super().glob(str(stringify_path(path)), maxdepth, **options)
         found = {stripped: self.info(stripped)} if self.exists(stripped) else {}
         return found if options.get("detail") else list(found)  # a URL's "?" is no wildcard
+
+    def expand_path(self, path: Any, *args: Any, **options: Any) -> list[str]:
+        try:
+            return self._strip(super().expand_path(path, *args, **options))
+        except HiddenError:
+            raise
+        except FileNotFoundError:  # which quotes the paths, signatures and all
+            paths = self._strip(path if isinstance(path, list | tuple) else [path])
+            raise missing_error(", ".join(map(self._backend.describe, paths))) from None
 
     def modified(self, path: str) -> datetime:
         return self._time(
@@ -223,8 +240,11 @@ class ReadingFileSystem(AbstractFileSystem):
         self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
     ) -> Any:
         start, end = options.get("start"), options.get("end")
+        is_one = not isinstance(path, list | tuple)
+        if is_one and not recursive and not self._backend.is_pattern(self._strip(path)):
+            return self.cat_file(path, start, end)
         paths = self.expand_path(path, recursive=recursive)
-        if not isinstance(path, list) and paths == [self._strip(path)]:
+        if is_one and paths == [self._strip(path)]:
             return self.cat_file(paths[0], start, end)
         if recursive:
             paths = [name for name in paths if not self.isdir(name)]
@@ -234,6 +254,10 @@ class ReadingFileSystem(AbstractFileSystem):
     def get(
         self, rpath: Any, lpath: Any, recursive: bool = False, *args: Any, **options: Any
     ) -> None:
+        if isinstance(rpath, str) and "?" in rpath and not self._backend.is_pattern(rpath):
+            if os.path.isdir(lpath) or str(lpath).endswith("/"):  # fsspec takes a query for a glob
+                lpath = os.path.join(lpath, os.path.basename(self._backend.split(rpath)[1]))
+            rpath, lpath = [rpath], [os.fspath(lpath)]
         # fsspec copies one file after another, so have the small ones arrive together.
         paths = self.expand_path(rpath, recursive=recursive, maxdepth=options.get("maxdepth"))
         room = self._catalog.blocks.prefetch_bytes

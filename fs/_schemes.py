@@ -3,12 +3,15 @@
 import difflib
 from typing import Any, ClassVar
 
-from fsspec import get_filesystem_class
 from fsspec.utils import stringify_path
 
 from ..cache._config import SETTING_NAMES
+from ._backends._base import client_class
 from ._filesystem import CachedFileSystem
 from ._reading import without_prefix
+
+# Hugging Face datasets passes these along with every compressed file, whatever its store.
+_AIOHTTP_OPTIONS = ("requote_redirect_url", "trust_env")
 
 
 class _Scheme(CachedFileSystem):
@@ -32,6 +35,10 @@ class _Scheme(CachedFileSystem):
             # A near miss goes to the cache too, which refuses it; a store might ignore it.
             is_ours = name == "config" or difflib.get_close_matches(name, SETTING_NAMES, cutoff=0.9)
             (settings if is_ours else store_options)[name] = value
+        if not self.store.startswith("http") and "client_kwargs" in store_options:
+            given = store_options.pop("client_kwargs") or {}
+            if kept := {name: it for name, it in given.items() if name not in _AIOHTTP_OPTIONS}:
+                store_options["client_kwargs"] = kept
         super().__init__(target_protocol=self.store, target_options=store_options, **settings)
 
     @classmethod
@@ -39,11 +46,11 @@ class _Scheme(CachedFileSystem):
         if isinstance(path, list):
             return [cls._strip_protocol(item) for item in path]
         url = without_prefix(str(stringify_path(path)))
-        return get_filesystem_class(cls.store)._strip_protocol(url)
+        return client_class(cls.store)._strip_protocol(url)
 
     @classmethod
     def _get_kwargs_from_urls(cls, path: str) -> dict[str, Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return get_filesystem_class(cls.store)._get_kwargs_from_urls(without_prefix(path))
+        return client_class(cls.store)._get_kwargs_from_urls(without_prefix(path))
 
     def unstrip_protocol(self, name: str) -> str:
         return f"millpond+{self._backend.url(self._strip(name))}"
@@ -67,7 +74,13 @@ class Abfs(_Scheme): ...
 class Hf(_Scheme): ...
 
 
-class Http(_Scheme): ...
+class Http(_Scheme):
+    def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
+        """Matches keep our scheme: callers open a whole URL anew, and would miss the cache."""
+        found = super().glob(path, maxdepth, **options)
+        if isinstance(found, dict):
+            return {self.unstrip_protocol(name): info for name, info in found.items()}
+        return list(map(self.unstrip_protocol, found))
 
 
-class Https(_Scheme): ...
+class Https(Http): ...

@@ -91,8 +91,8 @@ def _warm_cluster(address: str, urls: list[str], config: Path | None, as_json: b
     from ...cache._units import format_size
     from ...tensor_io.datasets._dask import warm_hosts
 
-    with byte_progress("Fetching") as progress:
-        hosts = warm_hosts(address, urls, config=CacheConfig.load(config), progress=progress)
+    # Without --config, each host uses its own settings.
+    hosts = warm_hosts(address, urls, config=CacheConfig.load(config) if config else None)
     if as_json:
         print(json.dumps({"hosts": hosts}))
     else:

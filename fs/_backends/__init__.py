@@ -24,7 +24,7 @@ _SPECIALISTS = (
     ("_local", "LocalBackend", "LocalFileSystem", ("file", "local")),
     ("_local", "MemoryBackend", "MemoryFileSystem", ("memory",)),
 )
-_BYPASSED_CLIENTS = {"S3FileSystem", "HTTPFileSystem", "HfFileSystem"}
+_READING_METHODS = {"cat_file", "_cat_file", "info", "_info", "open", "_open"}
 _ARCHIVES = ("zip", "tar", "libarchive")
 _STORE_VARIABLES = ("AWS_", "HF_", "AZURE_", "STORAGE_EMULATOR", "GOOGLE_", "SSL_CERT")
 
@@ -87,11 +87,13 @@ def _make(spec: Target, stats: CacheStats) -> Backend:
 
 
 def _is_client(given: type, client: str) -> bool:
-    """Where we make requests past the client, a subclass that reads its own way must not match."""
-    for kind in given.__mro__:
-        if kind.__name__ == client:
-            return True
-        reads = {"cat_file", "_cat_file", "info", "_info", "_open"} & vars(kind).keys()
-        if reads and client in _BYPASSED_CLIENTS:
-            break
-    return False
+    """Someone else's subclass that reads its own way may give other bytes, so it is no match."""
+    original = next((kind for kind in given.__mro__ if kind.__name__ == client), None)
+    return original is not None and not any(
+        _READING_METHODS & vars(kind).keys() and _package(kind) != _package(original)
+        for kind in given.__mro__[: given.__mro__.index(original)]
+    )
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]

@@ -33,8 +33,9 @@ class ArchiveBackend(Backend):
         version = with_retries(lambda: self._holder.stat(self._archive), self.stats).token
         with self._building:
             if version is None or version != self._version:
-                self._holder.target.invalidate_cache()
-                self._target, self._version = self.build_target(), version
+                # A shared client could take the archive's size from an old listing.
+                options = {**self._holder.options, "skip_instance_cache": True}
+                self._target, self._version = self.build_target(target_options=options), version
             return self.target
 
     def stat(self, path: str) -> Entry:

@@ -5,8 +5,8 @@ import io
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import fsspec
@@ -15,10 +15,10 @@ from fsspec import AbstractFileSystem
 from ...cache._counters import CacheStats
 from ...cache._forks import ForkSafeLock, start_afresh_after_forks
 from ...cache._source import RangeIgnoredError, digest
-from .._entries import Entry
+from .._entries import FOLDER, Entry
 from .._errors import TransientError, changed_error, library_errors
 from .._redaction import redact
-from .._retries import Hedger
+from .._retries import Hedger, with_retries
 
 _VERSION_FIELDS = (
     *("ETag", "etag", "e_tag", "generation", "blob_id", "sha", "CRC", "md5Hash", "content_hash"),
@@ -26,6 +26,7 @@ _VERSION_FIELDS = (
     *("LastModified", "last_modified", "Last-Modified"),
 )
 _ONE_CONVERSATION = {"ftp", "sftp", "ssh", "smb", "git", "tar", "libarchive"}  # not thread-safe
+_EXTRAS = {"s3": ("s3", "s3a"), "gcs": ("gs", "gcs"), "azure": ("az", "abfs", "abfss")}
 _PROCESS_NONCE = os.urandom(8).hex()
 
 # A child that lets go of an inherited filesystem closes connections that its parent still uses.
@@ -64,9 +65,9 @@ class Body(NamedTuple):
 
 class Backend:
     lists_versions = False  # whether a folder's listing answers for each path in it
+    lists_deeply = False  # whether one listing gives everything under a folder
     has_own_retries = False  # retries multiply, so we add none to a client that brings them
     stats_find_folders = True  # whether `stat` tells a folder from nothing
-    extra: str | None = None  # millpond's extra that installs the client
 
     def __init__(self, spec: Target, stats: CacheStats) -> None:
         self.spec, self.stats, self.hedger = spec, stats, Hedger(stats)
@@ -88,15 +89,7 @@ class Backend:
     def target_class(self) -> type[AbstractFileSystem]:
         if self.spec.instance is not None:
             return type(self.spec.instance)
-        try:
-            return fsspec.get_filesystem_class(self.protocol)
-        except ImportError as cause:
-            if not self.extra:
-                raise
-            raise ImportError(
-                f"{self.protocol}:// needs a client that is not installed; "
-                f"install millpond with its [{self.extra}] extra"
-            ) from cause
+        return client_class(self.protocol)
 
     @property
     def root_marker(self) -> str:
@@ -142,6 +135,19 @@ class Backend:
     def identity(self, path: str) -> str:
         return self.subject(path)
 
+    def subjects_showing(self, path: str) -> list[str]:
+        """The path's subject and those of its folders, whose listings show it."""
+        subject, shortest = self.subject(path), len(self.subject(""))
+        cuts = [at for at, letter in enumerate(subject) if letter == "/" and at >= shortest]
+        return [*(subject[:at] for at in cuts), subject]
+
+    def prefixes_below(self, path: str) -> list[str]:
+        """How the subjects of all that lies under the path begin."""
+        return [f"{self.subject(path)}/"]
+
+    def note_edit(self, path: str) -> None:
+        """The file was changed in place through us, which not every store's version shows."""
+
     def may_be_index(self, path: str, entry: Entry) -> bool:
         """Whether what looks like a file may be a page that lists a folder."""
         return False
@@ -160,6 +166,11 @@ class Backend:
     def is_immutable(self, path: str) -> bool:
         return False
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether the store's own settings forbid contacting it."""
+        return False
+
     # The store's client.
 
     @property
@@ -170,6 +181,11 @@ class Backend:
                 given = self.spec.instance
                 self._target = given if given and self._can_use(given) else self.build_target()
             return self._target
+
+    @property
+    def deferring_target(self) -> AbstractFileSystem:
+        """A target on which a file opened with `autocommit=False` waits for its commit."""
+        return self.target
 
     def _can_use(self, given: AbstractFileSystem) -> bool:
         if given.async_impl:
@@ -224,12 +240,30 @@ class Backend:
             }
 
     def find(self, path: str, maxdepth: int | None) -> Listing:
+        if maxdepth or not self.lists_deeply:
+            return self._walk(path, maxdepth)
         with self.calling(path):
-            lister = self.lister()
-            found: Any = lister.find(path, maxdepth=maxdepth, withdirs=True, detail=True)
-            if not found:  # `find` swallows errors, and an outage must not pass for emptiness
-                lister.ls(path)
-            return {name: self.entry_of(info or lister.info(name)) for name, info in found.items()}
+            found: Any = self.lister().find(path, withdirs=True, detail=True)
+        if not (isinstance(found, dict) and found and all(found.values())):  # a file, or nothing
+            return self._walk(path, None)
+        return {name: self.entry_of(info) for name, info in found.items()}
+
+    def _walk(self, path: str, maxdepth: int | None) -> Listing:
+        """fsspec's own leaves out a folder that fails to list, so an outage passes for absence."""
+        top = self.ls(path)
+        if not top and self.stats_find_folders:
+            return {path: self.stat(path)}
+        if len(top) == 1 and path in top:
+            return top
+        found, level, depth = {path: FOLDER} if path else {}, top, 1
+        while level:
+            folders = [name for name, it in level.items() if not it.is_file and name not in found]
+            found, level = found | level, {}
+            for folder in folders if depth != maxdepth else ():
+                with suppress(FileNotFoundError, PermissionError):
+                    level |= with_retries(partial(self.ls, folder), self.stats)
+            depth += 1
+        return found
 
     def open(self, path: str, entry: Entry, start: int, stop: int | None) -> Body:
         """Bytes `start` to `stop`, which lie inside the object. No `stop` means all of it."""
@@ -266,6 +300,19 @@ class Backend:
         return Body(read, file.close, pinned=False)
 
 
+def client_class(protocol: str) -> type[AbstractFileSystem]:
+    try:
+        return fsspec.get_filesystem_class(protocol)
+    except ImportError as cause:
+        for extra, protocols in _EXTRAS.items():
+            if protocol in protocols:
+                raise ImportError(
+                    f"{protocol}:// needs a client that is not installed; "
+                    f"install millpond with its [{extra}] extra"
+                ) from cause
+        raise
+
+
 def process_identity() -> str:
     return f"{_PROCESS_NONCE}-{os.getpid()}"
 
@@ -281,5 +328,6 @@ def _comparable(value: object) -> object:
     if value is None or isinstance(value, bytes | int | float):
         return value
     if isinstance(value, AbstractFileSystem):
-        return type(value).__name__, _comparable([value.storage_args, value.storage_options])
+        kind = f"{type(value).__module__}.{type(value).__qualname__}"
+        return kind, _comparable([value.storage_args, value.storage_options])
     return os.urandom(16)  # a live object, which nothing else can be said to equal

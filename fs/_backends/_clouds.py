@@ -12,8 +12,7 @@ from ._base import Backend, Body
 
 
 class GcsBackend(Backend):
-    lists_versions = has_own_retries = True
-    extra = "gcs"
+    lists_versions = lists_deeply = has_own_retries = True
 
     @cached_property
     def root(self) -> str:
@@ -43,8 +42,7 @@ class GcsBackend(Backend):
 class AzureBackend(Backend):
     """adlfs cannot make a read conditional, so each is followed by a check of the version."""
 
-    lists_versions = has_own_retries = True
-    extra = "azure"
+    lists_versions = lists_deeply = has_own_retries = True
 
     @cached_property
     def root(self) -> str:

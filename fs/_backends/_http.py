@@ -66,6 +66,16 @@ class HttpBackend(Backend):
         url = url + "." if url.endswith("/") else url  # "a/" and "a" may be different pages
         return f"{url}/?{digest(selectors)}" if selectors else url
 
+    def subjects_showing(self, path: str) -> list[str]:
+        base, mark, query = path.partition("?")
+        base, start = base.rstrip("/"), base.find("://") + len("://")
+        folders = [base[:at] for at, letter in enumerate(base) if letter == "/" and at > start]
+        spellings = [name + slash for name in [*folders, base] for slash in ("", "/")]
+        return [self.subject(name + rest) for name in spellings for rest in {"", mark + query}]
+
+    def prefixes_below(self, path: str) -> list[str]:
+        return [f"{public_url(path).rstrip('/')}/"] if path else ["http:/", "https:/"]
+
     def may_be_index(self, path: str, entry: Entry) -> bool:
         is_page = entry.fields.get("mimetype") == "text/html"
         return is_page and not public_url(path).lower().endswith((".html", ".htm"))
@@ -75,11 +85,16 @@ class HttpBackend(Backend):
 
     def stat(self, path: str) -> Entry:
         reply = self._request("HEAD", path, {})
-        if reply.status in (400, 403, 405, 501):  # a URL signed for GET, or a server without HEAD
+        # A URL may be signed for GET alone, and a server may lack HEAD or give it a length of 0.
+        seems_empty = reply.status == 200 and total_size(200, reply.headers) == 0
+        if seems_empty or reply.status in (400, 403, 405, 501):
             reply.close()
             reply = self._request("GET", path, {"Range": "bytes=0-0"})
+            if reply.status == 416:  # it is empty indeed
+                reply.close()
+                reply = self._request("GET", path, {})
         headers = reply.headers
-        if reply.status not in (200, 206, 416):
+        if reply.status not in (200, 206):
             raise refusal(reply, self.describe(path))
         reply.close()
         info: dict[str, Any] = {
@@ -87,7 +102,7 @@ class HttpBackend(Backend):
         }
         if "Content-Type" in headers:
             info["mimetype"] = headers["Content-Type"].partition(";")[0]
-        if headers.get("Content-Encoding", "identity") in ("identity", ""):
+        if not _is_packed(headers):
             info["size"] = total_size(reply.status, headers)
         return Entry.of(info, _version(headers))
 
@@ -98,10 +113,7 @@ class HttpBackend(Backend):
         name = "ETag" if "ETag" in entry.fields else "Last-Modified"
         found = reply.headers.get(name) if entry.version else None
         same = found == entry.fields[name] if found else None
-        if reply.status == 206 and reply.headers.get("Content-Encoding", "") not in (
-            "identity",
-            "",
-        ):
+        if reply.status == 206 and _is_packed(reply.headers):
             reply.close()  # part of a packed stream cannot be unpacked
             raise RangeIgnoredError(self.describe(path))
         return body_of(reply, self.describe(path), entry, start, stop, same=same)
@@ -151,6 +163,10 @@ class HttpBackend(Backend):
             response: Any = sync(target.loop, send)
         close = lambda: target.loop.call_soon_threadsafe(response.release)  # noqa: E731
         return Reply(response.status, response.headers, str(response.url), read, close)
+
+
+def _is_packed(headers: Mapping[str, str]) -> bool:
+    return headers.get("Content-Encoding", "") not in ("identity", "")
 
 
 def _version(headers: Mapping[str, str]) -> str | None:

@@ -1,9 +1,11 @@
 """Repositories on the Hugging Face Hub, read at one commit."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -11,21 +13,20 @@ from cachetools import TTLCache
 
 from ...cache._forks import ForkSafeLock
 from .._entries import FOLDER, Entry
-from .._errors import missing_error
+from .._errors import HiddenError, missing_error
 from .._redaction import public_url
 from ._base import Backend, Body, Listing
-from ._replies import body_of, range_header
+from ._replies import body_of, range_header, refusal
 
 if TYPE_CHECKING:
-    from huggingface_hub import HfApi
-
-    from ._transport import Transport
+    from ._transport import Reply, Transport
 
 _PATH = re.compile(
     r"(?:(?P<kind>model|dataset|space|kernel|bucket)s/)?(?P<repo>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?(?:/(?P<inner>.*))?"
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
+_NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="?next')
 _LOCATION_SECONDS = 120  # how long a redirect to the file's signed address is reused
 
 
@@ -101,49 +102,65 @@ class HubBackend(Backend):
     def is_immutable(self, path: str) -> bool:
         return bool(_parse(path)) and not self.branch_of(path)
 
+    @property
+    def is_offline(self) -> bool:
+        return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
+
     def version_of(self, info: Mapping[str, Any]) -> str | None:
         return info.get("blob_id") or info.get("xet_hash")
 
-    @cached_property
-    def _api(self) -> "HfApi":
-        from huggingface_hub import HfApi
-
-        return HfApi(self._endpoint, self.options.get("token"), library_name="millpond")
-
     def commit_of(self, branch: str) -> str:
-        from ._transport import SILENCE_SECONDS
-
         place = _parse(branch)
         assert place
-        try:
-            with self.calling(branch):
-                timeout = max(SILENCE_SECONDS, _download_timeout())
-                found = self._api.repo_info(
-                    place.repo, revision=place.revision, repo_type=place.kind, timeout=timeout
-                )
-        except (FileNotFoundError, PermissionError) as error:
-            # The Hub gives the same answers for a repository that is absent and one that is hidden.
-            raise FileNotFoundError(
-                f"hf://{branch.removesuffix('@main')} was not found on the Hub; check its name "
-                "and revision, and if it is private or gated, set HF_TOKEN"
-            ) from error
-        return str(found.sha)
+        (page,) = self._pages(branch, place, f"revision/{quote(place.revision, safe='')}")
+        return page["sha"]
 
     def _tree(self, path: str, place: _Place, *, recursive: bool) -> Listing:
         prefix = path.removesuffix(place.inner).rstrip("/")
-        listing: Listing = {}
-        with self.calling(path):
-            for item in self._api.list_repo_tree(
-                place.repo,
-                place.inner or None,
-                recursive=recursive,
-                revision=place.revision,
-                repo_type=place.kind,
-            ):
-                info = vars(item)
-                entry = self.entry_of(info) if "blob_id" in info else FOLDER
-                listing[f"{prefix}/{item.path}"] = entry
-        return listing
+        question = f"tree/{place.revision}/{quote(place.inner, safe='')}".rstrip("/")
+        return {
+            f"{prefix}/{item['path']}": self._entry_in_tree(item)
+            for page in self._pages(path, place, f"{question}?recursive={recursive}&expand=False")
+            for item in page
+        }
+
+    def _entry_in_tree(self, item: Mapping[str, Any]) -> Entry:
+        if item["type"] == "directory":
+            return FOLDER
+        lfs = (found := item.get("lfs")) and {"sha256": found["oid"], "size": found["size"]}
+        return self.entry_of({"size": item["size"], "blob_id": item["oid"], "lfs": lfs})
+
+    def _pages(self, path: str, place: _Place, question: str) -> Iterator[Any]:
+        """Not through HfApi, whose listings have no timeout, and retry and log on their own."""
+        from ._transport import headers_for
+
+        url = f"{self._endpoint}/api/{place.kind}s/{place.repo}/{question}"
+        name, headers = self.describe(path), self._headers | {"Accept-Encoding": "gzip"}
+        while url:
+            sent = headers_for(url, headers, meant_for=self._endpoint)
+            reply = self._transport.request("GET", url, sent, name=name, decode=True)
+            if reply.status != 200:
+                raise self._refusal(reply, path, place)
+            with closing(reply):
+                text = b"".join(iter(partial(reply.read, 2**20), b""))
+            try:
+                yield json.loads(text)
+            except ValueError:
+                raise OSError(f"{name}: the answer is not the Hub's; check HF_ENDPOINT") from None
+            following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
+            url = following and following[1]
+
+    def _refusal(self, reply: "Reply", path: str, place: _Place) -> OSError:
+        error = refusal(reply, self.describe(path))
+        no_repository = reply.headers.get("X-Error-Code") in ("RepoNotFound", "RevisionNotFound")
+        if isinstance(error, PermissionError) or (
+            isinstance(error, FileNotFoundError) and (no_repository or not place.inner)
+        ):  # the Hub answers alike for a repository that is absent and for one that is hidden
+            return HiddenError(
+                f"{self.describe(place.branch).removesuffix('@main')} was not found on the Hub; "
+                "check its name and revision, and if it is private or gated, set HF_TOKEN"
+            )
+        return error
 
     def ls(self, path: str) -> Listing:
         if not (place := _parse(path)):

@@ -33,7 +33,7 @@ _SPECIAL_VARIABLES = ("AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT")
 
 class S3Backend(Backend):
     stats_find_folders = False  # that takes a listing, which opening a file has no need of
-    extra = "s3"
+    lists_deeply = True
 
     def __init__(self, spec: Target, stats: CacheStats) -> None:
         super().__init__(spec, stats)
@@ -109,9 +109,8 @@ class S3Backend(Backend):
             if self._reading_client is None:
                 config = {"max_pool_connections": 256, "retries": {"total_max_attempts": 1}}
                 config |= self.options.get("config_kwargs") or {}
-                self._reading_client = self.build_target(config_kwargs=config)
-                self._reading_client.retries = 1
-        self._reading_client.invalidate_cache()
+                client: Any = self.build_target(config_kwargs=config, use_listings_cache=False)
+                client.retries, self._reading_client = 1, client
         return self._reading_client
 
     def stat(self, path: str) -> Entry:
@@ -149,7 +148,8 @@ class S3Backend(Backend):
 
     def open(self, path: str, entry: Entry, start: int, stop: int | None) -> Body:
         headers = range_header(entry, start, stop)
-        if entry.version and not entry.version.startswith("W/"):
+        # A version's id pins it already, and some servers hold If-Match against the latest.
+        if entry.version and not entry.version.startswith("W/") and "?versionId=" not in path:
             headers["If-Match"] = f'"{entry.version}"'
         reply = self._request("GET", path, headers)
         found = self.version_of({"ETag": reply.headers.get("ETag")})
