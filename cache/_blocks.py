@@ -5,7 +5,7 @@ import io
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -256,21 +256,3 @@ class _Filler(io.RawIOBase):
 def filled_bytes(count: int, fill: Callable[[memoryview], object]) -> bytes:
     """A `bytes` written in place, with no zeroing first and no copy afterwards."""
     return io.BufferedReader(_Filler(fill), 1).read(count)
-
-
-def mark_loop(sources: Sequence[Source], *, capacity_bytes: int, window_bytes: int) -> None:
-    """Give each source its part of the loop's resident share, in proportion to its size."""
-    total = sum(source.size or 0 for source in sources)
-    largest_block = max((source.block_size for source in sources), default=0)
-    usable = capacity_bytes * 0.99 - largest_block  # trailers, records and indexes need room too
-    share = max(0.0, usable - window_bytes) / total if total > usable else 1.0
-    owed = 0.0
-    for source in sources:
-        size = source.size or 0
-        owed += size * share
-        if owed >= size:
-            source.resident_blocks, owed = float("inf"), owed - size
-        else:
-            source.resident_blocks = owed // source.block_size
-            owed -= source.resident_blocks * source.block_size
-        source.window_bytes = window_bytes if share < 1 else 0

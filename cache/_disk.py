@@ -158,15 +158,13 @@ class DiskTier:
         status = os.fstat(descriptor)
         self._written[name] = status.st_ino, status.st_ctime_ns
 
-    def just_wrote(self, name: str) -> bool:
-        return time.time() - self._written.get(name, (0, 0))[1] / 1e9 < _JUST_SECONDS
-
     def is_as_written(self, name: str, descriptor: int) -> bool:
         """Whether this process wrote the file moments ago, so that it needs no verifying yet."""
-        if not self.just_wrote(name):
+        inode, written_ns = self._written.get(name, (0, 0))
+        if time.time() - written_ns / 1e9 > _JUST_SECONDS:
             return False
         status = os.fstat(descriptor)
-        return self._written.get(name) == (status.st_ino, status.st_ctime_ns)
+        return (status.st_ino, status.st_ctime_ns) == (inode, written_ns)
 
     def _load_trailer(self, descriptor: int, name: str) -> Trailer:
         trailer = read_trailer(descriptor, name)

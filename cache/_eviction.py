@@ -51,3 +51,13 @@ def make_room(
             skipped.append(victim._replace(used_at=now))
     book.put(skipped)  # at the young end, so that the next search does not wade through them
     return Outcome(limit - used, evictions)
+
+
+def is_saturated(book: Book, *, since: float) -> bool:
+    """Whether every ordinary block has been used since then.
+
+    A loop's block then gives up its residence. Taking room from the oldest resident would take it
+    from the one needed next, and so on round the loop; this way a shortfall costs its own size.
+    """
+    oldest = book.oldest_resident_block()
+    return oldest is not None and oldest.used_at >= since

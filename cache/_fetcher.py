@@ -17,7 +17,7 @@ from ._workers import Workers
 # Neighbouring misses merge up to the first size, or the second once every connection has work.
 _REQUEST_BYTES, _BULK_REQUEST_BYTES = 4 * 2**20, 8 * 2**20
 _MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
-_CHUNK_BYTES = 2**20  # small enough to be hashed and written while still in the CPU's cache
+_CHUNK_BYTES = 2**19  # small enough to be hashed and written while still in the CPU's cache
 
 
 @dataclass(eq=False)
@@ -187,7 +187,7 @@ class Fetcher:
                     claim.release()
         if disk:
             if source.window_bytes:
-                disk.space.window_bytes = source.window_bytes
+                disk.space.note_loop(source)
             disk.reserve([draft for draft in drafts.values() if draft])
 
     def _transfer(self, job: _Job, run: range, drafts: dict[int, Draft | None]) -> None:

@@ -92,6 +92,13 @@ class Book:
         found = self._sql.execute(query, (passing,)).fetchall()
         return Row(*found[0]) if found else None
 
+    def oldest_resident_block(self) -> Row | None:
+        query = (
+            "SELECT * FROM entries WHERE passing = 0 AND subject IS NULL ORDER BY used_at LIMIT 1"
+        )
+        found = self._sql.execute(query).fetchall()
+        return Row(*found[0]) if found else None
+
     def about(self, prefix: str) -> list[str]:
         query = "SELECT name FROM entries WHERE subject >= ? AND subject < ?"
         return [name for (name,) in self._sql.execute(query, (prefix, prefix + "\U0010ffff"))]
@@ -109,7 +116,8 @@ class Book:
 
     def touch(self, uses: Iterable[tuple[float, bool, str]]) -> None:
         """Each use is (time, whether as a passing block, name)."""
-        self._sql.executemany("UPDATE entries SET used_at = ?, passing = ? WHERE name = ?", uses)
+        query = "UPDATE entries SET used_at = ?, passing = max(passing, ?) WHERE name = ?"
+        self._sql.executemany(query, uses)
 
     def drop(self, names: Iterable[str]) -> None:
         self._sql.executemany("DELETE FROM entries WHERE name = ?", zip(names))

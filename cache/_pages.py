@@ -45,9 +45,11 @@ class Region(mmap.mmap):
     def can_map(file_count: int) -> bool:
         return Region._maps_in_use + 2 * file_count <= _map_budget()
 
-    def place_file(self, at: int, descriptor: int, offset: int, length: int) -> None:
+    def place_file(
+        self, at: int, descriptor: int, offset: int, length: int, *, populate: bool = True
+    ) -> None:
         """Show part of a file at `at`, read-only until `allow_writes`."""
-        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * populate
         self._replace(at, length, mmap.PROT_READ, flags, descriptor, offset)
         cost = 1 if self._maps else 2  # the memory around the files counts too
         self._maps += cost

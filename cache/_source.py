@@ -34,7 +34,7 @@ class Source(ABC):
         self.retired = False  # blocks still on their way are not to be stored
         # In a declared loop, blocks from `resident_blocks` on pass through a window.
         self.resident_blocks: float = float("inf")
-        self.window_bytes = 0
+        self.window_bytes, self.loop_began = 0, 0.0
 
     @abstractmethod
     def open_range(self, start: int, stop: int) -> Reader:

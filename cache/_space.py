@@ -12,10 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ._counters import CacheStats
-from ._eviction import make_room
+from ._eviction import is_saturated, make_room
 from ._folder import FIXED_BYTES, Folder
 from ._forks import start_afresh_after_forks
 from ._ledger import Book, Row, TornLedgerError
+from ._source import Source
 
 _SPARE_VOLUME_BYTES = 256 * 2**20  # or a twentieth of a small volume
 _TOUCH_DELAY_SECONDS = 1.0
@@ -32,7 +33,9 @@ class _Request:
 class Space:
     def __init__(self, folder: Folder, limit: int, stats: CacheStats) -> None:
         self._folder, self._limit, self._stats = folder, limit, stats
-        self.window_bytes: float = math.inf  # of the loop that this process last read
+        # Of the loop that this process last fetched for.
+        self._window_bytes = self._loop_began = math.inf
+        self._loop_keys: set[str] = set()
         self._next_search = self._next_reclaim = 0.0
         start_afresh_after_forks(self)
         _spaces.add(self)
@@ -42,6 +45,10 @@ class Space:
         self._requests: deque[_Request] = deque()
         self._uses: dict[str, tuple[float, bool, str]] = {}
         self._flush_scheduled = False
+
+    def note_loop(self, source: Source) -> None:
+        self._window_bytes, self._loop_began = source.window_bytes, source.loop_began
+        self._loop_keys.add(source.key)
 
     def reserve(self, rows: Sequence[Row]) -> int:
         """How many of the rows, from the first on, now have room. The caller holds their claims."""
@@ -75,6 +82,10 @@ class Space:
             wanted = [row for request in requests for row in request.rows if row.bytes <= limit]
             free = limit - used
             if wanted and sum(row.bytes for row in wanted) > free:
+                if self._loop_keys and is_saturated(book, since=self._loop_began):
+                    for request in requests:
+                        request.rows = [self._as_passing(row) for row in request.rows]
+                    wanted = [self._as_passing(row) for row in wanted]
                 free = self._evict(book, wanted, limit, free)
             admitted: list[Row] = []
             counts = [0] * len(requests)
@@ -89,6 +100,9 @@ class Space:
         for request, count in zip(requests, counts, strict=True):
             request.granted = count
 
+    def _as_passing(self, row: Row) -> Row:
+        return row._replace(passing=True) if row.name.split("-")[1] in self._loop_keys else row
+
     def _evict(self, book: Book, wanted: list[Row], limit: int, free: int) -> int:
         if (started := time.monotonic()) < self._next_search:
             return free
@@ -97,7 +111,7 @@ class Space:
             book,
             limit=limit,
             wanted=wanted_bytes,
-            passing_allowance=self.window_bytes - sum(row.bytes for row in wanted if row.passing),
+            passing_allowance=self._window_bytes - sum(row.bytes for row in wanted if row.passing),
             remove=lambda row: self._folder.remove(row.name),
             now=time.time(),
         )

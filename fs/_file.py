@@ -14,6 +14,7 @@ from fsspec.core import open_local
 from ..cache._blocks import filled_bytes
 from ..cache._entry_file import PIECE_BYTES
 from ..cache._held_blocks import HeldBlocks
+from ..cache._pages import Region
 from ._remote_blob import RemoteBlob
 
 _SMALL_READ_BYTES, _MAX_BUFFER_BYTES = 2**14, 2**18
@@ -23,6 +24,9 @@ _GROWTH_FROM_START, _GROWTH_AFTER_SEEK = 16, 2
 
 
 class CachedFile(io.BufferedIOBase):
+    # An io class keeps other attributes in a plain dict, which is slow for those of every read.
+    __slots__ = ("_buffer", "_buffer_start", "_held", "_position", "_prefetched_to", "_run_start")
+    __slots__ += ("_stats", "blocksize", "size")
     mode = "rb"
 
     def __init__(
@@ -88,7 +92,7 @@ class CachedFile(io.BufferedIOBase):
         if position < 0:
             raise _BeforeStartError(f"cannot seek to byte {position} of {self._blob.url}")
         jump = abs(position - self._position)
-        if jump > self.blocksize or jump > (self._position - self._run_start) // 2:
+        if jump > self.blocksize or 2 * jump > self._position - self._run_start:
             self._run_start = position
             if self._prefetched_to:
                 self._prefetched_to = 0
@@ -108,7 +112,7 @@ class CachedFile(io.BufferedIOBase):
             data = self._buffer[:count]
         else:
             data = self._read_range(start, count)
-        self._position = start + len(data)
+        self._position = start + count
         return data
 
     def read1(self, count: int = -1, /) -> bytes:
@@ -162,14 +166,15 @@ class CachedFile(io.BufferedIOBase):
         self._buffer, self._buffer_start = self._read_range(start, max(end - start, 0)), start
 
     def _read_range(self, start: int, count: int) -> bytes:
-        index, offset = divmod(start, self.blocksize)
-        if offset + count <= self.blocksize:
-            descriptor = self._held.descriptor(index)
-            if descriptor is None and count and not self.closed:
-                descriptor = self._hold(start, start + count)
-            if descriptor is not None and len(data := os.pread(descriptor, count, offset)) == count:
+        index, offset = start // self.blocksize, start % self.blocksize
+        stop = offset + count
+        if stop <= self.blocksize:
+            pages = self._held.pages(index)
+            if pages is None and count and not self.closed:
+                pages = self._hold(start, start + count)
+            if pages is not None:
                 self._stats.bytes_served += count
-                return data
+                return pages[offset:stop]
         elif not self.closed:
             return filled_bytes(count, partial(self._fill, start))
         if self.closed:
@@ -185,8 +190,8 @@ class CachedFile(io.BufferedIOBase):
             first, last = self._blob.source.part_of(index, start, stop)
             at = index * self.blocksize + first
             with out[at - start : at - start + last - first] as part:
-                descriptor = self._hold(at, stop)
-                if descriptor is not None and os.preadv(descriptor, [part], first) == len(part):
+                if (pages := self._hold(at, stop)) is not None:
+                    part[:] = memoryview(pages)[first:last]
                     self._stats.bytes_served += len(part)
                 else:
                     self._blob.read_into(at, part)
@@ -194,15 +199,15 @@ class CachedFile(io.BufferedIOBase):
     def _is_in_order(self, start: int) -> bool:
         return self._blob.caches and start - self._run_start >= self.blocksize // 4
 
-    def _hold(self, start: int, stop: int) -> int | None:
-        """Prepare for a read that ends at `stop`. The descriptor of its first block, if held."""
+    def _hold(self, start: int, stop: int) -> Region | None:
+        """Prepare for a read that ends at `stop`. Gives its first block, if that is held."""
         index = start // self.blocksize
         if self._is_in_order(start):
             self._read_ahead(start, stop)
             self._held.advance_to(index)
         else:
             self._held.note_scattered_read(index)
-        return self._held.descriptor(index)
+        return self._held.pages(index)
 
     def _read_ahead(self, start: int, stop: int) -> None:
         growth = _GROWTH_AFTER_SEEK if self._run_start else _GROWTH_FROM_START

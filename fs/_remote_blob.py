@@ -47,11 +47,11 @@ class RemoteBlob(Blob):
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self.source
-        loop = (source.resident_blocks, source.window_bytes)
+        loop = (source.resident_blocks, source.window_bytes, source.loop_began)
         return type(self), (source.catalog, self.path, self.entry, source.survey), loop
 
-    def __setstate__(self, loop: tuple[float, int]) -> None:
-        self.source.resident_blocks, self.source.window_bytes = loop
+    def __setstate__(self, loop: tuple[float, int, float]) -> None:
+        self.source.resident_blocks, self.source.window_bytes, self.source.loop_began = loop
 
     def read(self, start: int, stop: int) -> bytes:
         if stop > self.size:

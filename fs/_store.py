@@ -8,8 +8,9 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ..cache._blocks import Blocks, mark_loop
+from ..cache._blocks import Blocks
 from ..cache._config import CacheConfig, ConfigLike, resolve_config
+from ..cache._loops import mark_loop
 from ._blob import Blob
 from ._catalog import Catalog, entry_in
 from ._filesystem import filesystem_over
@@ -74,7 +75,7 @@ class Store:
         rest takes turns in the window. The marks live on the blobs, and survive pickling.
         """
         sources = [blob.source for blob in blobs if isinstance(blob, RemoteBlob)]
-        mark_loop(sources, capacity_bytes=self.config.disk_bytes, window_bytes=window_bytes)
+        mark_loop(sources, self.config, window_bytes=window_bytes)
 
     def recall(self, key: str) -> bytes | None:
         """Derived data, such as an index, that `remember` stored and that is still cached."""

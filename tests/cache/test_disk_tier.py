@@ -220,3 +220,17 @@ def test_a_declared_loop_keeps_a_resident_share_where_lru_keeps_none(origin, dec
             for start in range(0, blob.size, BLOCK):
                 blob.read(start, start + 1)
     assert least <= 1 - origin.stats()["gets"] / 64 <= most
+
+
+def test_other_data_costs_a_loop_its_own_size_and_no_more(origin):
+    origin.put("loop", noise(64 * BLOCK))
+    origin.put("other", noise(4 * BLOCK))
+    store, folder = open_store(origin.http(), disk_bytes=room_for(32), **DISK_ONLY)
+    loop, other = (store.open(store.join(folder, name)) for name in ("loop", "other"))
+    store.declare_loop([loop], window_bytes=2 * BLOCK)
+    for _ in range(4):
+        other.read(0, other.size)
+        origin.reset()
+        for start in range(0, loop.size, BLOCK):
+            loop.read(start, start + 1)
+    assert 64 - origin.stats()["gets"] >= 32 - 2 - 4 - 2
