@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -141,12 +140,13 @@ class HubBackend(Backend):
             reply = self._transport.request("GET", url, sent, name=name, decode=True)
             if reply.status != 200:
                 raise self._refusal(reply, path, place)
-            with closing(reply):
-                text = b"".join(iter(partial(reply.read, 2**20), b""))
             try:
-                yield json.loads(text)
+                page = json.loads(b"".join(iter(partial(reply.read, 2**20), b"")))
             except ValueError:
                 raise OSError(f"{name}: the answer is not the Hub's; check HF_ENDPOINT") from None
+            finally:
+                reply.close()
+            yield page
             following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
             url = following and following[1]
 

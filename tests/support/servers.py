@@ -1,0 +1,125 @@
+"""Other people's servers, on loopback. `.ci/install-servers` installs them; without, tests skip."""
+
+import base64
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import fsspec
+import pytest
+
+_STARTUP_SECONDS = 90
+
+# gcsfs reads this on import. Otherwise it asks for each bucket's type through a gRPC API.
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [it.getsockname()[1] for it in sockets]
+
+
+@contextmanager
+def _running(program, arguments, *, port, files=None, environment=None):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not on PATH; see .ci/install-servers")
+    # Not pytest's folder, whose path is too long for the sockets that SeaweedFS makes.
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        for name, text in (files or {}).items():
+            Path(folder, name).write_text(text)
+        process = subprocess.Popen(
+            [program, *arguments],
+            cwd=folder,
+            env={"PATH": os.environ["PATH"], "HOME": folder, **(environment or {})},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            deadline = time.monotonic() + _STARTUP_SECONDS
+            while not _is_listening(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    pytest.fail(f"{program} did not start:\n{Path(log.name).read_text()[-3000:]}")
+                time.sleep(0.05)
+            yield
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    """s3fs's options for a SeaweedFS that checks signatures, and has a bucket named "bucket"."""
+    key, secret = "millpondtests", "s3cret/of+the/tests"
+    identity = {
+        "name": "tests",
+        "credentials": [{"accessKey": key, "secretKey": secret}],
+        "actions": ["Admin", "Read", "Write", "List", "Tagging"],
+    }
+    services = ("master", "volume", "filer", "s3")
+    names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    arguments = [
+        *("server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+        *("-master.telemetry=false", "-master.metrics.address=", "-metricsPort=0"),
+        *("-master.peers=none", "-master.volumeSizeLimitMB=256", "-volume.max=64"),
+        *("-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-volume.minFreeSpace=0"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    files = {"s3.json": json.dumps({"identities": [identity]})}
+    with _running("weed", arguments, port=ports["s3.port"], files=files):
+        endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        options = {"key": key, "secret": secret, "endpoint_url": endpoint}
+        fsspec.filesystem("s3", skip_instance_cache=True, **options).mkdir("bucket")
+        yield options
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    """adlfs's options for Azurite, which has a container named "bucket".
+
+    With a connection string, adlfs leaves Azure's default chain of credentials alone.
+    """
+    (port,), key = free_ports(1), base64.b64encode(b"s3cret of the tests").decode()
+    # This release sends no telemetry, and has no switch for it.
+    arguments = ["--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    arguments += ["--inMemoryPersistence", "--skipApiVersionCheck"]
+    accounts = {"AZURITE_ACCOUNTS": f"tests:{key}"}
+    with _running("azurite-blob", arguments, port=port, environment=accounts):
+        options = {
+            "connection_string": "DefaultEndpointsProtocol=http;AccountName=tests;"
+            f"AccountKey={key};BlobEndpoint=http://127.0.0.1:{port}/tests;"
+        }
+        fsspec.filesystem("az", skip_instance_cache=True, **options).mkdir("bucket")
+        yield options
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator():
+    """gcsfs's options for gcp-storage-emulator, which has a bucket named "bucket"."""
+    (port,) = free_ports(1)
+    arguments = ["start", "--host=127.0.0.1", f"--port={port}", "--default-bucket=bucket"]
+    with _running("gcp-storage-emulator", [*arguments, "--in-memory", "--quiet"], port=port):
+        yield gcs_options(f"http://127.0.0.1:{port}")
+
+
+def gcs_options(endpoint):
+    assert fsspec.get_filesystem_class("gs").__module__ == "gcsfs.core"
+    return {"token": "anon", "project": "tests", "endpoint_url": endpoint}
