@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
 
-PIECE_BYTES = 2**14
+PIECE_BYTES = 2**16
 MAX_LABEL_BYTES = 2**14
 _FIELDS = struct.Struct("<QIQ")
 _FOOTER_BYTES = _FIELDS.size + 8

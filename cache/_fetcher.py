@@ -14,8 +14,8 @@ from ._sweep import Sweeps
 from ._tiers import Tiers
 from ._workers import Workers
 
-# Neighbouring misses merge up to the first size, or the second once every connection has work.
-_REQUEST_BYTES, _BULK_REQUEST_BYTES = 4 * 2**20, 8 * 2**20
+# Neighbouring misses merge into requests that grow once every connection has work.
+_MIN_REQUEST_BYTES, _BULK_REQUEST_BYTES, _MAX_REQUEST_BYTES = 4 * 2**20, 8 * 2**20, 16 * 2**20
 _MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
 _CHUNK_BYTES = 2**19  # small enough to be hashed and written while still in the CPU's cache
 
@@ -63,8 +63,8 @@ class Fetcher:
         found: dict[int, tuple[Flight, bool]] = {}
         to_queue: list[_Job] = []
         backlog_bytes = (len(self._flights) + len(indexes)) * source.block_size
-        is_bulk = bulk or backlog_bytes > self._workers.limit * _REQUEST_BYTES
-        request_bytes = _BULK_REQUEST_BYTES if is_bulk else _REQUEST_BYTES
+        least = _BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES
+        request_bytes = min(max(backlog_bytes // self._workers.limit, least), _MAX_REQUEST_BYTES)
         merged = min(request_bytes // source.block_size, _MAX_MERGED_BLOCKS)
         newest = _Job(source)
         with self._lock:
