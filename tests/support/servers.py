@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
@@ -43,7 +42,6 @@ def _running(program, arguments, *, port, files=None, environment=None):
             env={"PATH": os.environ["PATH"], "HOME": folder, **(environment or {})},
             stdout=log,
             stderr=log,
-            start_new_session=True,
         )
         try:
             deadline = time.monotonic() + _STARTUP_SECONDS
@@ -53,8 +51,7 @@ def _running(program, arguments, *, port, files=None, environment=None):
                 time.sleep(0.05)
             yield
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             process.wait()
 
 
