@@ -208,8 +208,11 @@ class Bench:
             "torch.load(mmap=True)": (partial(local_torch, self.bucket, mmap=True), GPT2_TORCH),
         }
         with self.store("s3", GPT2_TORCH), self.scratch() as cache:
-            runs = {name: partial(self.warm_seconds, *run, cache) for name, run in contenders.items()}
-            runs["millpond"](), runs["millpond, .pt"]()
+            runs = {
+                name: partial(self.warm_seconds, *run, cache) for name, run in contenders.items()
+            }
+            for key in (GPT2, GPT2_TORCH):
+                self.seconds(with_millpond, key, cache)
             os.sync()
             ours, floor, ours_pt, plain, mapped = self.medians(runs).values()
         report("warm, time over the floor's", ours / floor, at_most=1.5)
@@ -250,9 +253,9 @@ class Bench:
             once, tenfold = self.medians(cold, prime_bytes=6 * 2**30).values()
             report("cold, time for ten times the size", tenfold / once, at_most=12)
             with self.scratch() as cache:
-                warm = {f"warm {k}": partial(self.warm_seconds, with_millpond, k, cache) for k in keys}
-                for fill in warm.values():
-                    fill()
+                warm = {
+                    f"warm {k}": partial(self.warm_seconds, with_millpond, k, cache) for k in keys
+                }
                 once, tenfold = self.medians(warm, prime_bytes=0).values()
             report("warm, time for ten times the size", tenfold / once, at_most=12)
 
@@ -276,8 +279,8 @@ class Bench:
                     self.cold_seconds, partial(load, threads=threads, part_mib=part_mib)
                 )
                 for load in (with_boto3, with_runai)
-                for threads in (8, 16, 32, 64)
-                for part_mib in (8, 16, 32, 64)
+                for threads in (8, 16, 32)
+                for part_mib in (8, 16, 32, 48)
             }
             self.medians(runs)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ...cache._freshness import OfflineError
 from ...fs._blob import Blob
 from ...fs._store import Store
 from ._sniff import UnknownFormatError, sniff
@@ -49,6 +50,7 @@ class Locator:
     def __init__(self, store: Store, companions: Sequence[str]) -> None:
         self._store, self._companions = store, companions
         self._refusal: OSError | UnknownFormatError | None = None
+        self._unknown: OfflineError | None = None
         self.opened: dict[str, Blob] = {}  # by the last round, at versions that belong together
         self._folder = ""  # where the companions are
 
@@ -74,8 +76,9 @@ class Locator:
         if self._refusal:
             raise self._refusal
         listed = store.join(path, self._choose_listed(path))
-        if found := self._first([listed], folder=path):
-            return found
+        self._folder = path
+        if listed in self.open([listed]):
+            return listed
         raise MissingFileError(
             f"{store.describe(listed)} is missing; finish the upload or download"
         )
@@ -103,7 +106,11 @@ class Locator:
 
     def _first(self, paths: Sequence[str], *, folder: str) -> str | None:
         self._folder = folder
-        opened = self.open(paths)
+        try:
+            opened = self.open(paths)
+        except OfflineError as unknown:  # nobody asked for this guess while online
+            self._unknown = self._unknown or unknown
+            return None
         return next((path for path in paths if path in opened), None)
 
     def _is_checkpoint(self, path: str) -> bool:
@@ -122,6 +129,8 @@ class Locator:
         url = self._store.describe(folder)
         try:
             listing = self._store.fs.ls(folder, detail=False)
+        except OfflineError as unknown:
+            raise self._unknown or unknown from None
         except (FileNotFoundError, NotADirectoryError):
             listing = []
         names = sorted(self._store.split(path.rstrip("/"))[1] for path in listing)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import xxhash
@@ -129,6 +130,8 @@ def _open_shards(
     if root_path not in opened or opened[root_path].version != root.version:
         raise ObjectChangedError(f"{root.url} keeps being replaced while it is opened; try again")
     if missing := [path for path in paths.values() if path not in opened]:
+        with suppress(FileNotFoundError):
+            store.open(missing[0])  # raises if it is forbidden rather than absent
         others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise MissingFileError(
             f"the shard {store.describe(missing[0])}{others} is missing, though {root.url} "

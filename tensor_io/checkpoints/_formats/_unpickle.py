@@ -31,20 +31,21 @@ class Unpickled:
         self._built.clear()
 
     def _build(self, node: Any, depth: int) -> _Built:
-        if isinstance(node, (str, bytes)):
+        kind = type(node)
+        if kind is str or kind is bytes:
             return node, 1 + len(node), 0
-        if not isinstance(node, (Recipe, list, tuple)):
-            return node, 1 + (node.bit_length() // 8 if isinstance(node, int) else 0), 0
+        if kind is not Recipe and kind is not tuple and kind is not list:
+            return node, 1 + (node.bit_length() // 8 if kind is int else 0), 0
         built = self._built.get(id(node))
         if depth + (built[2] if built else 0) > MAX_DEPTH:
             raise ValueError(f"its values are nested more than {MAX_DEPTH} deep")
         if built is None:
             self._built[id(node)] = _CIRCULAR
-            if isinstance(node, Recipe):
+            if kind is Recipe:
                 built = self._build_recipe(node, depth)
             else:
                 items, weight, height = self._build_all(node, depth)
-                built = type(node)(items), weight, height
+                built = items if kind is list else tuple(items), weight, height
             self._check_weight(built[1])
             self._built[id(node)] = built
         return built
@@ -58,7 +59,9 @@ class Unpickled:
                 continue
             value, its_weight, its_height = self._build(node, depth + 1)
             values.append(value)
-            weight, height = weight + its_weight, max(height, its_height)
+            weight += its_weight
+            if its_height > height:
+                height = its_height
         return values, weight, height + 1
 
     def _build_recipe(self, recipe: Recipe, depth: int) -> _Built:
@@ -66,6 +69,8 @@ class Unpickled:
         if recipe.args is None:
             return Placeholder(name), 1, 0
         if name in MAPPINGS:
+            if not recipe.args and not recipe.pairs:  # as every tensor's hooks are
+                return {}, 1, 1
             return self._build_mapping(_initial_pairs(recipe) + recipe.pairs, depth)
         if name in SETS:
             members = [*(recipe.args[0] if recipe.args else ()), *recipe.items]

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -59,6 +61,31 @@ def test_folder_on_plain_http_is_found_without_a_listing(origin, folder, kind):
     WRITERS[kind](folder, TENSORS)
     assert_same(open_checkpoint(origin.http("model/")).load(), TENSORS)
     assert_same(open_checkpoint(origin.http("model?signature=a")).load(), TENSORS)
+
+
+def test_web_server_with_folder_pages_and_403_for_absent_files(tmp_path):
+    class Handler(SimpleHTTPRequestHandler):
+        def __init__(self, *arguments):
+            super().__init__(*arguments, directory=tmp_path)
+
+        def send_error(self, code, *details):
+            super().send_error(403)
+
+    for name in ("model", "partial"):
+        (tmp_path / name).mkdir()
+        write_sharded(tmp_path / name, TENSORS)
+    (tmp_path / "partial" / "model-00002-of-00002.safetensors").unlink()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            assert_same(open_checkpoint(f"{url}/model").load(), TENSORS)
+            with pytest.raises(PermissionError, match="modle"):
+                open_checkpoint(f"{url}/modle")
+            with pytest.raises(PermissionError, match="00002-of-00002"):
+                open_checkpoint(f"{url}/partial")
+        finally:
+            server.shutdown()
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -215,6 +242,18 @@ def test_warm_checkpoint_loads_offline(origin, folder):
     open_checkpoint(origin.s3("model")).load()
     origin.set(down=1)
     assert_same(open_checkpoint(origin.s3("model"), offline=True, max_staleness=0).load(), TENSORS)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "sharded", "tensorflow", "gguf"])
+def test_folder_that_was_only_prefetched_opens_offline(origin, folder, kind):
+    root = WRITERS[kind](folder, TENSORS)
+    fs, path = fsspec.url_to_fs("millpond::" + origin.s3("model"))
+    fs.prefetch(fs.find(path))
+    origin.set(down=1)
+    for key in ("model", f"model/{root.name.removesuffix('.index')}"):
+        assert_same(open_checkpoint(origin.s3(key), offline=True).load(), TENSORS)
+    with pytest.raises(OSError, match="other is not cached"):
+        open_checkpoint(origin.s3("other"), offline=True)
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
