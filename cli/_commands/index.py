@@ -25,16 +25,30 @@ def register(app: typer.Typer) -> None:
             str | None,
             typer.Option(metavar="ADDRESS", help="Read the shards on this Dask cluster."),
         ] = None,
+        skip_damaged: Annotated[
+            bool, typer.Option("--skip-damaged", help="Go on past records that are cut or broken.")
+        ] = False,
         config: ConfigOption = None,
         as_json: JsonOption = False,
     ) -> None:
         """Index a dataset once, for every host and rank to open with index=URL."""
         from ...tensor_io.datasets import open_dataset
 
-        data = open_dataset(urls, format=format, dtype=dtype, window=window, config=config)
+        data = open_dataset(
+            urls,
+            format=format,
+            dtype=dtype,
+            window=window,
+            on_damage="skip" if skip_damaged else "raise",
+            config=config,
+        )
         with byte_progress("Indexing") as progress:
             data.save_index(output, scheduler=scheduler, progress=progress)
         if as_json:
-            print(json.dumps({"shards": len(data.shards), "samples": len(data)}))
+            print(
+                json.dumps(
+                    {"shards": len(data.shards), "samples": len(data), "damaged": data.skipped}
+                )
+            )
         else:
             print(f"Indexed {len(data):,} samples in {len(data.shards):,} shards")

@@ -37,6 +37,9 @@ class Catalog:
         self.weights[self.first_chunk[1:] - 1] = sizes - (chunk_counts - 1) * CHUNK_BYTES
         self.weights = np.maximum(self.weights, shards[0].min_chunk_weight)
         self._first_sample: np.ndarray | None = None
+        if not self.store.is_local and self.total_bytes < 0.9 * self.store.config.disk_bytes:
+            for shard in shards:
+                shard.fits_cache = True
 
     def first_samples(self) -> np.ndarray:
         """The index of each chunk's first sample, and then the dataset's length."""

@@ -11,7 +11,7 @@ from ...cache._extras import import_extra
 from ._catalog import Catalog
 from ._finish import Finisher
 from ._prefetch import Prefetcher, prefetch_distance
-from ._shard import CHUNK_BYTES, Damage, Shard, Summary
+from ._shard import CHUNK_BYTES, Damage, Shard, ShardIndex
 from ._stream import Broken
 
 Progress = Callable[[int, int], None]  # done, and in all
@@ -91,14 +91,14 @@ def _wait_on_host(client: Any, future: Any, host: str) -> None:
                 ) from None
 
 
-def _index_shard(shard: Shard) -> tuple[Summary, list[bytes]]:
+def _index_shard(shard: Shard) -> ShardIndex:
     Catalog([shard], [""]).summarize()
     return shard.export_index()
 
 
 def index_on_cluster(
     address: str, shards: Sequence[Shard], progress: Progress | None
-) -> Iterator[tuple[Summary, list[bytes]]]:
+) -> Iterator[ShardIndex]:
     done, total = 0, sum(shard.blob.size for shard in shards)
     with _connect(address) as client:
         futures = client.map(_index_shard, shards, pure=False)[::-1]

@@ -3,8 +3,6 @@
 import itertools
 import operator
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -19,13 +17,13 @@ from ._catalog import Catalog
 from ._collate import collate_samples
 from ._finish import Finisher
 from ._formats import parse_format, shard_maker
-from ._index_file import adopt_index, write_index
+from ._index_file import adopt_index, publish_index
 from ._loader import Loader
 from ._locality import LocalityWatch
 from ._order import MAX_WINDOW_BYTES
 from ._recent import Recent
 from ._sampler import BatchSampler, PlannedBatch
-from ._shard import Damage, Sample
+from ._shard import Damage, Sample, ShardIndex, damage_in
 from ._sources import find_sources
 from ._stream import Broken, group_by
 
@@ -185,13 +183,14 @@ class Dataset:
         else:
             catalog.summarize(progress)
             indexes = (shard.export_index() for shard in catalog.shards)
-        with tempfile.TemporaryFile() as draft:  # a failure must leave any earlier index whole
-            write_index(draft, catalog, _adopting(catalog, indexes))
-            draft.seek(0)
-            if store.is_local:
-                store.fs.makedirs(store.split(path)[0], exist_ok=True)
-            with store.fs.open(path, "wb") as file:
-                shutil.copyfileobj(draft, file)
+        publish_index(store, path, catalog, self._checked(indexes))
+
+    def _checked(self, indexes: Iterable[ShardIndex]) -> Iterator[ShardIndex]:
+        """Keep each shard's summary, and apply `on_damage` to what its scan found."""
+        for shard, (summary, tables) in zip(self._catalog.shards, indexes, strict=True):
+            shard.keep_summary(summary)
+            self._finish(Broken(shard, damage) for damage in damage_in(summary))
+            yield summary, tables
 
     def to_dask(self, *, partition_bytes: int | str = "64MiB") -> Any:
         """The samples in stored order as a `dask.bag.Bag`, whose workers read their own partitions.
@@ -201,12 +200,6 @@ class Dataset:
         size = parse_size(partition_bytes, name="partition_bytes")
         size = whole_number("partition_bytes", size, at_least=1)
         return _dask.to_bag(self._catalog, self._finish, partition_bytes=size)
-
-
-def _adopting(catalog: Catalog, indexes: Iterable[tuple[Any, list[bytes]]]) -> Iterator[Any]:
-    for shard, index in zip(catalog.shards, indexes, strict=True):
-        shard.keep_summary(index[0])
-        yield index
 
 
 def open_dataset(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,8 +15,9 @@ from ._errors import DatasetChangedError
 from ._fingerprint import Fingerprint
 from ._order import MIN_WINDOW_CHUNKS, WINDOWS_PER_EPOCH, Order, Window, divide, locate
 from ._prefetch import Prefetcher, prefetch_distance
-from ._shard import CHUNK_BYTES
-from ._state import Place, Position, check_state_version, read_state, write_state
+from ._state import Place, Position, Stage, check_state_version, read_state, write_state
+
+_log = logging.getLogger("millpond.datasets")
 
 _USUAL_RANKS_PER_HOST = 8
 
@@ -73,6 +75,7 @@ class Epochs:
             shuffle_bytes=shuffle_bytes,
         )
         self._begun = False  # an iteration has started from _position
+        self._began_at: tuple[Stage, ...] = ()
         self._iteration = 0  # only the latest may move _position
         self._fingerprint: Fingerprint | None = None
         self._declare_loop()
@@ -136,10 +139,10 @@ class Epochs:
     def _begin(self) -> tuple[Position, int]:
         """Where a new iteration starts, and its number."""
         position = self._position
-        if position.finished or (self._begun and position.stages[-1].long):
+        if position.finished or (self._begun and position.stages != self._began_at):
             position = position.at_start_of(position.epoch + 1)
         self._move_to(position.for_ranks(self._world_size))
-        self._begun = True
+        self._begun, self._began_at = True, self._position.stages
         return self._position, self._iteration
 
     def _order(self, position: Position) -> Order:
@@ -155,6 +158,8 @@ class Epochs:
             return Plan(
                 order, order.windows(order.everything(counted=False)), position.place, steps
             )
+        if self._world_size > 1 and self._catalog.needs_scan():
+            _log.warning("reading every shard to count its samples; `millpond index` saves that")
         *earlier, stage = position.stages
         left = order.everything(counted=True)
         for world_size, long, short in earlier:
@@ -194,9 +199,7 @@ class Epochs:
     def _prefetch_bytes(self) -> int:
         catalog = self._catalog
         share = catalog.total_bytes // self._world_size
-        wanted = max(
-            self._window_bytes(), share // WINDOWS_PER_EPOCH, 2 * CHUNK_BYTES * (share > 2**25)
-        )
+        wanted = max(self._window_bytes(), share // WINDOWS_PER_EPOCH)
         ranks = self._ranks_per_host()
         return min(wanted, prefetch_distance(catalog.store, catalog.total_bytes, readers=ranks))
 

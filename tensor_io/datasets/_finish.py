@@ -56,7 +56,11 @@ class Finisher:
                 self.skipped.add()
                 _log.warning("skipped: %s", _describe(sample))
             else:
-                advice = "" if self.skips else '. To skip such records, pass on_damage="skip"'
+                advice = (
+                    ""
+                    if self.skips
+                    else '. To skip such records, use on_damage="skip" (--skip-damaged)'
+                )
                 raise DamagedRecordError(_describe(sample) + advice)
         if self._columns:
             samples = [self._select(sample, self._columns) for sample in samples]

@@ -7,16 +7,19 @@ the tables of the chunks that it reads.
 """
 
 import json
+import os
 import struct
+import tempfile
 import zlib
 from collections.abc import Iterable
 from typing import IO
 
 from ...fs._blob import Blob
+from ...fs._store import Store
 from .._errors import FormatError
 from ._catalog import Catalog
 from ._errors import DatasetChangedError
-from ._shard import INDEX_VERSION, Summary
+from ._shard import INDEX_VERSION, ShardIndex
 
 MAGIC = b"MILLPOND-INDEX\r\n"
 MAX_DIRECTORY_BYTES = 2**30
@@ -29,9 +32,19 @@ def _base_name(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def write_index(
-    file: IO[bytes], catalog: Catalog, indexes: Iterable[tuple[Summary, list[bytes]]]
-) -> None:
+def publish_index(store: Store, path: str, catalog: Catalog, indexes: Iterable[ShardIndex]) -> None:
+    """Write the index whole or not at all, since other hosts may be reading an earlier one."""
+    folder = store.split(path)[0] + "/" if store.is_local else None
+    if folder:
+        os.makedirs(folder, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".millpond-", dir=folder) as scratch:
+        draft = os.path.join(scratch, "index")
+        with open(draft, "wb") as file:
+            _write_index(file, catalog, indexes)
+        (os.replace if store.is_local else store.fs.put_file)(draft, path)
+
+
+def _write_index(file: IO[bytes], catalog: Catalog, indexes: Iterable[ShardIndex]) -> None:
     file.write(_HEAD.pack(MAGIC, INDEX_VERSION))
     entries, offset = [], _HEAD.size
     for name, shard, (summary, tables) in zip(catalog.names, catalog.shards, indexes, strict=True):

@@ -11,7 +11,7 @@ from ._shard import Shard
 
 MAX_PREFETCH_BYTES = 128 * 2**20
 RENEWALS = 8  # of each waiting block, while the reader covers the distance to it
-_MIN_REQUEST_WEIGHT = 2**18  # so that a folder of tiny files is not all requested at once
+_MAX_CHUNKS_AHEAD = 256  # so that a folder of tiny files is not all requested at once
 
 
 def cache_capacity(store: Store) -> int:
@@ -44,7 +44,7 @@ class _Scout:
     def run_ahead(self) -> None:
         while self._next:
             shard, chunk = self._next
-            weight = max(_MIN_REQUEST_WEIGHT, len(range(*shard.extent(chunk))))
+            weight = max(self.reach // _MAX_CHUNKS_AHEAD, 1, len(range(*shard.extent(chunk))))
             if self.ahead and self._ahead_bytes + weight > self.reach:
                 return
             self._next = next(self._chunks, None)
@@ -74,7 +74,8 @@ class Prefetcher:
             # To an LRU, a block that was just read looks more useful than one still waiting.
             self._passed_bytes = 0
             for shard, chunk, _ in self._data.ahead:
-                self._data.visit(shard, chunk)
+                if not shard.fits_cache:
+                    self._data.visit(shard, chunk)
         self._headers.run_ahead()
         self._data.run_ahead()
 

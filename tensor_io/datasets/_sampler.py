@@ -41,7 +41,7 @@ class BatchSampler(Epochs):
         plan = self._plan(position)
         # Workers see what this process fetches only if it reaches the disk.
         helps = self._catalog.store.config.disk_bytes or self._consumer is None
-        distance = self._window_bytes() + self._prefetch_bytes()
+        distance = max(self._window_bytes(), self._prefetch_bytes())
         distance = min(distance, self._catalog.store.prefetch_bytes)
         with self._prefetcher(plan, distance) as prefetcher:
             indexes = itertools.chain.from_iterable(
@@ -58,15 +58,23 @@ class BatchSampler(Epochs):
             self._position = self._trail[-1] = dataclasses.replace(position, finished=True)
 
     def _indexes(self, plan: Plan, prefetcher: Prefetcher | None) -> Iterator[list[int]]:
-        catalog, behind = self._catalog, 1
+        """Fetches the next window bit by bit as this one is handed out."""
+        catalog = self._catalog
+        advance = prefetcher.advance if prefetcher else lambda: None
+        advance()
         for window in plan.remaining_windows():
-            pieces = window.pieces
-            for _ in range(behind if prefetcher else 0):
-                prefetcher.advance()  # pyright: ignore[reportOptionalMemberAccess]
-            behind = len(pieces)  # a window's chunks are all in use until it ends
+            pieces, length, done, passed = window.pieces, window.length, 0, 0
             bases = catalog.first_samples()[catalog.first_chunk[pieces["shard"]] + pieces["chunk"]]
+            step = max(1, length // len(pieces))
             for owners, ordinals in plan.order.positions(window, pieces["stop"] - pieces["first"]):
-                yield (bases[owners] + ordinals).tolist()
+                indexes = (bases[owners] + ordinals).tolist()
+                for start in range(0, len(indexes), step):
+                    yield (part := indexes[start : start + step])
+                    done += len(part)
+                    for _ in range(passed, passed := len(pieces) * done // length):
+                        advance()
+            for _ in range(passed, len(pieces)):  # a window may be empty
+                advance()
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
         """The place after the last batch that the training loop received.
@@ -102,11 +110,12 @@ class BatchSampler(Epochs):
         return vars(self) | {"_consumer": None, "_position": self._current()}
 
     def _working_bytes(self) -> int:
-        # Workers read from this window and, for samples that cross blocks, from the one before.
-        blocks_per_chunk = self._catalog.shards[0].blob.block_size / CHUNK_BYTES
-        straddled = len(self._catalog.weights) > len(self._catalog.shards)
-        windows = (1 + min(1, blocks_per_chunk) * straddled) * max(1, blocks_per_chunk)
-        return int(self._window_bytes() * (windows + 0.25)) + self._prefetch_bytes()
+        # Blocks are fetched a window early, and workers lag behind the sampler. Samples that cross
+        # blocks keep them in use for one window more.
+        catalog = self._catalog
+        crossing = len(catalog.weights) > len(catalog.shards)
+        rounding = max(1, catalog.shards[0].blob.block_size / CHUNK_BYTES)
+        return int(self._window_bytes() * (2.5 + crossing * 0.9) * rounding)
 
 
 def _read_ahead_consumer(caller: FrameType) -> dict[str, Any] | None:

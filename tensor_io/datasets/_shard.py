@@ -18,8 +18,10 @@ from ._recent import Recent
 CHUNK_BYTES = 4 * 2**20
 INDEX_VERSION = 1
 
+Buffer = bytes | bytearray | memoryview
 Sample = dict[str, Any]
 Summary = dict[str, Any]  # JSON-able; "counts" holds the number of samples in each chunk
+ShardIndex = tuple[Summary, list[bytes]]
 
 
 class Damage(NamedTuple):
@@ -27,6 +29,15 @@ class Damage(NamedTuple):
 
     offset: int
     reason: str
+
+
+def damage_in(summary: Summary) -> list[Damage]:
+    """The records whose framing the scan found broken."""
+    return [
+        Damage(summary["starts"][int(chunk)] + offset, reason)
+        for chunk, entries in summary.get("damage", {}).items()
+        for _, offset, reason in entries
+    ]
 
 
 class Chunk(NamedTuple):
@@ -44,7 +55,7 @@ class Cursor:
     """What one chunk leaves for the next. Loading that chunk uses the cursor up."""
 
     offset: int  # where the next sample starts
-    carry: bytes | bytearray | None = None  # the bytes from there to the next chunk, if at hand
+    carry: Buffer | None = None  # the bytes from there to the next chunk, if at hand
     decoder: Any = None
 
 
@@ -58,6 +69,7 @@ class Shard(ABC):
     def __init__(self, store: Store, blob: Blob, *, layout: str) -> None:
         self.store, self.blob = store, blob
         self.layout = layout  # the format, with whatever options move the samples' boundaries
+        self.fits_cache = False  # with the whole dataset; if so, chunks are mapped and not copied
         self._summary: Summary | None = None
 
     @property
@@ -116,7 +128,7 @@ class Shard(ABC):
         self.store.remember(self._key("summary"), json.dumps(summary).encode())
         return summary
 
-    def export_index(self) -> tuple[Summary, list[bytes]]:
+    def export_index(self) -> ShardIndex:
         """The summary and, for formats whose samples vary in size, a table for each chunk."""
         return self.summary(), []
 
@@ -134,9 +146,11 @@ class Shard(ABC):
             self.store.remember(self._key(part), data := read())
         return data
 
-    def _read_on(self, cursor: Cursor, chunk: int) -> bytes | bytearray:
+    def _read_on(self, cursor: Cursor, chunk: int) -> Buffer:
         """The bytes from the cursor to the end of the chunk."""
         start, stop = self.extent(chunk)
+        if self.fits_cache and start - cursor.offset < CHUNK_BYTES:
+            return self.blob.map(cursor.offset, stop)
         if cursor.carry is None:
             return self.blob.read(cursor.offset, stop)
         if not cursor.carry:
@@ -144,7 +158,7 @@ class Shard(ABC):
         return append(cursor.carry, self.blob.map(start, stop))
 
 
-def append(carry: bytes | bytearray, more: bytes | memoryview) -> bytes | bytearray:
+def append(carry: Buffer, more: Buffer) -> Buffer:
     """Join two buffers, in linear time overall even if one sample spans many chunks."""
     if len(carry) < CHUNK_BYTES:
         return b"".join((carry, more))

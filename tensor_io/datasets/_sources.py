@@ -11,6 +11,7 @@ from ...fs._store import Store
 from ._formats import format_named
 
 MAX_BRACE_NAMES = 1_000_000
+_MAX_ASKED_SINGLY = 128  # a few rounds of requests are quicker than starting a listing client
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
 _MARKER = re.compile(r"(^|/)(\.[^/]|_SUCCESS$|_temporary/|__MACOSX/|Thumbs\.db$)")
 _NOTE = re.compile(
@@ -50,7 +51,8 @@ def find_sources(
     for _, group in itertools.groupby(found, _folder_of):
         neighbours = list(group)
         store = neighbours[0].store
-        opened += [(store, blob) for blob in store.open_listed([each.path for each in neighbours])]
+        paths = [each.path for each in neighbours]
+        opened += [(store, blob) for blob in _open_all(store, paths, listed=searched)]
     all_urls = [blob.url for _, blob in opened]
     lowest, highest = min(all_urls).split("/")[:-1], max(all_urls).split("/")[:-1]
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(lowest, highest, strict=False))
@@ -83,6 +85,13 @@ def expand_braces(pattern: str) -> list[str]:
     ]
 
 
+def _open_all(store: Store, paths: list[str], *, listed: bool) -> list[Blob]:
+    if listed or len(paths) > _MAX_ASKED_SINGLY:
+        return store.open_listed(paths)
+    blobs = store.open_together(paths)
+    return [blobs.get(path) or store.open(path) for path in paths]
+
+
 def _folder_of(found: _Found) -> str:
     return found.store.describe(found.store.split(found.path)[0])
 
@@ -108,7 +117,9 @@ def _search(store: Store, path: str, *, url: str, format: str | None, alone: boo
     if not ask or (store.fs.isfile(path) and not url.endswith("/")) or not store.fs.isdir(path):
         return None
     root = len(path.rstrip("/"))
-    files = sorted(name for name in store.fs.find(path) if not _MARKER.search(name[root:]))
+    files = sorted(
+        name for name in map(str, store.fs.find(path)) if not _MARKER.search(name[root:])
+    )
     if shards := _choose_in_folder([name for name in files if not name.endswith("/")], format):
         return shards
     raise FileNotFoundError(f"{store.describe(path)} holds no data files; check the path")

@@ -8,7 +8,7 @@ from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
 from .._recent import Recent
-from .._shard import EMPTY_CHUNK, Chunk, Cursor, Damage, Sample, Shard, Summary, append
+from .._shard import EMPTY_CHUNK, Chunk, Cursor, Damage, Sample, Shard, ShardIndex, append
 from ._records import Framing, RecordShard, Scan
 
 MAX_INFLATED_CHUNK_BYTES = 2**30
@@ -46,7 +46,8 @@ class GzipRecordShard(RecordShard):
             return EMPTY_CHUNK, cursor
         inflated = self._inflate(chunk, cursor.decoder)
         data = append(cursor.carry or b"", inflated.data)
-        scan = self._framing.scan(data, chunk == self.chunk_count - 1 and not inflated.failure)
+        is_last = chunk == self.chunk_count - 1
+        scan = self._find_records(data, final=is_last and not inflated.failure)
         if inflated.failure:
             damage = scan.damage | {len(scan.stops): Damage(scan.rest, inflated.failure)}
             scan = Scan([*scan.stops, len(data)], len(data), damage)
@@ -96,5 +97,5 @@ class GzipRecordShard(RecordShard):
         recent.put((self, chunk), loaded, weight=stop - start)
         return loaded.take(ordinals)
 
-    def export_index(self) -> tuple[Summary, list[bytes]]:
+    def export_index(self) -> ShardIndex:
         return Shard.export_index(self)

@@ -7,19 +7,21 @@ import numpy as np
 
 from ....fs._blob import Blob
 from ..._errors import FormatError
-from .._shard import Damage, Sample
-from ._records import Buffer, Framing, Scan, describe_foreign
+from .._shard import Buffer, Damage, Sample
+from ._records import Framing, Scan, describe_foreign
 
 MAX_LINE_BYTES = 2**28
+_TOO_LONG = "a line is longer than 256 MiB; write one JSON object to a line"
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8  # `cat` leaves byte-order marks in the middle of files too
 _decode_json = json.JSONDecoder().decode
 
 
 def scan(data: Buffer, final: bool) -> Scan:
     """A record is a line that is not blank, with the blank lines before it."""
+    data = bytes(data) if isinstance(data, memoryview) else data
     rest = len(data) if final else data.rfind(b"\n") + 1
     if len(data) - rest > MAX_LINE_BYTES:
-        raise FormatError("a line is longer than 256 MiB; write one JSON object to a line")
+        raise FormatError(_TOO_LONG)
     octets = np.frombuffer(data, np.uint8, rest)
     stops = np.flatnonzero(octets == ord("\n")) + 1
     if rest and octets[-1] != ord("\n"):
@@ -38,13 +40,13 @@ def find_start(blob: Blob, offset: int) -> int:
         if (newline := blob.read(start, offset).rfind(b"\n")) >= 0:
             return start + newline + 1
         if reach > MAX_LINE_BYTES:
-            raise FormatError("a line is longer than 256 MiB; write one JSON object to a line")
+            raise FormatError(f"{blob.url}: {_TOO_LONG}")
         offset, reach = start, reach * 2
     return 0
 
 
-def decode(data: bytes, start: int, stop: int) -> Sample | Damage:
-    line = data[start:stop].lstrip(_BLANK)
+def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
+    line = bytes(data[start:stop]).lstrip(_BLANK)
     try:
         sample = _decode_json(line.decode())
     except (ValueError, RecursionError) as cause:

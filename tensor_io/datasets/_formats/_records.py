@@ -1,8 +1,9 @@
 """Shards that are a stream of records of varying size: tar, TFRecord and JSON Lines."""
 
+import struct
 import zlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
 from .._recent import Recent
-from .._shard import EMPTY_CHUNK, Chunk, Cursor, Damage, Sample, Shard, Summary
-
-Buffer = bytes | bytearray
+from .._shard import EMPTY_CHUNK, Buffer, Chunk, Cursor, Damage, Sample, Shard, ShardIndex, Summary
 
 # After broken framing, how far to look for a sound record before reporting the stretch so far.
 MAX_RESYNC_BYTES = 64 * 2**20
+_PAGE_CHUNKS = 16
+_PAGE_SIZES = struct.Struct(f"<{_PAGE_CHUNKS}I")
 
 
 class Scan(NamedTuple):
@@ -31,14 +32,14 @@ class Framing(NamedTuple):
 
     name: str
     scan: Callable[[Buffer, bool], Scan]  # (data, whether the file ends there)
-    decode: Callable[[bytes, int, int], Sample | Damage]  # (data, start, stop)
+    decode: Callable[[Buffer, int, int], Sample | Damage]  # (data, start, stop)
     # The last record boundary at or before an offset, where that needs no scan from the start.
     find_start: Callable[[Blob, int], int] | None = None
 
 
 def describe_foreign(data: Buffer, expected: str) -> str:
     """Why a file whose very first record is unreadable may be so."""
-    if data.startswith(b"\x1f\x8b"):
+    if data[:2] == b"\x1f\x8b":
         return f'the file is gzip-compressed; name it .gz or pass format="{expected}.gz"'
     return f"the file does not begin like {expected} data (it starts with {bytes(data[:24])!r})"
 
@@ -52,7 +53,11 @@ class RecordShard(Shard):
         super().__init__(store, blob, layout=framing.name + suffix)
         self._framing = framing
         self._scanned: dict[int, tuple[int, int, list]] = {}  # count, start and damage by chunk
+        self._open_pages: dict[int, dict[int, bytes]] = {}  # tables by page and chunk
         self._shared_tables: tuple[Blob, list[int]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scanned": {}, "_open_pages": {}}  # another thread may be adding
 
     def entry_chunks(self) -> Sequence[int]:
         return range(self.chunk_count if self._framing.find_start else 1)
@@ -78,13 +83,11 @@ class RecordShard(Shard):
         following = Cursor(base + scan.rest, data[scan.rest :] if scan.rest else data)
         if not len(scan.stops):
             return EMPTY_CHUNK, following
-        whole, bounds = bytes(data), np.concatenate(([0], scan.stops), dtype=np.int64)
-        decode, damage = self._framing.decode, scan.damage
+        narrow = np.concatenate(([0], scan.stops)).astype(np.min_scalar_type(len(data)))
+        bounds, decode, damage = narrow.data, self._framing.decode, scan.damage
 
         def take(ordinals: list[int]) -> list[Sample | Damage]:
-            places = np.array(ordinals)
-            spans = zip(ordinals, bounds[places].tolist(), bounds[places + 1].tolist(), strict=True)
-            found = [damage.get(place) or decode(whole, *span) for place, *span in spans]
+            found = [damage.get(at) or decode(data, bounds[at], bounds[at + 1]) for at in ordinals]
             return [_shift(each, base) if type(each) is Damage else each for each in found]
 
         return Chunk(len(bounds) - 1, take), following
@@ -106,10 +109,36 @@ class RecordShard(Shard):
         return samples
 
     def _scan(self, chunk: int, base: int, data: Buffer) -> Scan:
-        scan = self._framing.scan(data, chunk == self.chunk_count - 1)
-        self.store.remember(self._key(chunk), _pack_table(scan))
+        scan = self._find_records(data, final=chunk == self.chunk_count - 1)
         self._note(chunk, base, scan)
+        self._keep_table(chunk, _pack_table(scan))
         return scan
+
+    def _find_records(self, data: Buffer, *, final: bool) -> Scan:
+        try:
+            return self._framing.scan(data, final)
+        except FormatError as cause:
+            raise FormatError(f"{self.blob.url}: {cause}") from None
+
+    def _keep_table(self, chunk: int, table: bytes) -> None:
+        """Tables are cached a page at a time, since each write waits its turn with the blocks."""
+        page = chunk // _PAGE_CHUNKS
+        members = range(self.chunk_count)[page * _PAGE_CHUNKS :][:_PAGE_CHUNKS]
+        tables = self._open_pages.setdefault(page, {})
+        tables[chunk] = table
+        if len(tables) == len(members):
+            parts = [tables[member] for member in members]
+            sizes = [len(part) for part in parts] + [0] * (_PAGE_CHUNKS - len(parts))
+            self.store.remember(self._key(page), b"".join([_PAGE_SIZES.pack(*sizes), *parts]))
+            self._open_pages.pop(page, None)
+
+    def _recall_table(self, chunk: int) -> bytes | None:
+        page, place = divmod(chunk, _PAGE_CHUNKS)
+        if (data := self.store.recall(self._key(page))) is None:
+            return self._open_pages.get(page, {}).get(chunk)
+        sizes = _PAGE_SIZES.unpack_from(data)
+        start = _PAGE_SIZES.size + sum(sizes[:place])
+        return data[start : start + sizes[place]]
 
     def _note(self, chunk: int, base: int, scan: Scan) -> None:
         """Build the summary from the chunks that pass by, so that one epoch indexes the shard."""
@@ -137,7 +166,7 @@ class RecordShard(Shard):
             source, offsets = self._shared_tables
             table = source.read(offsets[chunk], offsets[chunk + 1])
         else:
-            source, table = self.blob, self.store.recall(self._key(chunk))
+            source, table = self.blob, self._recall_table(chunk)
         if table is None:
             return None
         try:
@@ -154,7 +183,7 @@ class RecordShard(Shard):
             chunk, base, self._read_on(Cursor(base), chunk)
         )
 
-    def export_index(self) -> tuple[Summary, list[bytes]]:
+    def export_index(self) -> ShardIndex:
         summary = self.summary()
         return summary, [_pack_table(self._indexed_scan(at)) for at in range(self.chunk_count)]
 

@@ -1,6 +1,5 @@
 """Shards whose samples all have one size: the rows of a .npy file, and windows of tokens."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -42,9 +41,14 @@ class RowShard(Shard):
         layout = "npy" if dtype is None else f"tokens,{dtype.itemsize}"
         super().__init__(store, blob, layout=f"{layout},{window}" if window else layout)
         self._dtype, self._window = dtype, window
+        self._known_rows: Rows | None = None
 
-    @functools.cached_property
-    def _rows(self) -> Rows:
+    @property
+    def _rows(self) -> Rows:  # not a cached_property, which has one lock for all instances
+        self._known_rows = self._known_rows or self._find_rows()
+        return self._known_rows
+
+    def _find_rows(self) -> Rows:
         rows = self._read_header() if self._dtype is None else self._count_tokens(self._dtype)
         if self._window:
             if rows.shape:
@@ -111,7 +115,7 @@ class RowShard(Shard):
         return _chunk_of(found).take(list(range(len(ordinals))))
 
     def prefetch_header(self) -> None:
-        is_known = self._dtype is not None or "_rows" in vars(self)
+        is_known = self._dtype is not None or self._known_rows is not None
         if not is_known and self.store.recall(self._key("header")) is None:
             self.blob.prefetch(0, 1)
 

@@ -4,16 +4,21 @@
 small samples, and it cannot go on after a damaged one.
 """
 
+import re
+import struct
 from zlib import adler32
 
-from .._shard import Damage, Sample
-from ._records import MAX_RESYNC_BYTES, Buffer, Framing, Scan, describe_foreign
+from .._shard import Buffer, Damage, Sample
+from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
 
 BLOCK = 512
 MAX_EXTENDED_HEADER_BYTES = 2**20
 _REGULAR, _DIRECTORY, _GNU_NAME = frozenset(b"0\x007"), ord("5"), ord("L")
 _PAX = frozenset(b"xX")
 _EXTENSIONS = frozenset(b"xXgLK")
+_unpack_header = struct.Struct("100s24x12s12x8sB188xB").unpack_from
+_unpack_prefix = struct.Struct("257x6s82x155s").unpack_from
+_find_override = re.compile(rb"path=|size=").search
 
 Member = tuple[bytes, int, int, int, int]  # name, type, data's start, data's stop, next header
 
@@ -22,19 +27,18 @@ class _BadHeaderError(Exception):
     pass
 
 
-def _read_size(header: Buffer) -> int:
-    """The size that a header states, once its checksum is confirmed."""
-    stated = header[148:156]
+def _check_sum(data: Buffer, position: int, stated: bytes) -> None:
     # The checksum is a sum of bytes. So is the low half of Adler-32, modulo 65521, and far faster.
-    total = (adler32(header) & 0xFFFF) - (adler32(stated) & 0xFFFF) + 8 * ord(" ")
-    if (total - int(stated.strip(b"\0 "), 8)) % 65521:
+    total = (adler32(data[position : position + BLOCK]) & 0xFFFF) - (adler32(stated) & 0xFFFF)
+    if (total + 8 * 0x20 - int(stated.strip(b"\0 "), 8)) % 65521:
         raise ValueError
-    if header[124] == 0x80:
-        return int.from_bytes(header[125:136])
-    return abs(int(header[124:136].strip(b"\0 ") or b"0", 8))
 
 
-def _parse_pax(body: Buffer) -> dict[bytes, bytes]:
+def _parse_unusual_size(text: bytes) -> int:
+    return int.from_bytes(text[1:]) if text[0] == 0x80 else int(text.strip(b"\0 ") or b"0", 8)
+
+
+def _parse_pax(body: bytes) -> dict[bytes, bytes]:
     """Each record is "LENGTH KEY=VALUE\\n", and the length counts all of it."""
     fields, position = {}, 0
     while position < len(body):
@@ -42,37 +46,43 @@ def _parse_pax(body: Buffer) -> dict[bytes, bytes]:
         stop = position + int(body[position:space])
         if not space < stop <= len(body) or body[stop - 1] != ord("\n"):
             raise ValueError
-        key, _, value = bytes(body[space + 1 : stop - 1]).partition(b"=")
+        key, _, value = body[space + 1 : stop - 1].partition(b"=")
         fields[key], position = value, stop
     return fields
 
 
-def _read_member(data: Buffer, position: int) -> Member | None:
+def _read_member(data: Buffer, position: int, verify: bool = True) -> Member | None:
     """The member whose headers start here, or None if the buffer ends within them."""
-    name = stated_size = None
+    long_name = long_size = None
     try:
-        while position + BLOCK <= len(data):
-            header = data[position : position + BLOCK]
-            size, kind = _read_size(header), header[156]
-            start = position + BLOCK
+        while (start := position + BLOCK) <= len(data):
+            name, digits, checksum, kind, has_prefix = _unpack_header(data, position)
+            if verify:
+                _check_sum(data, position, checksum)
+            try:
+                size = int(digits.rstrip(b"\0"), 8)
+            except ValueError:
+                size = _parse_unusual_size(digits)
+            if size < 0:
+                raise ValueError
             if kind not in _EXTENSIONS:
-                if name is None:
-                    name = header[:100].partition(b"\0")[0]
-                    if header[345] and header[257:263] == b"ustar\0":
-                        name = header[345:500].partition(b"\0")[0] + b"/" + name
-                stop = start + (0 if kind == _DIRECTORY else stated_size or size)
-                return bytes(name), kind, start, stop, stop + -(stop - start) % BLOCK
+                name = long_name or name.partition(b"\0")[0]
+                if has_prefix and not long_name:
+                    magic, prefix = _unpack_prefix(data, position)
+                    name = prefix.partition(b"\0")[0] + b"/" + name if magic == b"ustar\0" else name
+                size = 0 if kind == _DIRECTORY else long_size or size
+                return name, kind, start, start + size, start + (size + 511 & -BLOCK)
             if size > MAX_EXTENDED_HEADER_BYTES:
                 raise ValueError
-            position = start + size + -size % BLOCK
+            position = start + (size + 511 & -BLOCK)
             if position > len(data):
                 break
-            body = data[start : start + size]
             if kind == _GNU_NAME:
-                name = body.partition(b"\0")[0]
-            elif kind in _PAX and (b"path=" in body or b"size=" in body):
-                fields = _parse_pax(body)
-                name, stated_size = fields.get(b"path", name), abs(int(fields.get(b"size", 0)))
+                long_name = bytes(data[start : start + size]).partition(b"\0")[0]
+            elif kind in _PAX and _find_override(data, start, start + size):
+                fields = _parse_pax(bytes(data[start : start + size]))
+                long_name = fields.get(b"path", long_name)
+                long_size = abs(int(fields.get(b"size", 0)))
                 if any(key.startswith(b"GNU.sparse") for key in fields):
                     raise ValueError
     except ValueError:
@@ -87,7 +97,7 @@ def _key_of(name: bytes, kind: int) -> bytes | None:
     return name[:dot] if dot > base and kind != _DIRECTORY else None
 
 
-def _find_member(data: Buffer, start: int) -> tuple[int, Member] | None:
+def _find_member(data: bytes, start: int) -> tuple[int, Member] | None:
     magic = start + 257
     while (magic := data.find(b"ustar", magic)) >= 0:
         position, magic = magic - 257, magic + 1
@@ -116,7 +126,7 @@ class _Grouper:
             self.stops.append(position)
         self.key = self.fault = None
 
-    def bridge(self, data: Buffer, start: int, stop: int, following: bytes | None) -> None:
+    def bridge(self, data: bytes, start: int, stop: int, following: bytes | None) -> None:
         """Pass over unreadable bytes, giving up each neighbour that may have a member in them."""
         gap = data[start:stop]
         fault = Damage(start, _explain(data, start, stop))
@@ -132,7 +142,7 @@ class _Grouper:
             self.key, self.fault = following, fault
 
 
-def _explain(data: Buffer, start: int, stop: int) -> str:
+def _explain(data: bytes, start: int, stop: int) -> str:
     if start == 0 and stop == len(data) and data[257:262] != b"ustar":
         return describe_foreign(data, "webdataset")
     if data.count(0, start, stop) == stop - start:
@@ -146,6 +156,7 @@ def scan(data: Buffer, final: bool) -> Scan:
         try:
             member = _read_member(data, position)
         except _BadHeaderError:
+            data = bytes(data)
             found = _find_member(data, position + BLOCK)
             if not found and not final and len(data) - position < MAX_RESYNC_BYTES:
                 break
@@ -175,12 +186,12 @@ def scan(data: Buffer, final: bool) -> Scan:
     return Scan(samples.stops, samples.stops[-1] if samples.stops else 0, samples.damage)
 
 
-def decode(data: bytes, start: int, stop: int) -> Sample | Damage:
+def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
     sample: Sample = {}
     position = start
     while position < stop:
         try:
-            member = _read_member(data, position)
+            member = _read_member(data, position, False)  # the scan checked the sums
         except _BadHeaderError:
             member = None
         if member is None or member[3] > stop:
@@ -188,13 +199,13 @@ def decode(data: bytes, start: int, stop: int) -> Sample | Damage:
         name, kind, first, last, following = member
         if (key := _key_of(name, kind)) is not None:
             if not sample:
-                sample["__key__"] = key.decode(errors="surrogateescape")
-            field = name[len(key) + 1 :].decode(errors="surrogateescape").lower()
+                sample["__key__"] = key.decode("utf-8", "surrogateescape")
+            field = name[len(key) + 1 :].decode("utf-8", "surrogateescape").lower()
             if kind not in _REGULAR:
                 return Damage(position, f"{name!r} is a link or special file; pack its contents")
             if field in sample:
                 return Damage(position, f"{name!r} is in the archive twice")
-            sample[field] = data[first:last]
+            sample[field] = bytes(data[first:last])
         position = following
     return sample
 

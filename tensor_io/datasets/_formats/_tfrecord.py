@@ -11,8 +11,8 @@ import numpy as np
 
 from ..._crc32c import masked_crc32c
 from ..._protobuf import message_classes
-from .._shard import Damage, Sample
-from ._records import MAX_RESYNC_BYTES, Buffer, Framing, Scan, describe_foreign
+from .._shard import Buffer, Damage, Sample
+from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -81,9 +81,9 @@ def scan(data: Buffer, final: bool) -> Scan:
     return Scan(stops, position, damage)
 
 
-def decode(data: bytes, start: int, stop: int) -> Sample | Damage:
+def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
     example_type, decode_error = load_libraries()
-    payload = data[start + _HEADER.size : stop - _FOOTER.size]
+    payload = bytes(data[start + _HEADER.size : stop - _FOOTER.size])
     if _read_length(data, start) != len(payload):
         return Damage(start, "its length fails its checksum")
     if _FOOTER.unpack_from(data, stop - _FOOTER.size)[0] != masked_crc32c(payload):

@@ -179,6 +179,13 @@ def test_text_that_is_not_json_lines_is_refused_with_the_cause(read, content, ca
         read("a.jsonl", content)
 
 
+def test_a_line_beyond_the_limit_is_refused(tmp_path):
+    with open(tmp_path / "a.jsonl", "wb") as file:
+        file.truncate(2**28 + 2**23)
+    with pytest.raises(FormatError, match=r"a\.jsonl.*longer than 256 MiB"):
+        len(open_dataset(tmp_path))
+
+
 @settings(max_examples=60)
 @given(st.lists(st.dictionaries(st.text(), st.text() | st.integers())), st.data())
 def test_any_json_objects_survive_any_spacing(tmp_path_factory, records, data):

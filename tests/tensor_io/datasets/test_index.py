@@ -35,7 +35,7 @@ def test_a_replaced_shard_is_indexed_anew(origin):
         assert len(open_dataset(origin.http("a.tar"), max_staleness=0)) == length
 
 
-def test_an_index_that_was_evicted_in_part_is_rebuilt(origin, cache_dir):
+def test_random_access_works_with_nowhere_to_keep_an_index(origin):
     write_shards(origin.bucket, "tfrecord", [50], sample_bytes=100_000)
     data = open_dataset(origin.http("shard-000.tfrecord"), disk_bytes=0, memory_bytes=0)
     assert len(data) == 50
@@ -90,13 +90,24 @@ def test_the_command_writes_an_index_and_reports_it(origin, millpond, tmp_path):
     write_shards(origin.bucket, "tfrecord", [2, 3])
     url, index = origin.s3("*.tfrecord"), tmp_path / "new/train.index"
     done = millpond("index", url, "--output", index, "--json")
-    assert json.loads(done.stdout) == {"shards": 2, "samples": 5}
+    assert json.loads(done.stdout) == {"shards": 2, "samples": 5, "damaged": 0}
     origin.reset()
     assert len(open_dataset(url, index=index, cache_dir=tmp_path / "elsewhere")) == 5
     assert origin.stats()["bytes"] == 0
 
 
-def test_the_command_fails_in_one_line(millpond, tmp_path):
-    done = millpond("index", tmp_path / "*.tar", "--output", tmp_path / "index")
-    assert done.returncode and done.stderr.count("\n") == 1 and "*.tar" in done.stderr
-    assert not (tmp_path / "index").exists()
+def test_the_command_stops_at_a_cut_shard_unless_told_to_skip(millpond, tmp_path):
+    (tmp_path / "a.tar").write_bytes(shard_bytes("tar", range(3), 8)[:5000])
+    arguments = ("index", tmp_path / "a.tar", "--output", tmp_path / "index", "--json")
+    done = millpond(*arguments)
+    assert done.returncode and done.stderr.count("\n") == 1
+    assert "a.tar has a damaged record at offset 4096" in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["a.tar"]
+    assert json.loads(millpond(*arguments, "--skip-damaged").stdout)["damaged"] == 1
+
+
+def test_an_index_can_be_written_to_a_store(tmp_path):
+    write_shards(tmp_path, "jsonl", [2, 3])
+    index = f"memory://{tmp_path.name}/train.index"
+    open_dataset(tmp_path).save_index(index)
+    assert len(open_dataset(tmp_path, index=index)) == 5

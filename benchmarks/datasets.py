@@ -1,0 +1,144 @@
+"""Datasets: samples per second beside webdataset and litdata, hit rates, memory and resuming.
+
+    python -m benchmarks.datasets [CASE...]
+
+litdata is optional. Installing it with its dependencies may replace torch, so use
+`pip install --no-deps litdata lightning-utilities obstore tifffile`.
+"""
+
+import importlib.util
+import json
+import math
+import shutil
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import medians, parse_arguments, report, run_python
+from tests.support.store import LoopbackStore, serve
+
+# Shards, samples in each, and bytes in a sample.
+SETS = {"100kb": (20, 500, 100_000), "1kb": (16, 2000, 1000)}
+# What each peer is tried with. Cold, webdataset may either stream or fill its cache as it goes.
+SWEEPS = {
+    ("webdataset", "cold"): [
+        *({"workers": count, "keeps": False} for count in (2, 4, 8)),
+        *({"workers": count, "keeps": True} for count in (4, 8)),
+    ],
+    ("webdataset", "warm"): [{"workers": count, "keeps": True} for count in (0, 2, 4)],
+    ("litdata", "cold"): [{"workers": count} for count in (0, 2, 4)],
+    ("litdata", "warm"): [{"workers": count} for count in (0, 2)],
+}
+TARGETS = {"cold": 2, "warm": 3}
+PEER_ENVIRONMENT = {
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "GOPEN_BUFFER": "1048576",
+    "PYTHONWARNINGS": "ignore",
+}
+
+
+def child(origin: LoopbackStore, job: str, **arguments: object) -> Any:
+    environment = origin.environment | PEER_ENVIRONMENT
+    command = ("-m", "benchmarks.dataset_jobs", job, json.dumps(arguments))
+    return run_python(*command, environment=environment).result
+
+
+def prepare(origin: LoopbackStore, job: str, name: str, **arguments: object) -> None:
+    folder = origin.bucket / name
+    if not folder.exists():
+        draft = origin.bucket.parent / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        child(origin, job, folder=str(draft), **arguments)
+        draft.rename(folder)
+
+
+def prepare_set(origin: LoopbackStore, name: str, peers: list[str]) -> None:
+    for peer in peers:
+        prepare(origin, f"write_{peer}", f"{name}-{peer}", shape=SETS[name])
+
+
+def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, rounds: int) -> None:
+    peers = ["webdataset"] + ["litdata"] * bool(importlib.util.find_spec("litdata"))
+    prepare_set(origin, name, peers)
+
+    def rates(reader: str, settings: list[dict[str, Any]]) -> list[float]:
+        place = {"endpoint": origin.endpoint, "cache": str(scratch / reader)}
+        options = {"reader": reader, "name": name, "shape": SETS[name], "settings": settings}
+        return child(origin, "epochs", cold=state == "cold", **place, **options)
+
+    print(f"{name}, {state}: samples per second", flush=True)
+    best: dict[str, dict[str, Any]] = {"millpond": {}}
+    for peer in peers:
+        sweep = list(zip(rates(peer, SWEEPS[peer, state]), SWEEPS[peer, state], strict=True))
+        best[peer] = max(sweep, key=lambda pair: pair[0])[1]
+        for rate, settings in sweep:
+            print(f"  {peer} with {settings}: {rate:.0f}", flush=True)
+    figures = medians(
+        {reader: partial(lambda who: rates(who, [best[who]])[0], reader) for reader in best},
+        rounds=rounds,
+        prime_bytes=3 * math.prod(SETS[name]) // 2,
+    )
+    for peer in peers:
+        claim = f"{name}, {state}: times {peer} with {best[peer]}"
+        target = TARGETS[state] if peer == "webdataset" else None
+        report(claim, figures["millpond"] / figures[peer], at_least=target)
+
+
+def half_cache(origin: LoopbackStore, scratch: Path) -> None:
+    """The disk tier holds half the data, and there is no memory tier to help it."""
+    prepare_set(origin, "100kb", ["webdataset"])
+    total = sum(path.stat().st_size for path in (origin.bucket / "100kb-webdataset").iterdir())
+    for label, options in {
+        "loader": {},
+        "loader, plain LRU": {"epoch_aware": False},
+        "DataLoader with 2 workers": {"workers": 2},
+    }.items():
+        cache = tempfile.mkdtemp(dir=scratch)
+        place = {"endpoint": origin.endpoint, "cache": cache, "disk_bytes": total // 2}
+        fetched = child(origin, "traffic", **place, **options)
+        shutil.rmtree(cache)
+        for epoch, size in enumerate(fetched, 1):
+            lacked = total if epoch == 1 else total / 2
+            floor, ceiling = (0.45, 1.1) if label == "loader" else (None, None)
+            if epoch > 1:
+                report(f"{label}, epoch {epoch}: share cached", 1 - size / total, at_least=floor)
+            report(f"{label}, epoch {epoch}: fetched over lacked", size / lacked, at_most=ceiling)
+
+
+def ten_million(origin: LoopbackStore, scratch: Path, rounds: int) -> None:
+    """Reads two million samples, saves the state, and resumes in a new process."""
+    for format in ("npy", "jsonl", "parquet", "tfrecord"):
+        name = f"10m-{format}"
+        prepare(origin, "write_ten_million", name, format=format)
+        place = {"url": origin.s3(name), "cache": str(scratch / name)}
+        first = child(origin, "read_on", batches=2000, **place)
+        resumed = [
+            child(origin, "read_on", batches=1, state=first["state"], **place)
+            for _ in range(rounds)
+        ]
+        seconds = statistics.median(each["seconds"] for each in resumed)
+        report(f"{name}: samples per second", 2e6 / first["seconds"])
+        report(f"{name}: MB above the imports", first["memory"] / 1e6, at_most=300)
+        report(f"{name}: seconds from opening to the resumed batch", seconds, at_most=1)
+        report(f"{name}: bytes of state", len(json.dumps(first["state"])))
+
+
+def main() -> None:
+    races = {f"{name}-{state}": (name, state) for name in SETS for state in TARGETS}
+    arguments = parse_arguments(__doc__, [*races, "half-cache", "ten-million"])
+    with serve(arguments.data / "datasets", profile="s3") as origin:
+        for case in arguments.cases:
+            with tempfile.TemporaryDirectory(dir=arguments.data) as scratch:
+                if case in races:
+                    throughput(origin, *races[case], Path(scratch), arguments.rounds)
+                elif case == "half-cache":
+                    half_cache(origin, Path(scratch))
+                else:
+                    ten_million(origin, Path(scratch), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
