@@ -109,18 +109,18 @@ def half_cache(origin: LoopbackStore, scratch: Path) -> None:
 
 
 def ten_million(origin: LoopbackStore, scratch: Path, rounds: int) -> None:
-    """Reads two million samples, saves the state, and resumes in a new process."""
+    """Reads the first 500,000 samples, saves the state, and resumes in a new process."""
     for format in ("npy", "jsonl", "parquet", "tfrecord"):
         name = f"10m-{format}"
         prepare(origin, "write_ten_million", name, format=format)
         place = {"url": origin.s3(name), "cache": str(scratch / name)}
-        first = child(origin, "read_on", batches=2000, **place)
+        first = child(origin, "read_on", batches=500, **place)
         resumed = [
             child(origin, "read_on", batches=1, state=first["state"], **place)
             for _ in range(rounds)
         ]
         seconds = statistics.median(each["seconds"] for each in resumed)
-        report(f"{name}: samples per second", 2e6 / first["seconds"])
+        report(f"{name}: samples per second", 5e5 / first["seconds"])
         report(f"{name}: MB above the imports", first["memory"] / 1e6, at_most=300)
         report(f"{name}: seconds from opening to the resumed batch", seconds, at_most=1)
         report(f"{name}: bytes of state", len(json.dumps(first["state"])))

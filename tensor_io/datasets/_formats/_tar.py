@@ -1,7 +1,7 @@
 """WebDataset: a tar archive in which neighbouring members that share a key are one sample.
 
-`tarfile` takes over ten times as long for each header, which would be most of the time spent on
-small samples, and it cannot go on after a damaged one.
+`tarfile` is slow enough on each header to take most of the time spent on small samples, and
+it cannot go on after a damaged one.
 """
 
 import re

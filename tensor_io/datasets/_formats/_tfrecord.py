@@ -16,6 +16,7 @@ from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
+_SHORT_BYTES = 4096
 _LIST_DTYPES = {"float_list": np.float32, "int64_list": np.int64}
 
 _SCHEMA = {
@@ -56,10 +57,29 @@ def _find_header(data: Buffer, start: int) -> int | None:
     return None
 
 
+@functools.cache
+def _short_length_checksums() -> np.ndarray:
+    return np.array([masked_crc32c(n.to_bytes(8, "little")) for n in range(_SHORT_BYTES)])
+
+
+def _scan_short_records(data: Buffer) -> list[int]:
+    """The stops of a leading run of short records, found all at once instead of in a loop."""
+    count = len(data) - _HEADER.size + 1
+    if count < 2**16 or _HEADER.unpack_from(data)[0] >= _SHORT_BYTES // 16:
+        return []
+    lengths = np.ndarray(count, "<u8", data, strides=1)
+    starts = np.flatnonzero(lengths < _SHORT_BYTES)
+    stated = np.ndarray(count, "<u4", data, 8, strides=1)[starts]
+    starts = starts[stated == _short_length_checksums()[lengths[starts]]]
+    stops = starts + lengths[starts].astype(np.int64) + _HEADER.size + _FOOTER.size
+    is_chained = (starts == np.append(0, stops)[:-1]) & (stops <= len(data))
+    return stops[np.logical_and.accumulate(is_chained)].tolist()
+
+
 def scan(data: Buffer, final: bool) -> Scan:
-    stops: list[int] = []
+    stops = _scan_short_records(data)
     damage: dict[int, Damage] = {}
-    position = 0
+    position = stops[-1] if stops else 0
     while position + _HEADER.size <= len(data):
         if (length := _read_length(data, position)) is not None:
             stop = position + _HEADER.size + length + _FOOTER.size

@@ -118,6 +118,14 @@ def test_reading_goes_on_after_damage_that_crosses_chunks(tmp_path, format):
     assert data.skipped and {41, 42} <= lost <= set(range(39, 45))
 
 
+def test_damage_among_very_many_short_records_is_found(tmp_path):
+    content = shard_bytes("tfrecord", range(128, 3128), 8)
+    size = len(content) // 3000
+    (tmp_path / "a.tfrecord").write_bytes(flipped(content, 2000 * size + 9))
+    data = open_dataset(tmp_path, on_damage="skip")
+    assert (numbers(data), data.skipped) == ([n for n in range(128, 3128) if n != 2128], 1)
+
+
 def test_ranks_keep_equal_batch_counts_while_skipping(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(CASES["brace.jsonl"][0])
     data = open_dataset(tmp_path, on_damage="skip")
