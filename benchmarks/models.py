@@ -46,7 +46,7 @@ messages = [{"role": "user", "content": prompt}]
 encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 ids, tokens, times, cache = encoded["input_ids"], [], [], None
 keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-with torch.inference_mode():  # a bare loop, which is faster than generate()
+with torch.inference_mode():  # a bare loop, without generate()'s bookkeeping
     for _ in range(int(count)):
         result = model(ids, use_cache=True, logits_to_keep=1, **{keyword: cache})
         ids, cache = result.logits.argmax(-1), getattr(result, keyword)

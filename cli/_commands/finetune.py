@@ -99,7 +99,7 @@ def finetune(
         seed=seed,
     )
     with ExitStack() as stack:
-        with byte_progress("Fetching weights") as progress:
+        with byte_progress("Loading weights") as progress:
             model = load_model(
                 url, device=device, memory_budget=memory_budget, config=config, progress=progress
             )

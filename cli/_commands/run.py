@@ -50,7 +50,7 @@ def run(
     from ...engine.models import load_model
     from ...engine.models._prompts import encode_prompt, stop_tokens_of
 
-    with byte_progress("Fetching weights") as progress:
+    with byte_progress("Loading weights") as progress:
         model = load_model(
             url,
             device=device,

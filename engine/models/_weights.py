@@ -44,5 +44,8 @@ def open_weights(
         load = functools.cache(functools.partial(checkpoint.__getitem__, stored))
         weights[name] = Weight(load, dtype=spec.dtype, shape=shape, name=name)
         order.append(stored)
-    checkpoint._prefetch(order, progress=progress)
+    total = sum(weight.size * weight.dtype.itemsize for weight in weights.values())
+    # The checkpoint also counts the gaps that it fetches across, some of them twice.
+    report = progress and (lambda done, planned: progress(done * total // planned, total))
+    checkpoint._prefetch(order, progress=report)
     return weights

@@ -114,7 +114,8 @@ def test_a_remote_model_is_fetched_once_with_progress(tiny, origin):
     deadline = time.monotonic() + 10
     while not (reports and reports[-1][0] == reports[-1][1]) and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert reports[-1][0] == reports[-1][1] > 300_000
+    size = sum(array.nbytes for array in open_checkpoint(tiny()).values())
+    assert reports[-1] == (size, size)
 
     origin.reset()
     load_model(origin.s3("model")).logits([1, 2])

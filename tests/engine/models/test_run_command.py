@@ -152,9 +152,7 @@ def test_ctrl_c_stops_a_fetch_and_the_next_run_keeps_its_blocks(tiny, origin, co
     origin.set(total_mbs=0.1)
     arguments = "--prompt", PROMPT, "--max-tokens", 8
     with in_a_terminal("run", origin.http("model"), *arguments) as (process, read_until):
-        read_until(
-            lambda shown: b"Fetching weights" in shown and origin.stats()["bytes"] > size / 2
-        )
+        read_until(lambda shown: b"Loading weights" in shown and origin.stats()["bytes"] > size / 2)
         process.send_signal(signal.SIGINT)
         shown = read_until(lambda shown: b"\x1b[?25h" in shown)  # the cursor is given back
         assert process.wait(10) == 130
