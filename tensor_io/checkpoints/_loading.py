@@ -50,6 +50,7 @@ def spans_of(parts: Mapping[str, Part]) -> dict[str, list[Span]]:
 def read_all(
     parts: Mapping[str, Part], reading: Reading, *, window_bytes: int
 ) -> dict[str, np.ndarray]:
+    """Every part, in no particular order."""
     spans = spans_of(parts)
     ahead = ReadAhead(spans, window_bytes=window_bytes)
 
@@ -63,6 +64,9 @@ def read_all(
     batches = list(_batches(spans))
     if len(batches) == 1:
         return read_batch(batches[0])
+    if ahead.total_bytes <= window_bytes:
+        # All is requested, so order is free, and a large batch left to last would idle the cores.
+        batches.sort(key=lambda names: -sum(parts[name][0].spec.nbytes for name in names))
     futures = [_workers().submit(partial(read_batch, batch)) for batch in batches]
     try:
         return {name: array for future in futures for name, array in future.result().items()}
