@@ -20,7 +20,7 @@ from benchmarks.harness import medians, parse_arguments, report, run_python
 from tests.support.store import LoopbackStore, serve
 
 # Shards, samples in each, and bytes in a sample.
-SETS = {"100kb": (20, 500, 100_000), "1kb": (16, 2000, 1000)}
+SETS = {"100kb": (20, 500, 100_000), "1kb": (16, 1000, 1000)}
 # What each peer is tried with. Cold, webdataset may either stream or fill its cache as it goes.
 SWEEPS = {
     ("webdataset", "cold"): [
@@ -79,7 +79,7 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
     figures = medians(
         {reader: partial(lambda who: rates(who, [best[who]])[0], reader) for reader in best},
         rounds=rounds,
-        prime_bytes=3 * math.prod(SETS[name]) // 2,
+        prime_bytes=2**20 * (3 * math.prod(SETS[name]) // 2**21),
     )
     for peer in peers:
         claim = f"{name}, {state}: times {peer} with {best[peer]}"
