@@ -7,6 +7,8 @@ import typing as _typing
 from . import _ops  # noqa: F401
 from ._autodiff import grad, value_and_grad, vjp
 from ._calls import recompute
+from ._control_flow import cond, while_loop
+from ._custom_gradient import custom_gradient
 from ._devices import list_devices
 from ._dispatch import apply
 from ._dtypes import bfloat16
@@ -150,12 +152,18 @@ from ._ops import (
     zeros,
     zeros_like,
 )
+from ._ops._layers import gelu, layer_norm, linear, rms_norm, silu
+from ._ops._layers_attention import attention
 from ._shapes import TensorSpec
 from ._tensor import Tensor, Weight, tensor
 from ._traced import function
 from ._tree import tree_map
+from ._variables import Variable
 
 if _typing.TYPE_CHECKING:
+    from ._dlpack import from_dlpack
+    from ._gradient_check import check_gradients, numerical_gradient
+    from ._graph_gradients import gradients
     from ._losses import (
         binary_cross_entropy,
         cross_entropy,
@@ -166,7 +174,17 @@ if _typing.TYPE_CHECKING:
         shard_step,
     )
     from ._optimizers import SGD, AdamW, clip_by_global_norm, clip_by_value, global_norm
+    from ._passes import optimize_graph
+    from ._passes._plugins import (
+        PassRequest,
+        Plugin,
+        create_optimizers,
+        register_pass,
+        register_plugin,
+    )
     from ._schedules import constant_schedule, cosine_schedule, linear_schedule
+    from ._session import Session
+    from ._tensorflow import import_graph_def
 
 # Imported on first use, so that running a model does not wait for them.
 _LAZY = {
@@ -181,6 +199,19 @@ _LAZY = {
     ),
     "_optimizers": ("AdamW", "SGD", "clip_by_global_norm", "clip_by_value", "global_norm"),
     "_schedules": ("constant_schedule", "cosine_schedule", "linear_schedule"),
+    "_dlpack": ("from_dlpack",),
+    "_gradient_check": ("check_gradients", "numerical_gradient"),
+    "_graph_gradients": ("gradients",),
+    "_session": ("Session",),
+    "_passes": ("optimize_graph",),
+    "_passes._plugins": (
+        "PassRequest",
+        "Plugin",
+        "create_optimizers",
+        "register_pass",
+        "register_plugin",
+    ),
+    "_tensorflow": ("import_graph_def",),
 }
 
 __all__ = [
@@ -191,9 +222,13 @@ __all__ = [
     "Graph",
     "Node",
     "Op",
+    "PassRequest",
+    "Plugin",
+    "Session",
     "Symbol",
     "Tensor",
     "TensorSpec",
+    "Variable",
     "Weight",
     "abs",
     "add",
@@ -210,6 +245,7 @@ __all__ = [
     "argmin",
     "argsort",
     "astype",
+    "attention",
     "avg_pool",
     "batch_norm",
     "bfloat16",
@@ -220,18 +256,22 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "ceil",
+    "check_gradients",
     "clip",
     "clip_by_global_norm",
     "clip_by_value",
     "concatenate",
+    "cond",
     "constant_schedule",
     "conv",
     "copy",
     "cos",
     "cosh",
     "cosine_schedule",
+    "create_optimizers",
     "cross_entropy",
     "cumsum",
+    "custom_gradient",
     "divide",
     "dot",
     "dropout",
@@ -246,25 +286,31 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "function",
+    "gelu",
     "get_op",
     "global_norm",
     "grad",
+    "gradients",
     "greater",
     "greater_equal",
     "huber_loss",
     "identity",
     "identity_n",
+    "import_graph_def",
     "invert",
     "isfinite",
     "isinf",
     "isnan",
     "kernel",
+    "layer_norm",
     "leaky_relu",
     "less",
     "less_equal",
+    "linear",
     "linear_schedule",
     "list_devices",
     "list_ops",
@@ -293,9 +339,11 @@ __all__ = [
     "negative",
     "nonzero",
     "not_equal",
+    "numerical_gradient",
     "one_hot",
     "ones",
     "ones_like",
+    "optimize_graph",
     "outer",
     "pad",
     "power",
@@ -308,10 +356,13 @@ __all__ = [
     "reduce_loss",
     "register_gradient",
     "register_op",
+    "register_pass",
+    "register_plugin",
     "relu",
     "remainder",
     "repeat",
     "reshape",
+    "rms_norm",
     "roll",
     "round",
     "rsqrt",
@@ -322,6 +373,7 @@ __all__ = [
     "shard_step",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinh",
     "softmax",
@@ -354,6 +406,7 @@ __all__ = [
     "var",
     "vjp",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

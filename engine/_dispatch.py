@@ -11,7 +11,7 @@ from ._graph import Graph
 from ._kernels import execute
 from ._node import Symbol
 from ._op import Op, get_op
-from ._tensor import EagerTensor, Tensor, as_tensor
+from ._tensor import EagerTensor, Literal, Tensor, as_tensor
 
 
 def apply(op: Op | str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -21,17 +21,27 @@ def apply(op: Op | str, /, *inputs: Any, **attrs: Any) -> Any:
     return outputs if record.multiple else outputs[0]
 
 
-def dispatch(op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> list[Tensor]:
+def dispatch(
+    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], name: str | None = None
+) -> list[Tensor]:
     outputs: list[Tensor]
     if (graph := graph_for(inputs)) is not None:
-        outputs = list(graph.add_op(op, inputs, attrs).outputs)
+        outputs = list(graph.add_op(op, inputs, attrs, name=name).outputs)
     else:
         device = inputs[0].device if inputs else CPU
         arrays = _execute_quietly(op, [value.numpy() for value in inputs], attrs, device)
-        outputs = [EagerTensor(array, device) for array in arrays]
+        kind = Literal if _gives_literals(op, inputs) else EagerTensor
+        outputs = [kind(array, device) for array in arrays]
     for tape in context.tapes:
         tape.record(op, inputs, outputs, attrs)
     return outputs
+
+
+def _gives_literals(op: Op, inputs: Sequence[Tensor]) -> bool:
+    """What is computed from literals alone may still enter a graph, as a reshaped mask must."""
+    if not inputs or op.name in ("identity", "copy"):  # these make a tensor in its own right
+        return False
+    return all(type(value) is Literal for value in inputs)
 
 
 def graph_for(values: Iterable[Any]) -> Graph | None:

@@ -57,7 +57,7 @@ class Function(Subgraph):
         append_hash: bool = False,
     ) -> Function:
         """Cut a function out of `graph`. The body defaults to every op but the inputs."""
-        from ._cutting import cut_function
+        from ._copying import cut_function
 
         function = cut_function(graph, name, inputs, outputs, body, output_names)
         function.description, function.attrs = description, dict(attrs or {})

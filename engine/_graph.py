@@ -36,7 +36,7 @@ class Graph:
         self._nodes: dict[str, Node] = {}
         self._name_counts: dict[str, int] = {}
         self._scopes: set[str] = set()  # every prefix under which some node lives
-        self._prefix = ""
+        self.prefix = ""  # of the names given in the current scope
         self._device = ""
         self._controls: tuple[Node, ...] = ()
         self._entered: list[Graph | None] = []
@@ -44,6 +44,10 @@ class Graph:
     @property
     def nodes(self) -> list[Node]:
         return list(self._nodes.values())
+
+    @property
+    def node_count(self) -> int:
+        return len(self._nodes)
 
     def __contains__(self, name: str) -> bool:
         try:
@@ -59,6 +63,15 @@ class Graph:
             raise NotFoundError(f"the graph has no {'tensor' if colon else 'op'} named {name!r}")
         node = self._nodes[node_name]
         return node.output(int(index)) if colon else node
+
+    def tensor(self, given: Symbol | str) -> Symbol:
+        """One of this graph's tensors, or the one with that name."""
+        found = self[given] if isinstance(given, str) else given
+        if not isinstance(found, Symbol):
+            hint = f"; its first output is '{found.name}:0'" if isinstance(found, Node) else ""
+            raise ValueError(f"{found!r} is not a tensor of a graph{hint}")
+        self._own(found.node)
+        return found
 
     def __enter__(self) -> Graph:
         self._entered.append(context.graph)
@@ -120,10 +133,10 @@ class Graph:
         if name is not None:
             if not _VALID_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} cannot name an op: use no spaces, ':' or '^'")
-            if self._prefix + name in self._nodes:
-                raise ValueError(f"the graph already has an op named {self._prefix + name!r}")
+            if self.prefix + name in self._nodes:
+                raise ValueError(f"the graph already has an op named {self.prefix + name!r}")
         sources = [self.capture(value) for value in tensors]
-        full_name = self.unique_name(op.name) if name is None else self._prefix + name
+        full_name = self.unique_name(op.name) if name is None else self.prefix + name
         node = self._nodes[full_name] = Node(self, full_name, op, attrs, specs, device)
         node.connect(sources)
         for control in controls:
@@ -151,6 +164,8 @@ class Graph:
     def _own(self, node: Node) -> Node:
         if node.graph is not self:
             raise ValueError(f"{node.name} belongs to another graph")
+        if self._nodes.get(node.name) is not node:
+            raise ValueError(f"{node.name} has been removed from the graph")
         return node
 
     def linked_gradient(self, function: Function) -> Function | None:
@@ -163,7 +178,7 @@ class Graph:
 
     def unique_name(self, stem: str) -> str:
         """A full name, in the current scope, that no op has or lives under."""
-        name = stem = self._prefix + stem
+        name = stem = self.prefix + stem
         count = self._name_counts.get(stem, 0)
         if count:
             name = f"{stem}_{count}"
@@ -187,19 +202,30 @@ class Graph:
         """
         if name and not _VALID_NAME.fullmatch(name):
             raise ValueError(f"{name!r} cannot name a scope: use no spaces, ':' or '^'")
-        before = self._prefix, self._device, self._controls
+        before = self.prefix, self._device, self._controls
         controls = [self._own(each.node if isinstance(each, Symbol) else each) for each in after]
         if device is not None:
             self._device = device and resolve_device(device)
         if name:
-            path = name[1:] if name.startswith("/") else self._prefix + name
-            self._prefix = path and path.rstrip("/") + "/"
+            path = name[1:] if name.startswith("/") else self.prefix + name
+            self.prefix = path and path.rstrip("/") + "/"
         self._controls += tuple(controls)
         try:
             with self:
                 yield self
         finally:
-            self._prefix, self._device, self._controls = before
+            self.prefix, self._device, self._controls = before
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If the code inside raises, remove the ops that it added."""
+        count, scopes = len(self._nodes), set(self._scopes)
+        try:
+            yield
+        except BaseException:
+            self.remove(self.nodes[count:])
+            self._scopes = scopes
+            raise
 
     def add_control_edge(self, first: Node, then: Node) -> None:
         """Make `then` wait for `first`, with no data passing between them."""
@@ -293,7 +319,7 @@ class Graph:
         `input_map` sends readers of a saved tensor ("op:0") or control source ("^op") to one that
         is already here. Every imported op waits for `control_inputs`.
         """
-        from ._importing import import_graph
+        from ._copying import import_graph
         from ._saving import graph_from_bytes
 
         return import_graph(self, graph_from_bytes(data), prefix, input_map or {}, control_inputs)

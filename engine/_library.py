@@ -43,14 +43,21 @@ class Library:
         A gradient takes the function's inputs, then one upstream gradient per output, and gives
         one gradient per input.
         """
-        self.check(function, gradient)
+        self._check(function, gradient)
         self._functions.setdefault(function.name, function)
         if gradient is not None:
             self._functions.setdefault(gradient.name, gradient)
             self._gradients[function.name] = gradient.name
 
-    def check(self, function: Function, gradient: Function | None) -> None:
-        """Raise what `add` would, changing nothing."""
+    def update(self, other: Library) -> None:
+        """Add all of `other`'s functions and links or, if one conflicts, none."""
+        entries = [(each, other.gradient_of(each)) for each in other._functions.values()]
+        for function, gradient in entries:
+            self._check(function, gradient)
+        for function, gradient in entries:
+            self.add(function, gradient=gradient)
+
+    def _check(self, function: Function, gradient: Function | None) -> None:
         known = dict(self._functions)
         for each in [function] if gradient is None else [function, gradient]:
             if not _same(known.setdefault(each.name, each), each):

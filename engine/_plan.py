@@ -10,7 +10,7 @@ operands are all fixed is bound once; one that touches a late value is bound in 
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,9 +18,9 @@ import numpy as np
 from ._devices import CPU
 from ._function import Function
 from ._kernels import Arrays, Step, bind, execute
-from ._node import CONSTANT, EXTERNAL, Node, Symbol, base_of
+from ._node import CONSTANT, EXTERNAL, PLACEHOLDER, Node, Symbol, base_of
 from ._shapes import TensorSpec, is_compatible, is_static
-from ._tensor import Weight
+from ._tensor import Tensor, Weight
 
 # Above this size, binding again is cheaper than copying an input in or an output out.
 _MAX_COPIED_BYTES = 256 * 1024
@@ -30,8 +30,19 @@ _ALIGNMENT = 64
 class Plan:
     """Runs one function for one set of input shapes. Any number of threads may call it."""
 
-    def __init__(self, function: Function, *, reuse_buffers: bool = True) -> None:
+    def __init__(
+        self,
+        function: Function,
+        *,
+        bound: Mapping[Symbol, Tensor] | None = None,
+        reuse_buffers: bool = True,
+    ) -> None:
+        """`bound` gives tensors for those placeholders that are not inputs of `function`."""
         self.function = function
+        self._externals = {
+            **{n.outputs[0]: n.attrs["value"] for n in function.body if n.op is EXTERNAL},
+            **(bound or {}),
+        }
         self._reuse_buffers = reuse_buffers
         self._idle: list[_Binding] = []
 
@@ -53,7 +64,9 @@ class Plan:
         except IndexError:
             binding = None
         if binding is None:
-            binding = _Binding(self.function, _Arena(reuse=self._reuse_buffers))
+            binding = _Binding(
+                self.function, _Values(self._externals), _Arena(reuse=self._reuse_buffers)
+            )
             outputs = binding.first_run(arrays)
         else:
             outputs = binding.replay(arrays)
@@ -109,11 +122,11 @@ class _Arena:
 class _Binding:
     """One set of buffers, and the steps that are bound to them."""
 
-    def __init__(self, function: Function, arena: _Arena) -> None:
+    def __init__(self, function: Function, values: "_Values", arena: _Arena) -> None:
         self.function = function
         self.arena = arena
         self.steps: list[Step] = []
-        self._values = _Values()
+        self._values = values
         self._inputs: list[tuple[Symbol, np.ndarray | None]] = []
         self._outputs: list[tuple[Symbol, bool]] = []  # with whether it must be copied out
         self._large_outputs = {
@@ -172,7 +185,7 @@ class _Binding:
         if node.op is CONSTANT:
             values.fixed[node.outputs[0]] = node.attrs["value"]
             return None
-        if node.op is EXTERNAL:
+        if node.op is EXTERNAL or node.op is PLACEHOLDER:
             return None
         inputs_fixed = all([values.fix(source) for source in node.inputs])  # noqa: C419
         if node.op.view:
@@ -209,22 +222,23 @@ class _Binding:
 class _Values:
     """Where each tensor's array is, and the steps that look their operands up in every run."""
 
-    def __init__(self) -> None:
+    def __init__(self, externals: Mapping[Symbol, Tensor]) -> None:
+        self._externals = externals
         self.fixed: dict[Symbol, np.ndarray] = {}
         self.late: dict[Symbol, np.ndarray] = {}
         self.made_each_run: set[Symbol] = set()
 
     def fix(self, symbol: Symbol) -> bool:
         """Whether `symbol` is fixed. A resident weight becomes so here, at its first use."""
-        if symbol not in self.fixed and symbol.node.op is EXTERNAL:
-            value = symbol.node.attrs["value"]
+        if symbol not in self.fixed and symbol in self._externals:
+            value = self._externals[symbol]
             if not isinstance(value, Weight) or value.resident:
                 self.fixed[symbol] = value.numpy()
         return symbol in self.fixed
 
     def read(self, symbol: Symbol) -> np.ndarray:
         if (array := self.fixed.get(symbol)) is None and (array := self.late.get(symbol)) is None:
-            return symbol.node.attrs["value"].numpy()
+            return self._externals[symbol].numpy()
         return array
 
     def drop(self, symbols: Sequence[Symbol]) -> None:

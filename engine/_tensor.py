@@ -232,7 +232,7 @@ def as_array(value: Any, dtype: Any = None) -> np.ndarray:
 
 def tensor(array: Any, device: str = CPU, *, dtype: Any = None) -> Tensor:
     """A tensor of `array`'s values. A NumPy array of the right dtype is shared, not copied."""
-    if isinstance(array, Tensor):
+    if isinstance(array, Tensor) and not isinstance(array, Literal):
         return (array if dtype is None else array.astype(dtype)).to(device)
     return EagerTensor(as_array(array, dtype), resolve_device(device))
 

@@ -33,6 +33,12 @@ class _Entry:
     def plan(self) -> Plan:
         function, captures, _ = self.trace
         declared = function.inputs[: len(function.inputs) - len(captures)]
+        nested = any(node.type == "call" for node in function.body)
+        if not self._optimize and not nested:  # nothing would change the graph, so skip its copy
+            bound = dict(zip(function.inputs[len(declared) :], captures, strict=True))
+            return Plan(
+                Function(function.name, function.graph, declared, function.outputs), bound=bound
+            )
         arguments = [*(symbol.spec for symbol in declared), *captures]
         return instantiate(function, arguments, optimize=self._optimize)
 

@@ -20,7 +20,7 @@ class TraceGraph(Graph):
 
     def __init__(self, *, scope: str = "", replayed: bool = False) -> None:
         super().__init__()
-        self._prefix = scope and scope + "/"
+        self.prefix = scope and scope + "/"
         self.parent = context.graph
         self.captures: dict[Tensor, Symbol] = {}
         # The body runs again for its gradient, so its random keys must be drawn outside it.
@@ -43,7 +43,7 @@ class TraceGraph(Graph):
         return super().linked_gradient(function) or inherited
 
     def _capture_name(self) -> str:
-        return self.unique_name("captured").removeprefix(self._prefix)
+        return self.unique_name("captured").removeprefix(self.prefix)
 
 
 class Trace(NamedTuple):
