@@ -104,7 +104,7 @@ def _search(store: Store, path: str, *, url: str, format: str | None, alone: boo
         entries = store.fs.glob(path, detail=True)
         assert isinstance(entries, dict)
         root = len(re.split(r"[*?[]", path)[0].rpartition("/")[0])
-        files = [name for name, entry in entries.items() if entry["type"] != "directory"]
+        files = [str(name) for name, entry in entries.items() if entry["type"] != "directory"]
         if matches := [name for name in files if not _MARKER.search(name[root:])]:
             return sorted(matches)
         if not store.fs.isfile(path):  # a name such as "data[1].jsonl"
