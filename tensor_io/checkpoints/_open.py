@@ -2,23 +2,37 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 import xxhash
 
 from ...cache._config import ConfigLike
 from ...fs._blob import Blob
 from ...fs._errors import ObjectChangedError
+from ...fs._sharing import Ticket
 from ...fs._store import Store, open_store
 from .._errors import FormatError
+from .._ranks import Ranks
+from ._agreement import opening_together, require_same_files
 from ._checkpoint import Checkpoint
+from ._exchange import exchange_blocks
 from ._locate import NUMBERED_SHARD, Locator, MissingFileError
+from ._read_ahead import ByteProgress
 from ._shards import MAX_SHARDS, Manifest, checked_shard_name, merge_files, read_json_index
 from ._sniff import read_file, sniff
 from ._sources import Window
 
 _ATTEMPTS = 4
+
+
+class _Files(NamedTuple):
+    """A checkpoint's files and their companions, at versions that belong together."""
+
+    root_name: str
+    whole_set: bool  # whether a numbered shard stands for all of them
+    blobs: dict[str, Blob]  # the root and the shards, by name
+    companions: dict[str, Blob]
 
 
 def open_checkpoint(
@@ -27,38 +41,62 @@ def open_checkpoint(
     config: ConfigLike = None,
     storage_options: Mapping[str, Any] | None = None,
     mmap: bool = True,
+    comm: Any = None,
     **settings: object,
 ) -> Checkpoint:
     """Open a checkpoint file, sharded index, TensorFlow prefix or folder, reading only headers.
 
     `storage_options` go to the store, and `settings` override `config`. With `mmap=False` arrays
     are copies, which stay intact even if another program rewrites a local file in place.
+
+    With `comm`, an mpi4py communicator, all its ranks must make this call. They open one version,
+    fetch a part each and exchange the parts, and return with the whole checkpoint cached.
     """
-    store, path = open_store(url, config=config, storage_options=storage_options, **settings)
-    return open_with_companions(store, path, (), mmap=mmap)[0]
+    with opening_together(comm, url) as ranks:
+        store, path = open_store(url, config=config, storage_options=storage_options, **settings)
+        return open_with_companions(store, path, (), mmap=mmap, ranks=ranks)[0]
 
 
 def open_with_companions(
-    store: Store, path: str, companions: Sequence[str], *, mmap: bool = True
+    store: Store,
+    path: str,
+    companions: Sequence[str],
+    *,
+    mmap: bool = True,
+    ranks: Ranks | None = None,
+    progress: ByteProgress | None = None,
 ) -> tuple[Checkpoint, dict[str, Blob]]:
-    """The checkpoint, and those of the named files beside it that exist, already being fetched."""
+    """The checkpoint, and those of the named files beside it that exist, already being fetched.
+
+    `progress` follows the exchange between `ranks`.
+    """
+
+    def attempt() -> tuple[Checkpoint, dict[str, Blob]]:
+        with ranks.together() if ranks else nullcontext():
+            if ranks:
+                files = _find_together(store, path, companions, ranks, progress)
+                manifest = _read_manifest(files)
+            else:
+                files, manifest = _find(store, path, companions, fetches_companions=True)
+            return _assemble(store, path, files, manifest, mmap=mmap), files.companions
+
     for _ in range(_ATTEMPTS - 1):
         try:
-            return _open_once(store, path, companions, mmap=mmap)
+            return attempt()
         except (ObjectChangedError, MissingFileError):
             # A writer got in between, or an answer that is still trusted is out of date.
             if not store.config.offline:
                 store.fs.invalidate_cache(path)
-    return _open_once(store, path, companions, mmap=mmap)
+    return attempt()
 
 
-def _open_once(
-    store: Store, path: str, companions: Sequence[str], *, mmap: bool
-) -> tuple[Checkpoint, dict[str, Blob]]:
+def _find(
+    store: Store, path: str, companions: Sequence[str], *, fetches_companions: bool = False
+) -> tuple[_Files, Manifest | None]:
     locator = Locator(store, companions)
     root_path = locator.find(path)
     root = locator.opened[root_path]
-    if companions:
+    if companions and fetches_companions:
         root.prefetch(0, 1)
         for blob in locator.found_companions().values():
             blob.prefetch(0, blob.size)
@@ -66,25 +104,51 @@ def _open_once(
         root_path = _follow_state(store, locator, root_path)
         root = locator.opened[root_path]
     root_name = store.split(root_path)[1]
-    manifest = _read_manifest(root, root_name, whole_set=root_path != path)
-    shards: dict[str, Blob] = {}
+    files = _Files(root_name, root_path != path, {root_name: root}, {})
+    if manifest := _read_manifest(files):
+        files.blobs.update(_open_shards(store, locator, root_path, manifest.files))
+    files.companions.update(locator.found_companions())
+    return files, manifest
+
+
+def _find_together(
+    store: Store, path: str, companions: Sequence[str], ranks: Ranks, progress: ByteProgress | None
+) -> _Files:
+    if store.is_local:
+        files, _ = _find(store, path, companions)
+        require_same_files(ranks, [*files.blobs.values(), *files.companions.values()])
+        return files
+
+    def find_tickets() -> tuple[str, bool, list[dict[str, Ticket]]]:
+        (root_name, whole_set, *groups), _ = _find(store, path, companions)
+        tickets = [{name: Ticket.of(blob) for name, blob in group.items()} for group in groups]
+        return root_name, whole_set, tickets
+
+    root_name, whole_set, tickets = ranks.from_first(find_tickets)
+    blobs, beside = ({name: it.redeem(store) for name, it in group.items()} for group in tickets)
+    exchange_blocks(ranks, [*beside.values(), *blobs.values()], progress)
+    return _Files(root_name, whole_set, {**blobs}, {**beside})
+
+
+def _assemble(
+    store: Store, path: str, files: _Files, manifest: Manifest | None, *, mmap: bool
+) -> Checkpoint:
+    root = files.blobs[files.root_name]
     if manifest is None:
         contents = read_file(Window(root))
     else:
-        shards = _open_shards(store, locator, root_path, manifest.files)
+        shards = {name: files.blobs[name] for name in manifest.files}
         contents = manifest.assemble(shards)
         if store.is_local or sum(blob.size for blob in shards.values()) <= root.block_size:
             contents.entries(contents.names)  # the headers cost nothing, so report damage now
-    blobs = {root_name: root} | shards
-    checkpoint = Checkpoint(
+    return Checkpoint(
         contents,
         url=store.describe(path),
-        version=_combined_version(blobs),
-        blobs=list(blobs.values()),
+        version=_combined_version(files.blobs),
+        blobs=list(files.blobs.values()),
         prefetch_bytes=store.prefetch_bytes,
         mmap=mmap,
     )
-    return checkpoint, locator.found_companions()
 
 
 def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
@@ -96,9 +160,10 @@ def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
     return store.join(store.split(state_path)[0], name)
 
 
-def _read_manifest(root: Blob, name: str, *, whole_set: bool) -> Manifest | None:
-    """What the file says about others, or None if it stands alone."""
-    source = Window(root)
+def _read_manifest(files: _Files) -> Manifest | None:
+    """What the root says about others, or None if it stands alone."""
+    name = files.root_name
+    source = Window(files.blobs[name])
     kind = sniff(source)
     if kind == "json":
         return read_json_index(source)
@@ -112,10 +177,10 @@ def _read_manifest(root: Blob, name: str, *, whole_set: bool) -> Manifest | None
         return _distributed.read_manifest(source)
     # By convention a split GGUF is named by its first file. Other shards open by themselves.
     numbered = NUMBERED_SHARD.fullmatch(name)
-    if numbered and int(numbered[2]) == 1 and (whole_set or kind == "gguf"):
+    if numbered and int(numbered[2]) == 1 and (files.whole_set or kind == "gguf"):
         stem, _, count, suffix = numbered.groups()
-        files = [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(max(1, int(count)))]
-        return Manifest(files, merge_files)
+        names = [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(max(1, int(count)))]
+        return Manifest(names, merge_files)
     return None
 
 
