@@ -2,6 +2,7 @@
 
 import io
 import math
+import operator
 import os
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from cachetools import LRUCache
 
 from ._blocks import Blocks
 from ._config import CacheConfig
-from ._counters import CacheStats
+from ._counters import CacheStats, note_latency
 from ._forks import ForkSafeLock
 from ._freshness import OfflineError, is_fresh
 from ._records import Record, Topic
@@ -75,6 +76,7 @@ class BlockCache:
 
     def read(self, path: str, offset: int, count: int) -> bytes:
         """Up to `count` bytes. Raises EOFError if `offset` is at or past the end of the file."""
+        offset, count = operator.index(offset), operator.index(count)
         if offset < 0 or count < 0:
             raise ValueError(f"cannot read {count} bytes at {offset} of {path}; use 0 or more")
         if not count:
@@ -186,11 +188,13 @@ class BlockCache:
     def _fetch(self, path: str, offset: int, count: int) -> bytes:
         self._require_online(path)
         self._blocks.stats.requests += 1
+        started = time.monotonic()
         data = self._fetcher(path, offset, count)
-        if len(data) > count:
-            raise OSError(f"the fetcher gave {len(data)} bytes of {path} when asked for {count}")
-        self._blocks.stats.bytes_fetched += len(data)
-        if len(data) < count and self._config.block_size == count:
+        note_latency(self._blocks.stats, time.monotonic() - started)
+        if (received := len(data)) > count:
+            raise OSError(f"the fetcher gave {received} bytes of {path} when asked for {count}")
+        self._blocks.stats.bytes_fetched += received
+        if received < count and self._config.block_size == count:
             self._check_is_last(path, offset // count)
         return data
 

@@ -6,13 +6,13 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
 from ._config import CacheConfig
-from ._counters import CacheStats
+from ._counters import CacheStats, Waiting
 from ._entry_file import PIECE_BYTES
 from ._fetcher import Fetcher, Flight
 from ._forks import ForkSafeLock, start_afresh_after_forks
@@ -45,8 +45,7 @@ class Blocks:
         self.tiers = Tiers(config, self.stats)
         self.records = Records(self.tiers.disk)
         self.capacity_bytes = max(config.memory_bytes, config.disk_bytes)
-        self.prefetch_bytes = self.capacity_bytes // 2
-        self._concurrency = config.concurrency
+        self._memory_bytes, self._concurrency = config.memory_bytes, config.concurrency
         self._fetcher = Fetcher(
             self.tiers, concurrency=config.concurrency, room_bytes=self.prefetch_bytes
         )
@@ -55,6 +54,11 @@ class Blocks:
 
     def start_afresh(self) -> None:
         vars(self.stats).update(vars(CacheStats()))
+
+    @property
+    def prefetch_bytes(self) -> int:
+        """How far fetching may run ahead of its reader without displacing itself."""
+        return (self._memory_bytes if self.tiers.is_bypassing else self.capacity_bytes) // 2
 
     def snapshot_stats(self) -> CacheStats:
         disk = self.tiers.disk
@@ -65,7 +69,8 @@ class Blocks:
         part = self.tiers.get(source, index, start, stop)
         if part is None:
             part = self._fetch(source, index)[start:stop]
-        self.stats.bytes_served += len(part)
+        served = len(part)
+        self.stats.bytes_served += served
         return part
 
     def read(self, source: Source, start: int, stop: int) -> bytes:
@@ -133,7 +138,7 @@ class Blocks:
         if not self.tiers.has(source, index):
             flights = self._fetcher.request(source, [index], urgent=True, wants_bytes=False)
             flight, is_ours = flights[index]
-            if (error := flight.exception()) and is_ours:
+            if (error := self._await(flight)) and is_ours:
                 raise error
 
     def cancel_prefetch(self, source: Source) -> None:
@@ -154,18 +159,20 @@ class Blocks:
 
     def renew(self, source: Source, index: int) -> bool:
         """Whether the block is cached. If so, fetching its neighbours must not evict it."""
-        if not self.tiers.has(source, index):
-            return False
-        if disk := self.tiers.disk:
+        if disk := self.tiers.disk:  # even if it is only on its way, from another process
             disk.space.touch(source.block_name(index), index >= source.resident_blocks)
-        return True
+        return self.tiers.has(source, index)
+
+    def _await(self, flight: Flight) -> BaseException | None:
+        with Waiting(self.stats):
+            return flight.exception()
 
     def _fetch(self, source: Source, index: int) -> bytes:
         others_failed = False
         while True:
             flights = self._fetcher.request(source, [index], urgent=True, wants_bytes=True)
             flight, is_ours = flights[index]
-            if flight.exception() and not is_ours and not others_failed:
+            if self._await(flight) and not is_ours and not others_failed:
                 others_failed = True  # their error need not be ours, so try once more
             elif (block := flight.result()) is not None:
                 return block
@@ -178,7 +185,7 @@ class Blocks:
         window = max(self._concurrency, self._concurrency * 4 * 2**20 // source.block_size)
         window = max(1, min(window, 1024))
         streams_to_disk = self.tiers.disk and self.prefetch_bytes >= window * source.block_size
-        flights: dict[int, tuple[Future[bytes | None], bool]] = {}
+        flights: dict[int, tuple[Flight, bool]] = {}
         upcoming, looked_at = iter(indexes), 0
         for done, index in enumerate(indexes):
             if (room := window - (looked_at - done)) > window // 8:
@@ -189,7 +196,7 @@ class Blocks:
                         source, missing, urgent=True, wants_bytes=not streams_to_disk
                     )
             flight, is_ours = flights.pop(index, (None, False))
-            usable = flight and (is_ours or not flight.exception())
+            usable = flight and (not self._await(flight) or is_ours)
             yield index, flight.result() if flight and usable else None
 
     def _copy(
@@ -225,7 +232,7 @@ class Blocks:
         """Map and verify part of a block's file. If that fails, leave plain memory there."""
         disk, name = self.tiers.disk, source.block_name(index)
         assert disk
-        with disk.pinned(name) as entry:
+        with suppress(OSError), disk.pinned(name) as entry:
             if not entry:
                 return False
             descriptor, trailer = entry

@@ -120,7 +120,11 @@ class DiskTier:
         with self.pinned(name) as entry:
             if entry:
                 descriptor, trailer = entry
-                if os.preadv(descriptor, [out], 0) != trailer.length:
+                try:
+                    count = os.preadv(descriptor, [out], 0)
+                except OSError as error:
+                    raise DamageError(str(error)) from error
+                if count != trailer.length:
                     raise DamageError("its length is wrong")
                 trailer.check(out, 0, trailer.length)
                 return True

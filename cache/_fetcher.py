@@ -1,5 +1,6 @@
 """Brings missing blocks into the tiers: concurrently, and once for all threads and processes."""
 
+import resource
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -42,6 +43,8 @@ class Flight(Future[bytes | None]):
 class Fetcher:
     def __init__(self, tiers: Tiers, *, concurrency: int, room_bytes: int) -> None:
         self._tiers, self._workers = tiers, Workers(concurrency)
+        spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._max_merged = max(1, min(spare_files // concurrency, _MAX_MERGED_BLOCKS))
         self._sweeps = Sweeps(tiers, room_bytes, deliver=self._deliver)
         start_afresh_after_forks(self)
 
@@ -65,7 +68,7 @@ class Fetcher:
         backlog_bytes = (len(self._flights) + len(indexes)) * source.block_size
         least = _BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES
         request_bytes = min(max(backlog_bytes // self._workers.limit, least), _MAX_REQUEST_BYTES)
-        merged = min(request_bytes // source.block_size, _MAX_MERGED_BLOCKS)
+        merged = min(request_bytes // source.block_size, self._max_merged)
         newest = _Job(source)
         with self._lock:
             for index in indexes:
@@ -78,9 +81,11 @@ class Fetcher:
                         to_queue.append(newest)
                         self._queued.setdefault(source, set()).add(newest)
                     flight = self._flights[name] = newest.flights[index] = Flight(newest)
-                elif urgent and (job := flight.job) and not job.urgent:
+                elif urgent and (job := flight.job) and not job.started and [job] != to_queue[-1:]:
+                    # It runs from whichever place comes first. Queuing an urgent one again
+                    # revives it if Ctrl-C stopped its maker from queuing it.
                     job.urgent = True
-                    to_queue.append(job)  # it now stands in both queues, and runs from the first
+                    to_queue.append(job)
                 flight.wants_bytes |= wants_bytes
                 found[index] = flight, is_new
         for job in to_queue:
@@ -113,6 +118,8 @@ class Fetcher:
                 return
             del flight.job.flights[index]
             flight.job = None
+        if not self._flights:  # before the reader goes on, since it may be killed once it is done
+            self._tiers.publish_counts()
         if isinstance(outcome, BaseException):
             flight.set_exception(outcome)
         else:

@@ -4,7 +4,7 @@
     v1/entries/r-KEY         a record: a version, a listing or derived data
     v1/entries/t-KEY/        a tree of ordinary files, with a manifest
     v1/drafts/NAME           an entry being written, then published by rename
-    v1/ledger.sqlite, v1/locks
+    v1/ledger.sqlite, v1/locks, v1/counts
 
 Only the holder of a name's claim writes or removes that entry. A shared `flock` on an entry pins
 it. Files with other names are not ours, and are never touched.
@@ -30,7 +30,7 @@ from ._locks import Locks, polls
 
 FORMAT_FOLDER = "v1"
 MANIFEST = "manifest"
-FIXED_BYTES = 40 * 2**10  # the folders themselves, and an empty ledger with its journal
+FIXED_BYTES = 44 * 2**10  # the folders, the counts, and an empty ledger with its journal
 _ENTRY_NAME = re.compile(r"[brt]-[0-9a-f]{32}(-\w+)?")
 _ENTRY_OVERHEAD_BYTES = 320  # its ledger row, index entries and folder entry
 _HEARTBEAT_SECONDS = 1.0
@@ -216,7 +216,7 @@ class Folder:
         published = set(self.names())
         known = {row.name for row in book.rows()}
         book.drop(known - drafts - published)
-        found = (self._measure(name) for name in (drafts | published) - known)
+        found = (self.measure(name) for name in (drafts | published) - known)
         book.put([row for row in found if row])
         book.mark_checked(boot_time())
 
@@ -226,7 +226,7 @@ class Folder:
         dead = [name for name in dead if self.remove(name, draft_only=True)]
         book.drop(name for name in dead if not os.path.exists(self.entry_path(name)))
 
-    def _measure(self, name: str) -> Row | None:
+    def measure(self, name: str) -> Row | None:
         for path in (self.draft_path(name), self.entry_path(name)):
             with suppress(FileNotFoundError):
                 status = os.stat(path)

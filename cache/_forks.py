@@ -1,10 +1,15 @@
-"""Resets threads and locks in a forked child, which inherits them in any state."""
+"""Living with forks: a child inherits threads' work and locks in any state, and skips `atexit`."""
 
+import atexit
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+Value = TypeVar("Value")
 
 
 class ForkAware(Protocol):
@@ -44,3 +49,48 @@ class ForkSafeLock:
     def __exit__(self, *_: object) -> None:
         with suppress(RuntimeError):  # this thread forked while holding it
             self._lock.release()
+
+
+# Held around first-use set-up, such as an import, which a forked child could never finish.
+_setting_up = threading.RLock()
+
+
+def _renew_set_up_lock() -> None:
+    global _setting_up
+    _setting_up = threading.RLock()
+
+
+os.register_at_fork(
+    before=lambda: _setting_up.acquire(),
+    after_in_parent=lambda: _setting_up.release(),
+    after_in_child=_renew_set_up_lock,
+)
+
+
+class on_first_use(Generic[Value]):
+    """A `cached_property` that no fork interrupts."""
+
+    def __init__(self, make: Callable[[Any], Value]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, owner: object, kind: type | None = None) -> Value:
+        if owner is None:
+            return cast(Value, self)
+        with _setting_up:
+            if (name := self._make.__name__) not in vars(owner):
+                vars(owner)[name] = self._make(owner)
+            return vars(owner)[name]
+
+
+_last_words: dict[Callable[[], object], int] = {}  # with the process that asked
+
+
+def call_at_exit(action: Callable[[], object]) -> None:
+    """Also in this process if it is a multiprocessing worker, which skips `atexit`."""
+    if _last_words.get(action) == os.getpid():
+        return
+    if action not in _last_words:
+        atexit.register(action)
+    _last_words[action] = os.getpid()
+    if workers := sys.modules.get("multiprocessing.util"):
+        workers.Finalize(None, action, exitpriority=0)

@@ -1,5 +1,6 @@
 """When a recorded answer may stand in for asking the store."""
 
+import logging
 import math
 import threading
 import time
@@ -8,11 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._config import CacheConfig
-from ._counters import CacheStats
+from ._counters import CacheStats, Waiting
 from ._forks import start_afresh_after_forks
 from ._records import Record, Records, Topic
 
 _OUTAGE_SECONDS = 10.0  # how long `stale_on_error` goes without trying a store that was down
+
+_log = logging.getLogger("millpond.cache")
 
 
 class OfflineError(OSError):
@@ -35,7 +38,7 @@ def is_fresh(confirmed: float, *, now: float, max_staleness: float) -> bool:
 class Freshness:
     def __init__(self, records: Records, config: CacheConfig, stats: CacheStats) -> None:
         self._records, self._config, self._stats = records, config, stats
-        self._outage_until = 0.0
+        self._outage_until: dict[str, float] = {}  # by host
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -82,24 +85,27 @@ class Freshness:
         url: str,
         as_of: float | None,
     ) -> Record:
-        if known and (self._config.offline or time.monotonic() < self._outage_until):
+        host = "/".join(url.split("/", 3)[:3])
+        if known and (self._config.offline or time.monotonic() < self._outage_until.get(host, 0)):
             self._stats.stale_serves += 1
             return known
         if self._config.offline:
             raise OfflineError(f"{url} is not cached and offline is set; fetch it while online")
         asked_at = time.time() if as_of is None else as_of
         try:
-            value, version, persist = ask()
+            with Waiting(self._stats):
+                value, version, persist = ask()
         except ConnectionError:
             if not known or not self._config.stale_on_error:
                 raise
-            self._outage_until = time.monotonic() + _OUTAGE_SECONDS
+            _log.info("%s cannot be confirmed, so what is cached stands in for it", url)
+            self._outage_until[host] = time.monotonic() + _OUTAGE_SECONDS
             self._stats.stale_serves += 1
             return known
         except PermissionError:
             self._records.forget([topic])  # or a later outage would bring it back
             raise
-        self._stats.revalidations += bool(known)
+        self._stats.revalidations += known is not None
         if known and version is not None and version == known.version:
             record = known._replace(value=value, since=min(known.since, asked_at))
         else:

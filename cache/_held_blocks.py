@@ -4,6 +4,7 @@ import os
 import threading
 from collections import Counter
 from concurrent.futures import Future
+from contextlib import suppress
 from time import monotonic
 
 from ._blocks import Blocks
@@ -13,13 +14,14 @@ from ._pages import Region
 from ._source import Source
 from ._workers import Workers
 
-_READS_BEFORE_HOLDING = 16  # verifying a whole block costs as much as a few dozen small reads
+_READS_BEFORE_HOLDING = 8  # verifying a whole block costs as much as a dozen small reads
+_VERIFIED_AHEAD = 2
 _PINNED_SHARE = 8  # open files pin at most one part in this many of disk_bytes
 _MAX_HELD = 4096
 # A held file is looked at again after any pause, and at intervals, in case it was tampered with.
 _PAUSE_SECONDS, _TRUST_SECONDS = 0.0005, 0.1
 
-_checkers = Workers(os.cpu_count() or 1)
+_checkers = Workers(64)  # never queued, since the reader waits for each to start
 
 
 class _HeldBlock:
@@ -79,12 +81,15 @@ class HeldBlocks:
         """For a reader in order: hold this block alone, and verify the next on another core."""
         if index in self._held or not self._limit:
             return
-        block, self._held, self._next = self._next.get(index), {}, {}
+        block, ahead = self._next.get(index), range(index + 1, index + 1 + _VERIFIED_AHEAD)
+        self._held, self._next = {}, {at: it for at, it in self._next.items() if at in ahead}
         if not block:
             self._blocks.wait_for(self._source, index)
-        self._hold(index, block or self._open(index))
-        if following := self._open(index + 1):
-            self._next[index + 1] = following
+            block = self._open(index)
+        for at in ahead:
+            if at not in self._next and (following := self._open(at, in_background=True)):
+                self._next[at] = following
+        self._hold(index, block)
 
     def release(self) -> None:
         self._held, self._next = {}, {}
@@ -96,20 +101,23 @@ class HeldBlocks:
             name, passing = self._source.block_name(index), index >= self._source.resident_blocks
             self._blocks.tiers.note_hit(name, passing=passing)
 
-    def _open(self, index: int) -> _HeldBlock | None:
+    def _open(self, index: int, *, in_background: bool = False) -> _HeldBlock | None:
         name = self._source.block_name(index)
         if not self._disk or _HeldBlock.count >= self._limit or not Region.can_map(1):
             return None
-        with self._disk.pinned(name) as entry:
+        with suppress(OSError), self._disk.pinned(name) as entry:
             if not entry:
                 return None
             descriptor, trailer = entry
             block = _HeldBlock()
             block.stamp, block.pages = _stamp(os.fstat(descriptor)), Region(trailer.length)
             is_new = self._disk.is_as_written(name, descriptor)
-            block.pages.place_file(0, descriptor, 0, trailer.length, populate=is_new)
-            if not is_new:
+            populate = is_new or not in_background  # else the other core takes the faults
+            block.pages.place_file(0, descriptor, 0, trailer.length, populate=populate)
+            if in_background and not is_new:
                 block.verdict = _start_verifying(block.pages, trailer)
+            elif not is_new:
+                trailer.check(block.pages, 0, trailer.length)
             return block
         return None
 

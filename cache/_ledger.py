@@ -101,7 +101,8 @@ class Book:
 
     def about(self, prefix: str) -> list[str]:
         query = "SELECT name FROM entries WHERE subject >= ? AND subject < ?"
-        return [name for (name,) in self._sql.execute(query, (prefix, prefix + "\U0010ffff"))]
+        bounds = _storable(prefix), _storable(prefix + "\U0010ffff")
+        return [name for (name,) in self._sql.execute(query, bounds)]
 
     def put(self, rows: Sequence[Row]) -> None:
         # Few statements, because each one queues for the GIL while others wait for the ledger.
@@ -110,8 +111,9 @@ class Book:
             self._sql.execute(
                 f"INSERT INTO entries VALUES {','.join(['(?,?,?,?,?)'] * len(batch))} "
                 "ON CONFLICT (name) DO UPDATE SET bytes = excluded.bytes, "
-                "used_at = excluded.used_at, passing = excluded.passing",
-                [field for row in batch for field in row],
+                "used_at = excluded.used_at, passing = excluded.passing, "
+                "subject = excluded.subject",
+                [field for row in batch for field in (*row[:4], _storable(row.subject))],
             )
 
     def touch(self, uses: Iterable[tuple[float, bool, str]]) -> None:
@@ -198,6 +200,11 @@ class Ledger:
         if self._connection:
             self._connection.close()
         self._connection = None
+
+
+def _storable(subject: str | None) -> str | None:
+    """A file's name need not be Unicode, but SQLite's text must be."""
+    return subject and subject.encode(errors="backslashreplace").decode()
 
 
 def boot_time() -> float:

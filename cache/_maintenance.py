@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ._config import CacheConfig
 from ._counters import CacheStats
 from ._disk import DiskTier
 from ._eviction import make_room
-from ._folder import FIXED_BYTES
+from ._folder import FIXED_BYTES, MANIFEST, disk_charge
 from ._ledger import Row, TornLedgerError
+from ._space import flush_all
 from ._trees import is_intact
 
 _BATCH = 256  # removals in one turn at the ledger, so that readers get theirs
@@ -56,6 +58,31 @@ class Maintenance:
         with self._folder.ledger.transaction() as book:
             self._folder.reconcile(book)
             return book.rows()
+
+    def counts(self) -> CacheStats:
+        """Of all processes, since the folder was made."""
+        flush_all()
+        totals = self._disk.space.tally.totals()
+        totals.disk_bytes = self._disk.space.used_bytes()
+        return totals
+
+    def pinned_bytes(self) -> int | None:
+        """None where the system does not list its locks. Trying each lock would disturb readers."""
+        if not os.path.exists("/proc/locks"):
+            return None
+        locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
+        inodes = {int(it[5].split(":")[-1]) for it in locks if it[1:4:2] == ["FLOCK", "READ"]}
+        total = 0
+        with suppress(FileNotFoundError), os.scandir(self._folder.entries) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if entry.name.startswith("t-"):
+                        manifest = os.stat(f"{entry.path}/{MANIFEST}")
+                        if manifest.st_ino in inodes or manifest.st_mtime > time.time():
+                            total += row.bytes if (row := self._folder.measure(entry.name)) else 0
+                    elif entry.inode() in inodes:
+                        total += disk_charge(entry.stat().st_size)
+        return total
 
     def holdings(self) -> list[Holding]:
         groups: defaultdict[str, list[Row]] = defaultdict(list)

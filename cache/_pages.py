@@ -31,6 +31,7 @@ class Region(mmap.mmap):
 
     _maps_in_use = 0
     _maps = 0
+    file_bytes = 0  # how much of it files stand behind
 
     def __new__(cls, length: int) -> "Region":
         return super().__new__(cls, -1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -54,10 +55,12 @@ class Region(mmap.mmap):
         cost = 1 if self._maps else 2  # the memory around the files counts too
         self._maps += cost
         Region._maps_in_use += cost
+        self.file_bytes += length
 
     def place_memory(self, at: int, length: int) -> None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self._replace(at, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        self.file_bytes -= length
 
     def allow_writes(self) -> None:
         """Writes copy the pages that they touch, and never reach the files."""

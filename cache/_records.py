@@ -57,8 +57,9 @@ class Records:
 
     @staticmethod
     def _empty() -> "LRUCache[Topic, _Parsed]":
+        # Several huge listings must fit, or each question would parse one again.
         return LRUCache(
-            _PARSED_BYTES, getsizeof=lambda entry: min(entry.weight, _PARSED_BYTES // 2)
+            _PARSED_BYTES, getsizeof=lambda entry: min(entry.weight, _PARSED_BYTES // 8)
         )
 
     def start_afresh(self) -> None:
@@ -84,6 +85,8 @@ class Records:
         if self._disk and not (persist and self._disk.write(topic.name, payload, topic.subject)):
             self._disk.discard([topic.name])  # or other processes would go on with the old one
         self._note(topic, record, self._file_of(topic), len(payload))
+        if self._disk:
+            self._disk.space.tally.publish()  # the request that gave this answer
 
     def discard(self, topic: Topic) -> None:
         with self._lock:

@@ -1,6 +1,5 @@
 """Keeps the cache folder within `disk_bytes`: reservations before writes, and recency."""
 
-import atexit
 import math
 import os
 import threading
@@ -14,9 +13,10 @@ from dataclasses import dataclass
 from ._counters import CacheStats
 from ._eviction import is_saturated, make_room
 from ._folder import FIXED_BYTES, Folder
-from ._forks import start_afresh_after_forks
+from ._forks import call_at_exit, start_afresh_after_forks
 from ._ledger import Book, Row, TornLedgerError
 from ._source import Source
+from ._tally import Tally
 
 _SPARE_VOLUME_BYTES = 256 * 2**20  # or a twentieth of a small volume
 _TOUCH_DELAY_SECONDS = 1.0
@@ -33,12 +33,14 @@ class _Request:
 class Space:
     def __init__(self, folder: Folder, limit: int, stats: CacheStats) -> None:
         self._folder, self._limit, self._stats = folder, limit, stats
+        self.tally = Tally(folder, stats)
         # Of the loop that this process last fetched for.
         self._window_bytes = self._loop_began = math.inf
         self._loop_keys: set[str] = set()
         self._next_search = self._next_reclaim = 0.0
         start_afresh_after_forks(self)
         _spaces.add(self)
+        call_at_exit(flush_all)
 
     def start_afresh(self) -> None:
         self._turn = threading.Lock()
@@ -82,7 +84,7 @@ class Space:
             wanted = [row for request in requests for row in request.rows if row.bytes <= limit]
             free = limit - used
             if wanted and sum(row.bytes for row in wanted) > free:
-                if self._loop_keys and is_saturated(book, since=self._loop_began):
+                if self._would_displace_residents(book, wanted, free):
                     for request in requests:
                         request.rows = [self._as_passing(row) for row in request.rows]
                     wanted = [self._as_passing(row) for row in wanted]
@@ -100,6 +102,18 @@ class Space:
         for request, count in zip(requests, counts, strict=True):
             request.granted = count
 
+    def _would_displace_residents(self, book: Book, wanted: list[Row], free: int) -> bool:
+        """Whether room for these could only come from blocks that the current loop still needs."""
+        beyond_window = max(0, book.totals().passing_bytes - self._passing_allowance(wanted))
+        return (
+            bool(self._loop_keys)
+            and sum(row.bytes for row in wanted) > free + beyond_window
+            and is_saturated(book, since=self._loop_began)
+        )
+
+    def _passing_allowance(self, wanted: list[Row]) -> float:
+        return self._window_bytes - sum(row.bytes for row in wanted if row.passing)
+
     def _as_passing(self, row: Row) -> Row:
         return row._replace(passing=True) if row.name.split("-")[1] in self._loop_keys else row
 
@@ -111,7 +125,7 @@ class Space:
             book,
             limit=limit,
             wanted=wanted_bytes,
-            passing_allowance=self._window_bytes - sum(row.bytes for row in wanted if row.passing),
+            passing_allowance=self._passing_allowance(wanted),
             remove=lambda row: self._folder.remove(row.name),
             now=time.time(),
         )
@@ -131,6 +145,7 @@ class Space:
         self._uses[name] = (time.time(), passing, name)
         if not self._flush_scheduled:
             self._flush_scheduled = True
+            call_at_exit(flush_all)
             timer = threading.Timer(_TOUCH_DELAY_SECONDS, self.flush)
             timer.daemon = True
             with suppress(RuntimeError):  # the interpreter is shutting down
@@ -142,6 +157,7 @@ class Space:
             with suppress(OSError), self._folder.ledger.transaction() as book:
                 self._write_uses(book)
         self._uses = {}
+        self.tally.publish()
 
     def _write_uses(self, book: Book) -> None:
         uses, self._uses = self._uses, {}
@@ -159,7 +175,6 @@ class Space:
 _spaces: "weakref.WeakSet[Space]" = weakref.WeakSet()
 
 
-@atexit.register
 def flush_all() -> None:
     for space in list(_spaces):
         space.flush()

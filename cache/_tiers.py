@@ -19,6 +19,7 @@ class Tiers:
         if config.disk_bytes:
             self.disk = DiskTier(config.cache_dir, config.disk_bytes, stats)
         self._unread: set[str] = set()  # prefetched, so that their first read is no hit
+        self.is_bypassing = False  # whether the disk turned the latest block away
 
     def has(self, source: Source, index: int) -> bool:
         name = source.block_name(index)
@@ -31,7 +32,7 @@ class Tiers:
             part = block[start:stop]
         elif not self.disk or (part := self.disk.read(name, start, stop)) is None:
             return None
-        self.note_hit(name, passing=index >= source.resident_blocks)
+        self.note_hit(name, passing=index >= source.resident_blocks, in_memory=block is not None)
         return part
 
     def get_into(self, source: Source, index: int, start: int, out: memoryview) -> bool:
@@ -47,24 +48,30 @@ class Tiers:
             out[:] = part
         else:
             return False
-        self.note_hit(name, passing=index >= source.resident_blocks)
+        self.note_hit(name, passing=index >= source.resident_blocks, in_memory=block is not None)
         return True
 
-    def note_hit(self, name: str, *, passing: bool) -> None:
+    def note_hit(self, name: str, *, passing: bool, in_memory: bool = False) -> None:
         if name in self._unread:
             self._unread.discard(name)
         else:
             self.stats.hits += 1
+            self.stats.memory_hits += in_memory
         if self.disk:
             self.disk.space.touch(name, passing)
 
     def note_fetched(self, name: str, *, unread: bool, on_disk: bool) -> None:
         self.stats.misses += 1
-        self.stats.bypasses += bool(self.disk and not on_disk)
+        self.is_bypassing = bool(self.disk and not on_disk)
+        self.stats.bypasses += self.is_bypassing
         if unread:
             if len(self._unread) >= _MAX_UNREAD:
                 self._unread.clear()
             self._unread.add(name)
+
+    def publish_counts(self) -> None:
+        if self.disk:
+            self.disk.space.tally.publish()
 
     def keep_in_memory(self, source: Source, index: int, block: bytes) -> None:
         if not source.retired:

@@ -39,7 +39,12 @@ class Workers:
             if backlog <= self._idle or self._threads >= self.limit:
                 return
             self._threads += 1
-        threading.Thread(target=self._work, name="millpond", daemon=True).start()
+        try:
+            threading.Thread(target=self._work, name="millpond", daemon=True).start()
+        except BaseException:
+            with self._wakeup:
+                self._threads -= 1
+            raise
 
     def submit(self, call: Callable[[], Result]) -> "Future[Result]":
         future: Future[Result] = Future()

@@ -84,7 +84,7 @@ def _is_network_fault(error: BaseException) -> bool:
 
 
 def _translate(error: Exception, url: str) -> OSError:
-    if status := status_of(error):
+    if (status := status_of(error)) and not isinstance(error, _KEPT_KINDS):
         return status_error(url, status)
     detail = f"{url}: {type(error).__name__}: {redact(str(error))}".removesuffix(": ")
     if any(map(_is_network_fault, _causes(error))):

@@ -34,7 +34,6 @@ class CachedFile(io.BufferedIOBase):
     ) -> None:
         self.fs, self.path, self.size, self.blocksize = fs, path, blob.size, blob.block_size
         self._blob, self._local_copy = blob, local_copy
-        self._max_window = min(_MAX_WINDOW_BYTES, blob.blocks.prefetch_bytes)
         disk_bytes = blob.source.catalog.config.disk_bytes if blob.caches else 0
         self._held = HeldBlocks(blob.blocks, blob.source, disk_bytes=disk_bytes)
         self._stats = blob.blocks.stats
@@ -102,7 +101,8 @@ class CachedFile(io.BufferedIOBase):
 
     def read(self, count: int | None = -1, /) -> bytes:
         start = self._position
-        if count is None or count < 0 or start + count > self.size:
+        count = -1 if count is None else operator.index(count)  # NumPy's integers would overflow
+        if count < 0 or start + count > self.size:
             count = max(0, self.size - start)
         offset = start - self._buffer_start
         if 0 <= offset <= len(self._buffer) - count:
@@ -137,7 +137,8 @@ class CachedFile(io.BufferedIOBase):
         if self.closed:
             raise ValueError("I/O operation on closed file")
         start = position = self._position
-        end = self.size if limit is None or limit < 0 else min(start + limit, self.size)
+        limit = -1 if limit is None else operator.index(limit)
+        end = self.size if limit < 0 else min(start + limit, self.size)
         parts: list[bytes] = []
         while position < end:
             if not 0 <= position - self._buffer_start < len(self._buffer):
@@ -158,6 +159,11 @@ class CachedFile(io.BufferedIOBase):
             if self._prefetched_to:
                 self._blob.cancel_prefetch()
             super().close()
+
+    def __del__(self) -> None:
+        # The collector may run while this thread holds the lock that cancelling takes.
+        self._prefetched_to = 0
+        super().__del__()
 
     def _refill(self, start: int, stop: int) -> None:
         """Buffer the range and what follows: more the longer the run, but no further block."""
@@ -192,7 +198,7 @@ class CachedFile(io.BufferedIOBase):
             with out[at - start : at - start + last - first] as part:
                 if (pages := self._hold(at, stop)) is not None:
                     part[:] = memoryview(pages)[first:last]
-                    self._stats.bytes_served += len(part)
+                    self._stats.bytes_served += last - first
                 else:
                     self._blob.read_into(at, part)
 
@@ -211,7 +217,8 @@ class CachedFile(io.BufferedIOBase):
 
     def _read_ahead(self, start: int, stop: int) -> None:
         growth = _GROWTH_AFTER_SEEK if self._run_start else _GROWTH_FROM_START
-        window = min(max((start - self._run_start) * growth, stop - start), self._max_window)
+        window = max((start - self._run_start) * growth, stop - start)
+        window = min(window, _MAX_WINDOW_BYTES, self._blob.blocks.prefetch_bytes)
         # In steps, so that neighbouring blocks share a request.
         step = self.blocksize * max(1, min(window // 4, _STEP_BYTES) // self.blocksize)
         if (until := (start + window) // step * step) > max(self._prefetched_to, start):

@@ -22,7 +22,7 @@ from ._backends import target_of
 from ._backends._base import Listing, Target
 from ._catalog import Catalog
 from ._entries import Entry
-from ._errors import library_errors
+from ._errors import library_errors, status_of
 from ._reading import ReadingFileSystem, without_prefix
 from ._remote_blob import RemoteBlob
 from ._written_file import WrittenFile
@@ -150,7 +150,12 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
         try:
             with library_errors(url, retried=True):
                 self.fs.invalidate_cache()
-                yield self.fs
+                try:
+                    yield self.fs
+                except OSError as error:
+                    if status_of(error) == 412:  # a write's only condition is to be the first
+                        raise FileExistsError("it exists already") from None
+                    raise
         finally:
             for path in paths:
                 if below and self._backend.is_pattern(path):
@@ -168,6 +173,8 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             return super()._open(path)
         options = {name: value for name, value in options.items() if value is not None}
         with self._changing(path) as store:
+            if "x" in mode and store.exists(path):  # most stores would only say so on closing
+                raise FileExistsError("it exists already")
             store = store if options.get("autocommit", True) else self._backend.deferring_target
             file = store._open(path, mode=mode, **options)
         return WrittenFile(file, partial(self._note_written, path, mode))

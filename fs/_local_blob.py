@@ -3,6 +3,8 @@
 import mmap
 import os
 
+from ..cache._blocks import MIN_MAPPED_BYTES
+from ..cache._pages import Region
 from ._blob import Blob, Progress
 from ._errors import ObjectChangedError
 
@@ -32,17 +34,18 @@ class LocalBlob(Blob):
 
     def map(self, start: int, stop: int, *, writable: bool = False) -> memoryview:
         stop = min(stop, self.size)
-        if stop - start < 2**16:
+        if stop - start < MIN_MAPPED_BYTES or not Region.can_map(1):
             data = self.read(start, stop)
             return memoryview(bytearray(data) if writable else data)
         skip = start % mmap.PAGESIZE
-        access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+        pages = Region(int(stop - start + skip))  # an `mmap` of the file would keep a descriptor
         with open(self.path, "rb") as file:
             self._check(file.fileno())
-            pages = mmap.mmap(
-                file.fileno(), stop - start + skip, access=access, offset=start - skip
-            )
-        return memoryview(pages)[skip:]
+            pages.place_file(0, file.fileno(), int(start - skip), len(pages), populate=False)
+        if writable:
+            pages.allow_writes()
+        view = memoryview(pages)[skip:]
+        return view if writable else view.toreadonly()
 
     def prefetch(self, start: int, stop: int, *, progress: Progress | None = None) -> None:
         if progress:

@@ -1,8 +1,10 @@
 """A download that survives faults, and hands on only the version that was opened."""
 
 import io
+import time
 from functools import partial
 
+from ..cache._counters import note_latency
 from ..cache._source import RangeIgnoredError
 from ._backends._base import Backend, Body
 from ._entries import Entry
@@ -13,10 +15,19 @@ _RECHECK_BYTES = 4 * 2**20  # read from an unpinned reply between two checks of 
 
 
 class Download:
-    """Bytes `start` to `stop`; with a `stop` of None, the whole object whatever its size."""
+    """Bytes `start` to `stop`; with a `stop` of None, the whole object whatever its size.
+
+    `is_checked` says that the caller will compare what it gets with known checksums.
+    """
 
     def __init__(
-        self, backend: Backend, path: str, entry: Entry, start: int, stop: int | None
+        self,
+        backend: Backend,
+        path: str,
+        entry: Entry,
+        start: int,
+        stop: int | None,
+        is_checked: bool,
     ) -> None:
         self._backend, self._path, self._entry = backend, path, entry
         self._start, self._position, self._stop = start, start, stop
@@ -24,6 +35,7 @@ class Download:
         self._checked = io.BytesIO()  # received and confirmed, but not yet read
         self._needs_check = self._ended = False
         self._resumable = stop is not None
+        self._can_be_pieced = is_checked or entry.version is not None
 
     def read(self, count: int) -> bytes:
         data = self._checked.read(count)
@@ -52,13 +64,11 @@ class Download:
             try:
                 body = self._body or self._connect()
                 if part := body.read(count):
-                    self._backend.stats.bytes_fetched += len(part)
+                    received = len(part)
+                    self._backend.stats.bytes_fetched += received
                     self._needs_check |= not body.pinned and self._entry.version is not None
-                    self._position, count, backoff = (
-                        self._position + len(part),
-                        count - len(part),
-                        None,
-                    )
+                    self._position += received
+                    count, backoff = count - received, None
                     parts.append(part)
                 elif self._stop is None:
                     self._ended = True
@@ -66,7 +76,7 @@ class Download:
                     raise TransientError(f"{self._url}: the reply stopped short")
             except TransientError as error:
                 self.close()
-                if self._entry.version is None and self._position > self._start:
+                if not self._can_be_pieced and self._position > self._start:
                     raise  # nothing shows that the rest would be of the same version
                 assert backoff
                 end = "the end" if self._stop is None else self._stop
@@ -84,7 +94,9 @@ class Download:
                 if self._position == self._start:
                     raise
                 self._resumable = False
+        started = time.monotonic()
         self._body = body = backend.open(path, entry, 0, None)
+        note_latency(backend.stats, time.monotonic() - started)
         left = self._position
         while left:
             if not (skipped := len(body.read(min(left, _RECHECK_BYTES)))):

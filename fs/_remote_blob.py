@@ -1,8 +1,10 @@
 """A stored object read through the cache."""
 
+import operator
 from contextlib import closing, suppress
 from typing import Any, Self
 
+from ..cache._counters import Waiting
 from ..cache._fetcher import Flight
 from ..cache._records import Record
 from ..cache._source import RangeIgnoredError, digest
@@ -54,8 +56,7 @@ class RemoteBlob(Blob):
         self.source.resident_blocks, self.source.window_bytes, self.source.loop_began = loop
 
     def read(self, start: int, stop: int) -> bytes:
-        if stop > self.size:
-            stop = self.size
+        start, stop = self._clamp(start, stop)
         if not 0 <= start < stop:
             return self._nothing(start)
         if not self.caches and (data := self._read_directly(start, stop)) is not None:
@@ -65,21 +66,22 @@ class RemoteBlob(Blob):
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out`, which must not reach past the end."""
         if self.caches:
-            self.blocks.read_into(self.source, start, out)
+            self.blocks.read_into(self.source, operator.index(start), out)
         else:
             out[:] = self.read(start, start + len(out))
 
     def map(self, start: int, stop: int, *, writable: bool = False) -> memoryview:
-        stop = min(stop, self.size)
-        if not 0 <= start < stop:
-            return memoryview(bytearray() if writable else self._nothing(start))
+        start, stop = self._clamp(start, stop)
+        if not (self.caches and 0 <= start < stop):
+            data = self.read(start, stop)
+            return memoryview(bytearray(data) if writable else data)
         return self.blocks.map(self.source, start, stop, writable=writable)
 
     def prefetch(self, start: int, stop: int, *, progress: Progress | None = None) -> None:
         self.start_fetching(start, stop, progress)
 
     def start_fetching(self, start: int, stop: int, progress: Progress | None) -> list[Flight]:
-        start, stop = max(start, 0), min(stop, self.size)
+        start, stop = self._clamp(max(start, 0), stop)
         if self.caches:
             return self.blocks.prefetch(self.source, start, stop, progress)
         if progress:
@@ -96,6 +98,10 @@ class RemoteBlob(Blob):
         )
         return all(disk and disk.has(name) for name in names)
 
+    def _clamp(self, start: int, stop: int) -> tuple[int, int]:
+        """As plain integers, since NumPy's would overflow."""
+        return operator.index(start), min(operator.index(stop), self.size)
+
     def _nothing(self, start: int) -> bytes:
         if start < 0:
             raise ValueError(f"cannot read {self.url} from byte {start}; start at 0 or later")
@@ -106,7 +112,9 @@ class RemoteBlob(Blob):
         if self.source.survey or not self.source.supports_ranges:
             return None
         with suppress(RangeIgnoredError), closing(self.source.open_range(start, stop)) as reader:
-            data = reader.read(stop - start)
-            self.blocks.stats.bytes_served += len(data)
+            with Waiting(self.blocks.stats):
+                data = reader.read(stop - start)
+            self.blocks.stats.bytes_served += stop - start
+            self.blocks.tiers.publish_counts()
             return data
         return None

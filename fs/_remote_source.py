@@ -3,11 +3,13 @@
 import io
 import json
 import os
+import weakref
 from contextlib import closing
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from ..cache._counters import Waiting
 from ..cache._freshness import OfflineError
 from ..cache._source import Reader, Source, digest
 from ._catalog import Catalog
@@ -47,21 +49,22 @@ class RemoteSource(Source):
     def open_range(self, start: int, stop: int) -> Reader:
         return _GuardedReader(self, start, stop)
 
-    def download(self, start: int, stop: int | None) -> Download:
+    def download(self, start: int, stop: int | None, *, is_checked: bool = False) -> Download:
         if self.catalog.config.offline:
             raise OfflineError(
                 f"{self.url} is not cached from byte {start} on, and offline is set; "
                 "fetch it while online"
             )
         stop = None if self.entry.size is None else stop
-        return Download(self.catalog.backend, self.path, self.entry, start, stop)
+        return Download(self.catalog.backend, self.path, self.entry, start, stop, is_checked)
 
 
 class _GuardedReader:
     """Checks a surveyed object's blocks, and has the catalog forget an object that changed."""
 
     def __init__(self, source: RemoteSource, start: int, stop: int) -> None:
-        self._source, self._download = source, source.download(start, stop)
+        self._source = weakref.proxy(source)  # a paused download must not keep it alive
+        self._download = source.download(start, stop, is_checked=bool(source.survey))
         self._next_index, self._block = start // source.block_size, io.BytesIO()
 
     def read(self, count: int) -> bytes:
@@ -91,11 +94,13 @@ def survey_object(catalog: Catalog, path: str, entry: Entry, *, since: float) ->
     if known := catalog.blocks.recall(key):
         return Survey(*json.loads(known))
     try:
-        survey = with_retries(lambda: _download_whole(catalog, path, entry), catalog.blocks.stats)
+        with Waiting(stats := catalog.blocks.stats):
+            survey = with_retries(lambda: _download_whole(catalog, path, entry), stats)
     except ObjectChangedError:
         catalog.invalidate(path, below=False)
         raise
     catalog.blocks.remember(key, json.dumps(survey).encode())
+    catalog.blocks.tiers.publish_counts()
     return survey
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TYPE_CHECKING, TypeVar
 
-from ..cache._counters import CacheStats
+from ..cache._counters import CacheStats, note_latency
 from ..cache._forks import start_afresh_after_forks
 from ..cache._workers import Workers
 from ._errors import StoreUnreachableError, TransientError
@@ -91,7 +91,8 @@ class Hedger:
     def _timed(self, call: Callable[[], "Body"]) -> "Body":
         started = time.monotonic()
         opened = call()
-        self._recent_seconds.append(time.monotonic() - started)
+        self._recent_seconds.append(seconds := time.monotonic() - started)
+        note_latency(self._stats, seconds)
         return opened
 
     def _patience(self) -> float:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -10,6 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ..cache._blocks import Blocks
 from ..cache._config import CacheConfig, ConfigLike, resolve_config
+from ..cache._forks import on_first_use
 from ..cache._loops import mark_loop
 from ._blob import Blob
 from ._catalog import Catalog, entry_in
@@ -30,9 +30,13 @@ class Store:
 
     def __init__(self, config: CacheConfig) -> None:
         self.config = config
-        self.prefetch_bytes = 2**40  # how far prefetching may run ahead without evicting itself
 
-    @cached_property
+    @property
+    def prefetch_bytes(self) -> int:
+        """How far prefetching may run ahead without evicting itself."""
+        return 2**40
+
+    @on_first_use
     def fs(self) -> AbstractFileSystem:
         """Cached info, ls, glob, find and exists; writes pass through."""
         return LocalFileSystem()
@@ -91,9 +95,13 @@ class _CachedStore(Store):
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog.config)
-        self._catalog, self.prefetch_bytes = catalog, catalog.blocks.prefetch_bytes
+        self._catalog = catalog
 
-    @cached_property
+    @property
+    def prefetch_bytes(self) -> int:
+        return self._catalog.blocks.prefetch_bytes
+
+    @on_first_use
     def fs(self) -> AbstractFileSystem:
         return filesystem_over(self._catalog)
 

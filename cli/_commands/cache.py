@@ -1,5 +1,6 @@
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -27,28 +28,36 @@ def register(app: typer.Typer) -> None:
     app.add_typer(group, name="cache", help="Look into the cache folder, and tidy it.")
 
 
-def stats(config: ConfigOption = None, as_json: JsonOption = False) -> None:
-    """Show where the cache is and how full."""
-    from ...cache._units import format_size
+def stats(
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print the metrics in Prometheus's text format.")
+    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing them, with rates.")] = False,
+    interval: Annotated[
+        str, typer.Option(metavar="TIME", help="Between two reports of --watch.")
+    ] = "1s",
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show how full the cache is, and what all its processes have done."""
+    from ...cache._config import CacheConfig
+    from ...cache._units import parse_duration
+    from .._cache_status import print_status, watch_status
 
-    settings, maintenance = _open(config)
-    rows = maintenance.rows()
-    blocks = [row.name for row in rows if row.name.startswith("b-")]
-    facts = {
-        "cache_dir": str(settings.cache_dir),
-        "disk_bytes": sum(row.bytes for row in rows),
-        "limit_bytes": settings.disk_bytes,
-        "objects": len({name.rpartition("-")[0] for name in blocks}),
-        "blocks": len(blocks),
-        "local_copies": sum(row.name.startswith("t-") for row in rows),
-        "records": sum(row.name.startswith("r-") for row in rows),
-    }
-    if as_json:
-        print(json.dumps(facts))
-        return
-    size = f"{format_size(facts.pop('disk_bytes'))} of {format_size(facts.pop('limit_bytes'))}"
-    lines = [("folder", facts.pop("cache_dir")), ("size", size), *facts.items()]
-    print_table([(name.replace("_", " "), value) for name, value in lines], align="<<")
+    if prometheus and (watch or as_json):
+        raise ValueError("--prometheus prints one report in its own format; use it alone")
+    if not 0 < (seconds := parse_duration(interval, name="--interval")) <= 86400:
+        raise ValueError(f"--interval is {interval!r}; set it to more than 0 and at most 1d")
+    settings = CacheConfig.load(config)
+    if prometheus:
+        from ...cache.metrics import prometheus_text
+
+        print(end=prometheus_text(config=settings))
+    elif watch:
+        with suppress(KeyboardInterrupt):  # the way to end it
+            watch_status(settings, seconds=seconds, as_json=as_json)
+    else:
+        print_status(settings, as_json=as_json)
 
 
 def ls(urls: Prefixes = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:

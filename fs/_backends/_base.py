@@ -6,14 +6,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import fsspec
 from fsspec import AbstractFileSystem
 
 from ...cache._counters import CacheStats
-from ...cache._forks import ForkSafeLock, start_afresh_after_forks
+from ...cache._forks import ForkSafeLock, on_first_use, start_afresh_after_forks
 from ...cache._source import RangeIgnoredError, digest
 from .._entries import FOLDER, Entry
 from .._errors import TransientError, changed_error, library_errors
@@ -85,7 +85,7 @@ class Backend:
 
     # Names. None of these may contact the store.
 
-    @cached_property
+    @on_first_use
     def target_class(self) -> type[AbstractFileSystem]:
         if self.spec.instance is not None:
             return type(self.spec.instance)
@@ -120,7 +120,7 @@ class Backend:
     def is_pattern(self, path: str) -> bool:
         return any(letter in path for letter in "*?[")
 
-    @cached_property
+    @on_first_use
     def root(self) -> str:
         """Names the store. Any option may select content, even a token, so all go into it."""
         given = self.spec.instance

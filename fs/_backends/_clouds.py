@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
+from ...cache._forks import on_first_use
 from .._entries import Entry
 from .._errors import changed_error
 from .._redaction import public_url
@@ -14,7 +14,7 @@ from ._base import Backend, Body
 class GcsBackend(Backend):
     lists_versions = lists_deeply = has_own_retries = True
 
-    @cached_property
+    @on_first_use
     def root(self) -> str:
         endpoint = self.options.get("endpoint_url") or os.environ.get("STORAGE_EMULATOR_HOST")
         return f"gs+{public_url(endpoint).rstrip('/')}" if endpoint else "gs:/"
@@ -44,7 +44,7 @@ class AzureBackend(Backend):
 
     lists_versions = lists_deeply = has_own_retries = True
 
-    @cached_property
+    @on_first_use
     def root(self) -> str:
         target: Any = self.target  # the account may come from many options and variables
         return f"az+{public_url(target.service_client.url).rstrip('/')}"

@@ -4,10 +4,10 @@ import base64
 import re
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urlsplit
 
+from ...cache._forks import on_first_use
 from ...cache._source import RangeIgnoredError, digest
 from .._entries import Entry
 from .._errors import library_errors
@@ -118,11 +118,11 @@ class HttpBackend(Backend):
             raise RangeIgnoredError(self.describe(path))
         return body_of(reply, self.describe(path), entry, start, stop, same=same)
 
-    @cached_property
+    @on_first_use
     def _headers(self) -> Mapping[str, str]:
         return dict(self.options.get("headers") or {})
 
-    @cached_property
+    @on_first_use
     def _transport(self) -> "Transport":
         from ._transport import Transport
 

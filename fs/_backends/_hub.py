@@ -4,13 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from cachetools import TTLCache
 
-from ...cache._forks import ForkSafeLock
+from ...cache._forks import ForkSafeLock, on_first_use
 from .._entries import FOLDER, Entry
 from .._errors import HiddenError, missing_error
 from .._redaction import public_url
@@ -68,12 +68,12 @@ class HubBackend(Backend):
     def strip(self, url: str) -> str:
         return url.removeprefix("hf://").rstrip("/")
 
-    @cached_property
+    @on_first_use
     def _endpoint(self) -> str:
         endpoint = self.options.get("endpoint") or os.environ.get("HF_ENDPOINT")
         return (endpoint or "https://huggingface.co").rstrip("/")
 
-    @cached_property
+    @on_first_use
     def root(self) -> str:
         return f"hf+{public_url(self._endpoint)}"
 
@@ -119,7 +119,9 @@ class HubBackend(Backend):
         question = f"tree/{place.revision}/{quote(place.inner, safe='')}".rstrip("/")
         return {
             f"{prefix}/{item['path']}": self._entry_in_tree(item)
-            for page in self._pages(path, place, f"{question}?recursive={recursive}&expand=False")
+            for page in self._pages(
+                path, place, f"{question}?recursive={str(recursive).lower()}&expand=false"
+            )
             for item in page
         }
 
@@ -190,13 +192,13 @@ class HubBackend(Backend):
             raise FileNotFoundError(f"hf://{path} names no repository; write hf://OWNER/NAME")
         return path
 
-    @cached_property
+    @on_first_use
     def _transport(self) -> "Transport":
         from ._transport import SILENCE_SECONDS, Transport
 
         return Transport(self.stats, silence=max(SILENCE_SECONDS, _download_timeout()))
 
-    @cached_property
+    @on_first_use
     def _headers(self) -> dict[str, str]:
         from huggingface_hub.utils import build_hf_headers  # pyright: ignore[reportPrivateImportUsage]
 

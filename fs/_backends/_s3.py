@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fsspec import AbstractFileSystem
 
 from ...cache._counters import CacheStats
+from ...cache._forks import on_first_use
 from .._entries import FOLDER, Entry
 from .._errors import library_errors, missing_error, status_of
 from .._redaction import public_url
@@ -92,7 +92,7 @@ class S3Backend(Backend):
     def is_pattern(self, path: str) -> bool:
         return super().is_pattern(path.partition("?versionId=")[0])
 
-    @cached_property
+    @on_first_use
     def root(self) -> str:
         if self._endpoint:
             return f"s3+{public_url(self._endpoint).rstrip('/')}"
@@ -156,7 +156,7 @@ class S3Backend(Backend):
         same = found == entry.version if found and entry.version else None
         return body_of(reply, self.describe(path), entry, start, stop, same=same)
 
-    @cached_property
+    @on_first_use
     def _direct(self) -> "DirectS3":
         self._require_client()
         from ._s3_direct import DirectS3

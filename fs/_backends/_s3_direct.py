@@ -7,7 +7,6 @@ covers plain set-ups only; the backend turns to s3fs for anything else, or on an
 import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
@@ -15,7 +14,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 
 from ...cache._counters import CacheStats
-from ...cache._forks import ForkSafeLock
+from ...cache._forks import ForkSafeLock, on_first_use
 from .._errors import library_errors
 from ._transport import Reply, Transport
 
@@ -61,19 +60,19 @@ class DirectS3:
             return f"https://{bucket}.s3.{region}.amazonaws.com/{quote(key)}"
         return None
 
-    @cached_property
+    @on_first_use
     def _session(self) -> Any:
         from botocore.session import Session
 
         return Session(profile=self._options.get("profile"))
 
-    @cached_property
+    @on_first_use
     def _default_region(self) -> str:
         given = self._options.get("client_kwargs", {}).get("region_name")
         region = given or os.environ.get("AWS_DEFAULT_REGION")
         return region or self._session.get_config_variable("region") or "us-east-1"
 
-    @cached_property
+    @on_first_use
     def _credentials(self) -> Any:
         from botocore.credentials import Credentials, EnvProvider
 

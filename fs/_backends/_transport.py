@@ -7,7 +7,7 @@ import os
 import ssl
 import urllib.request
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -19,7 +19,7 @@ from ...cache._forks import start_afresh_after_forks
 from .._errors import TransientError, library_errors
 
 CONNECT_SECONDS, SILENCE_SECONDS = 5.0, 15.0
-_MAX_REDIRECTS = 10
+_MAX_REDIRECTS, _MAX_KEPT_HOSTS = 10, 16
 _REDIRECTS = {301, 302, 303, 307, 308}
 _MAX_DRAINED_BYTES = 2**16
 _HEADERS_FOR_ANY_HOST = {"range", "accept-encoding", "user-agent"}
@@ -52,7 +52,8 @@ class Transport:
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._pools: dict[tuple[str, str], urllib3.PoolManager] = {}
+        self._pools: dict[tuple[str, str | None], urllib3.PoolManager] = {}  # by scheme and proxy
+        self._proxy_for = lru_cache(1024)(_proxy_for)
 
     def request(
         self,
@@ -96,17 +97,16 @@ class Transport:
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         scheme, host = urlsplit(url)[:2]
-        if not (pool := self._pools.get((scheme, host))):
-            options: dict[str, Any] = {"maxsize": 1024}
+        proxy = self._proxy_for(scheme, host)
+        if not (pool := self._pools.get((scheme, proxy))):
+            options: dict[str, Any] = {"maxsize": 1024, "num_pools": _MAX_KEPT_HOSTS}
             if scheme == "https":
                 options["ssl_context"] = _trust(self._ca_bundle)
-            proxy = urllib.request.getproxies().get(scheme)
-            if proxy and not urllib.request.proxy_bypass(host):
-                proxy = proxy if "://" in proxy else f"http://{proxy}"
+            if proxy:
                 pool = urllib3.ProxyManager(proxy, proxy_headers=_proxy_login(proxy), **options)
             else:
                 pool = urllib3.PoolManager(**options)
-            pool = self._pools.setdefault((scheme, host), pool)
+            pool = self._pools.setdefault((scheme, proxy), pool)
         return pool
 
 
@@ -116,6 +116,14 @@ def headers_for(url: str, headers: Mapping[str, str], *, meant_for: str) -> Mapp
     if host == old_host and scheme in (old_scheme, "https"):
         return headers
     return {name: text for name, text in headers.items() if name.lower() in _HEADERS_FOR_ANY_HOST}
+
+
+def _proxy_for(scheme: str, host: str) -> str | None:
+    """From variables only: asking macOS for its proxies crashes a forked child."""
+    proxy = urllib.request.getproxies_environment().get(scheme)
+    if not proxy or urllib.request.proxy_bypass_environment(host):  # pyright: ignore[reportAttributeAccessIssue]
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _proxy_login(proxy: str) -> dict[str, str]:

@@ -77,7 +77,9 @@ def test_zarr(origin, prefix):
 def test_hugging_face_datasets(origin, tables, streaming, tmp_path, monkeypatch):
     import datasets
 
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    # Its offline mode refuses every URL, so instead it is given nowhere to go but loopback.
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", origin.endpoint)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", origin.endpoint)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
 
     def read():

@@ -176,7 +176,9 @@ class Hub(Site):
         prefix, items = f"{folder}/".lstrip("/"), {}
         for name, data in files.items():
             parts = name.removeprefix(prefix).split("/") if name.startswith(prefix) else []
-            for depth in range(len(parts))[: None if request.query["recursive"] == "True" else 1]:
+            for depth in range(len(parts))[
+                : None if request.query["recursive"].lower() == "true" else 1
+            ]:
                 path, is_file = prefix + "/".join(parts[: depth + 1]), depth == len(parts) - 1
                 items[path] = {
                     "type": "file" if is_file else "directory",
