@@ -3,18 +3,21 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 from platformdirs import user_cache_path
 
-from ._config_sources import read_sources
+from ._config_sources import Layer, read_layers
+from ._prefixes import covers, lies_under, parse_prefix
 from ._units import parse_duration, parse_size
 
 MAX_BLOCK_SIZE = 2**30
 MAX_CONCURRENCY = 1024
+PER_OBJECT_NAMES = ("block_size", "max_staleness", "offline", "stale_on_error")
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -44,6 +47,36 @@ def _parse_switch(value: object, *, name: str) -> bool:
     return switch
 
 
+def _parse_trace(value: object, *, name: str) -> Path | None:
+    text = str(value).strip()
+    switch = _SWITCHES.get(text.lower())
+    if value is None or not text or switch is False:
+        return None
+    if switch or not isinstance(value, str | os.PathLike) or "://" in text:
+        raise ValueError(f'{name} is {value!r}; set it to a local file, such as "reads.trace"')
+    return Path(text).expanduser().absolute()
+
+
+def _parse_prefixes(value: object, *, name: str) -> dict[str, dict[str, Any]]:
+    where, parsed = name.removeprefix("prefix"), dict[str, dict[str, Any]]()
+    if not isinstance(value, Mapping) or not all(isinstance(it, Mapping) for it in value.values()):
+        raise ValueError(
+            f'{name} must hold a table for each URL; write it as in [prefix."s3://bucket/data/"]'
+        )
+    for url, table in value.items():
+        prefix = parse_prefix(url, where=where)
+        inside = f" for the prefix {prefix!r}{where}"
+        if prefix in parsed:
+            raise ValueError(f"the prefix {prefix!r}{where} has two spellings; keep one of them")
+        for shared in table.keys() & _PARSERS.keys() - set(PER_OBJECT_NAMES):
+            raise ValueError(
+                f"{shared}{inside} applies to the whole cache; move it above the prefix tables, "
+                f"which take {', '.join(PER_OBJECT_NAMES)}"
+            )
+        parsed[prefix] = _parse_settings(table, where=inside)
+    return dict(sorted(parsed.items()))  # so each comes after those that cover it
+
+
 _PARSERS: dict[str, Callable[..., Any]] = {
     "cache_dir": _parse_folder,
     "block_size": _parse_block_size,
@@ -53,14 +86,16 @@ _PARSERS: dict[str, Callable[..., Any]] = {
     "concurrency": _parse_concurrency,
     "offline": _parse_switch,
     "stale_on_error": _parse_switch,
+    "trace": _parse_trace,
+    "prefix": _parse_prefixes,
 }
 SETTING_NAMES = tuple(_PARSERS)
+PLAIN_NAMES = tuple(name for name in _PARSERS if name != "prefix")
 
 
-def _parse_settings(settings: Mapping[str, object], *, source: str = "") -> dict[str, Any]:
-    where = f" in {source}" if source else ""
+def _parse_settings(settings: Mapping[str, object], *, where: str = "") -> dict[str, Any]:
     for name in settings.keys() - _PARSERS.keys():
-        nearest = difflib.get_close_matches(name, SETTING_NAMES, n=1)
+        nearest = difflib.get_close_matches(str(name).lower(), SETTING_NAMES, n=1)
         advice = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(SETTING_NAMES)}"
         raise ValueError(f"{name!r}{where} is not a millpond setting; {advice}")
     return {name: _PARSERS[name](value, name=name + where) for name, value in settings.items()}
@@ -81,6 +116,9 @@ class CacheConfig:
     concurrency: int = 32  # requests in flight
     offline: bool = False
     stale_on_error: bool = False
+    trace: Path | None = None  # a file that records reads, for `millpond tune`
+    # Per-object settings for the URLs under each key. The longest key that sets one wins.
+    prefix: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -89,17 +127,69 @@ class CacheConfig:
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, **overrides: object) -> Self:
         """Defaults, then config files (or `path`), then MILLPOND_* variables, then `overrides`."""
-        merged: dict[str, Any] = {}
-        for source, settings in read_sources(path, SETTING_NAMES):
-            merged |= _parse_settings(settings, source=source)
-        return cls(**merged | _parse_settings(overrides))
+        return cls(**merge([*read_layers(path, PLAIN_NAMES), Layer("", overrides)])[0])
+
+    def for_url(self, url: str) -> "CacheConfig":
+        """The settings for one object, with its prefixes' tables applied."""
+        if not self.prefix:
+            return self
+        tables = (table for prefix, table in self.prefix.items() if covers(prefix, url))
+        return _with(self, tuple(item for table in tables for item in table.items()))
+
+
+@lru_cache(256)
+def _with(config: CacheConfig, changes: tuple[tuple[str, Any], ...]) -> CacheConfig:
+    return dataclasses.replace(config, prefix={}, **dict(changes))
+
+
+def for_listing(config: CacheConfig, url: str) -> CacheConfig:
+    """A listing vouches for all that it shows, so the strictest staleness below it applies."""
+    own = config.for_url(url)
+    limits = [
+        table["max_staleness"]
+        for prefix, table in config.prefix.items()
+        if "max_staleness" in table and lies_under(prefix, url)
+    ]
+    return _with(own, (("max_staleness", min(own.max_staleness, *limits)),)) if limits else own
+
+
+Origins = dict[tuple[str, str], str]  # by prefix ("" for none) and setting
+
+
+def merge(layers: Iterable[Layer]) -> tuple[dict[str, Any], Origins]:
+    """The settings that the layers give, weakest first, and where each came from.
+
+    A variable or an argument outranks earlier prefix tables too: whoever asks for `offline` or
+    `max_staleness=0` there means it for every URL.
+    """
+    merged, origins, tables = dict[str, Any](), Origins(), dict[str, dict[str, Any]]()
+    for origin, given, is_file in layers:
+        settings = _parse_settings(given, where=f" in {origin}" if origin else "")
+        for name, value in settings.items():
+            if name != "prefix":
+                if is_file and isinstance(value, Path):
+                    value = Path(origin).absolute().parent / Path(given[name]).expanduser()
+                merged[name], origins["", name] = value, origin
+                for table in () if is_file else tables.values():
+                    table.pop(name, None)
+        for prefix, table in settings.get("prefix", {}).items():
+            tables.setdefault(prefix, {}).update(table)
+            origins |= {(prefix, name): origin for name in table}
+    return merged | {"prefix": {prefix: it for prefix, it in tables.items() if it}}, origins
 
 
 ConfigLike = CacheConfig | str | os.PathLike[str] | None
 
 
+def override(config: CacheConfig, settings: Mapping[str, object]) -> CacheConfig:
+    if not settings:
+        return config
+    layers = [Layer("", {"prefix": config.prefix}), Layer("", settings)]
+    return dataclasses.replace(config, **merge(layers)[0])
+
+
 def resolve_config(config: ConfigLike, settings: Mapping[str, object]) -> CacheConfig:
     """What a function's `config=None, **settings` arguments stand for."""
     if isinstance(config, CacheConfig):
-        return dataclasses.replace(config, **_parse_settings(settings)) if settings else config
+        return override(config, settings)
     return CacheConfig.load(config, **settings)

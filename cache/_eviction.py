@@ -5,15 +5,92 @@ the blocks of a declared loop beyond its resident share are "passing": once they
 window they displace only each other.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
-from ._ledger import Book, Row
+from ._ledger import Row, Totals
+
+
+class Book(Protocol):
+    """What these rules need of the ledger. `millpond tune` runs them on one that is in memory."""
+
+    def totals(self) -> Totals: ...
+    def oldest(self, *, passing: bool) -> Row | None: ...
+    def oldest_resident_block(self) -> Row | None: ...
+    def put(self, rows: Sequence[Row]) -> None: ...
+    def drop(self, names: Iterable[str]) -> None: ...
+
+
+class Loop(NamedTuple):
+    """The loop that a process last fetched for."""
+
+    window_bytes: int
+    began: float
+    holds: Callable[[Row], bool]
+
+
+class Admission(NamedTuple):
+    counts: list[int]  # how many rows of each request, from its first on, have room
+    evictions: int
+    searched_in_vain: bool
 
 
 class Outcome(NamedTuple):
     free_bytes: int
     evictions: int
+
+
+def admit(
+    book: Book,
+    requests: Sequence[Sequence[Row]],
+    *,
+    limit: int,
+    loop: Loop | None,
+    remove: Callable[[Row], bool] | None,
+    now: float,
+) -> Admission:
+    """Enter the rows that there is room for. Without `remove`, nothing is evicted to make it."""
+    used, passing_bytes, _ = book.totals()
+    free, evictions, in_vain = limit - used, 0, False
+    wanted = sum([row.bytes for rows in requests for row in rows if row.bytes <= limit])
+    if wanted and wanted > free:
+        allowance = _passing_allowance(loop, requests, limit) if loop else math.inf
+        beyond_window = max(0, passing_bytes - allowance)
+        if loop and wanted > free + beyond_window and is_saturated(book, since=loop.began):
+            # Room could only come from blocks that the loop still needs.
+            requests = [
+                [row._replace(passing=True) if loop.holds(row) else row for row in rows]
+                for rows in requests
+            ]
+            allowance = _passing_allowance(loop, requests, limit)
+        if remove:
+            wanted = min(limit, wanted)
+            free, evictions = make_room(
+                book,
+                limit=limit,
+                wanted=wanted,
+                passing_allowance=allowance,
+                remove=remove,
+                now=now,
+            )
+            in_vain = free < wanted
+    admitted, counts = list[Row](), list[int]()
+    for rows in requests:
+        before = len(admitted)
+        for row in rows:
+            if row.bytes > free:
+                break
+            free -= row.bytes
+            admitted.append(row)
+        counts.append(len(admitted) - before)
+    book.put(admitted)
+    return Admission(counts, evictions, in_vain)
+
+
+def _passing_allowance(loop: Loop, requests: Sequence[Sequence[Row]], limit: int) -> int:
+    coming = (row for rows in requests for row in rows if row.passing and row.bytes <= limit)
+    return loop.window_bytes - sum(row.bytes for row in coming)
 
 
 def make_room(
@@ -31,15 +108,15 @@ def make_room(
     an entry's file, or returns False if it is in use.
     """
     used, passing_bytes, _ = book.totals()
-    evictions, skipped = 0, list[Row]()
+    evictions, skipped = 0, []
     while used + wanted > limit:
         passing = book.oldest(passing=True) if passing_bytes else None
         if passing and passing_bytes > passing_allowance:
             victim = passing
         else:
-            ordinary = book.oldest(passing=False)
-            candidates = [row for row in (passing, ordinary) if row]
-            victim = min(candidates, key=lambda row: row.used_at, default=None)
+            victim = book.oldest(passing=False)
+            if passing and (not victim or passing.used_at <= victim.used_at):
+                victim = passing
         if not victim:
             break
         book.drop([victim.name])

@@ -13,23 +13,38 @@ from ._source import Source
 _RECORD_BYTES = 24 * 2**10  # for each object: its version, and an index or two
 
 
+def resident_blocks(
+    blocks: Sequence[int], costs: Sequence[int], *, capacity_bytes: int, window_bytes: int
+) -> list[float] | None:
+    """Each object's part of the resident share, in proportion to its size. None if all fits.
+
+    An object has `blocks` blocks, which take `costs` bytes of disk each.
+    """
+    total = sum(count * cost for count, cost in zip(blocks, costs, strict=True))
+    records = min(_RECORD_BYTES * len(blocks), capacity_bytes // 8)
+    usable = capacity_bytes * 0.995 - FIXED_BYTES - records
+    if total <= max(usable, 0):
+        return None
+    share, owed, parts = max(0.0, usable - window_bytes) / total, 0.0, list[float]()
+    for count, cost in zip(blocks, costs, strict=True):
+        owed += count * cost * share
+        resident = min(count, int(owed // cost))
+        owed -= resident * cost
+        parts.append(math.inf if resident == count else resident)
+    return parts
+
+
 def mark_loop(sources: Sequence[Source], config: CacheConfig, *, window_bytes: int) -> None:
-    """Give each source its part of the loop's resident share, in proportion to its size."""
-    capacity_bytes, disk = config.disk_bytes, Blocks.shared(config).tiers.disk
-    if not disk:
+    if not (disk := Blocks.shared(config).tiers.disk):
         return
     blocks = [len(source.blocks_of(0, source.size or 0)) for source in sources]
     costs = [disk_charge(file_size(it.block_length(0), it.label)) for it in sources]
-    total = sum(count * cost for count, cost in zip(blocks, costs, strict=True))
-    records = min(_RECORD_BYTES * len(sources), capacity_bytes // 8)
-    usable = capacity_bytes * 0.995 - FIXED_BYTES - records
-    share = max(0.0, usable - window_bytes) / total if total > max(usable, 0) else 1.0
-    owed, began = 0.0, time.time()
-    for source, count, cost in zip(sources, blocks, costs, strict=True):
-        owed += count * cost * share
-        resident = count if share == 1 else min(count, int(owed // cost))
-        owed -= resident * cost
-        source.resident_blocks = math.inf if resident == count else resident
-        source.window_bytes, source.loop_began = window_bytes if share < 1 else 0, began
-        for index in range(resident if share < 1 else 0):
+    parts = resident_blocks(
+        blocks, costs, capacity_bytes=config.disk_bytes, window_bytes=window_bytes
+    )
+    began = time.time()
+    for number, source in enumerate(sources):
+        source.resident_blocks = parts[number] if parts else math.inf
+        source.window_bytes, source.loop_began = window_bytes if parts else 0, began
+        for index in range(int(min(parts[number], blocks[number])) if parts else 0):
             disk.space.touch(source.block_name(index))  # so that strangers are evicted first

@@ -24,6 +24,8 @@ def test_the_defaults():
         32,
         False,
         False,
+        None,
+        {},
     )
 
 
@@ -125,7 +127,7 @@ def test_a_folder_in_a_file_is_relative_to_that_file(project, monkeypatch):
         (b'disk_bytes = "lots"', "disk_bytes in"),
         (b"disk_bytes = 20GB", "not valid TOML"),
         (b"version = 2", "upgrade millpond"),
-        ("offline = true".encode("utf-16"), "save it as UTF-8"),
+        (b'cache_dir = "caf\xe9"', "save it as UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(project, content, cause):
