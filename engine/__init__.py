@@ -9,7 +9,7 @@ from ._autodiff import grad, value_and_grad, vjp
 from ._calls import recompute
 from ._control_flow import cond, while_loop
 from ._custom_gradient import custom_gradient
-from ._devices import list_devices
+from ._devices import list_devices, virtual_devices
 from ._dispatch import apply
 from ._dtypes import bfloat16
 from ._function import Function
@@ -161,6 +161,7 @@ from ._tree import tree_map
 from ._variables import Variable
 
 if _typing.TYPE_CHECKING:
+    from ._collectives import all_gather, all_reduce, reduce_scatter
     from ._dlpack import from_dlpack
     from ._gradient_check import check_gradients, numerical_gradient
     from ._graph_gradients import gradients
@@ -174,6 +175,7 @@ if _typing.TYPE_CHECKING:
         shard_step,
     )
     from ._optimizers import SGD, AdamW, clip_by_global_norm, clip_by_value, global_norm
+    from ._parallel import ParallelDevice
     from ._passes import optimize_graph
     from ._passes._plugins import (
         PassRequest,
@@ -199,6 +201,8 @@ _LAZY = {
     ),
     "_optimizers": ("AdamW", "SGD", "clip_by_global_norm", "clip_by_value", "global_norm"),
     "_schedules": ("constant_schedule", "cosine_schedule", "linear_schedule"),
+    "_parallel": ("ParallelDevice",),
+    "_collectives": ("all_gather", "all_reduce", "reduce_scatter"),
     "_dlpack": ("from_dlpack",),
     "_gradient_check": ("check_gradients", "numerical_gradient"),
     "_graph_gradients": ("gradients",),
@@ -222,6 +226,7 @@ __all__ = [
     "Graph",
     "Node",
     "Op",
+    "ParallelDevice",
     "PassRequest",
     "Plugin",
     "Session",
@@ -234,6 +239,8 @@ __all__ = [
     "add",
     "add_n",
     "all",
+    "all_gather",
+    "all_reduce",
     "any",
     "apply",
     "arange",
@@ -354,6 +361,7 @@ __all__ = [
     "reciprocal",
     "recompute",
     "reduce_loss",
+    "reduce_scatter",
     "register_gradient",
     "register_op",
     "register_pass",
@@ -404,6 +412,7 @@ __all__ = [
     "unstack",
     "value_and_grad",
     "var",
+    "virtual_devices",
     "vjp",
     "where",
     "while_loop",

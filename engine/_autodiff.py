@@ -1,7 +1,7 @@
 """Gradients of Python functions, whether they run at once or are being traced."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -53,7 +53,8 @@ def _differentiate(
         raise IndexError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
     if len({position % len(args) for position in positions}) < len(positions):
         raise ValueError(f"argnums {argnums} names an argument twice")
-    leaves, structure = flatten(tuple(args[position] for position in positions))
+    chosen = tuple(args[position] for position in positions)
+    leaves, structure = flatten(chosen, unpack=True)
     inputs = [as_tensor(leaf) for leaf in leaves]
     needs = [is_float(x.dtype) for x in inputs]
     if inputs and not any(needs):
@@ -69,8 +70,18 @@ def _differentiate(
     with nullcontext() if graph is None else building(graph, context.tapes):
         result, tape, sources = record(body, inputs, needs)
         found = iter(tape.backward(seed(result), sources))
-    gradients = unflatten(structure, [next(found) if needed else None for needed in needs])
+        by_leaf = [next(found) if needed else None for needed in needs]
+        gradients = unflatten(structure, _whole_members(chosen, by_leaf))
     return result, gradients[0] if isinstance(argnums, int) else gradients
+
+
+def _whole_members(arguments: Any, gradients: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
+    """The gradients, with zeros for the members of a parallel tensor that alone have none."""
+    remaining = iter(gradients)
+    for leaf in flatten(arguments)[0]:
+        own = [(part, next(remaining)) for part in flatten(leaf, unpack=True)[0]]
+        used = any(gradient is not None for _, gradient in own)
+        yield from (_ops.zeros_like(part) if used and g is None else g for part, g in own)
 
 
 def value_and_grad(
@@ -86,7 +97,8 @@ def value_and_grad(
     def ones(result: Any) -> list[tuple[Tensor, Tensor]]:
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ValueError("with has_aux, the function must return (result, anything)")
-        values = [as_tensor(leaf) for leaf in flatten(result[0] if has_aux else result)[0]]
+        leaves, _ = flatten(result[0] if has_aux else result, unpack=True)
+        values = [as_tensor(leaf) for leaf in leaves]
         if not any(is_float(value.dtype) for value in values):
             raise DTypeError("the function returned no floats, so it has no gradient")
         return [(value, _ops.ones_like(value)) for value in values]
@@ -116,7 +128,7 @@ def vjp(function: Callable[..., Any], args: Sequence[Any], upstream: Any) -> tup
     """`function(*args)`, and each argument's gradient when the result's is `upstream`."""
 
     def seeds(result: Any) -> list[tuple[Tensor, Tensor | None]]:
-        leaves, structure = flatten(result)
+        leaves, structure = flatten(result, unpack=True)
         given = flatten_like(structure, upstream, "upstream")
         values = map(as_tensor, leaves)
         return [(y, as_seed(seed, y, path)) for y, (path, seed) in zip(values, given, strict=True)]

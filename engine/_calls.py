@@ -9,6 +9,7 @@ import numpy as np
 from . import _ops
 from ._autodiff import pull_back
 from ._context import building, context
+from ._devices import CPU
 from ._dispatch import dispatch, graph_for
 from ._function import Function
 from ._node import EXTERNAL, Symbol
@@ -63,13 +64,14 @@ def _call_dtypes(*dtypes: Any, function: Function, **_: Any) -> list[Any]:
 CALL = register_op(
     Op(
         "call",
-        lambda *arrays, function, **_: function.run(arrays),
+        lambda *arrays, function, device=CPU, **_: function.run(arrays, device),
         shape=_call_shapes,
         dtype=_call_dtypes,
         gradient=_call_gradient,
         outputs=("*outputs",),
         multiple=True,
         any_rank=True,
+        any_device=True,
     )
 )
 
@@ -114,7 +116,9 @@ def recompute(body: Callable[..., Any]) -> Callable[..., Any]:
                 return unflatten(results, dispatch(CALL, inputs, attrs))
         # Op by op, rather than through a plan, so that each weight is loaded only at its use.
         with building(None):
-            outputs: list[Tensor] = [EagerTensor(y.numpy()) for y in function.inline(inputs)]
+            outputs: list[Tensor] = [
+                EagerTensor(y._storage(), y.device) for y in function.inline(inputs)
+            ]
         for tape in context.tapes:
             tape.record(CALL, inputs, outputs, attrs)
         return unflatten(results, outputs)

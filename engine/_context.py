@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._graph import Graph
     from ._tape import Tape
+    from ._tensor import Tensor
 
 
 class _Context(threading.local):
     graph: Graph | None = None
     tapes: tuple[Tape, ...] = ()
+    runner: Callable[..., list[Tensor]] | None = None  # takes eager ops, in place of `run_now`
 
 
 context = _Context()

@@ -9,8 +9,10 @@ import numpy as np
 
 from . import _ops
 from ._autodiff import pull_back
+from ._backend import HOST, Array
 from ._calls import require_repeatable, zeros_for
 from ._context import building, context
+from ._devices import CPU, backend_of, from_host, to_host
 from ._dispatch import apply, dispatch, graph_for
 from ._dtypes import BOOL, INT64, is_float
 from ._errors import DTypeError
@@ -22,22 +24,27 @@ from ._ops._indexing import GATHER
 from ._shapes import Shape, TensorSpec, relax
 from ._tensor import EagerTensor, Tensor, as_tensor
 from ._tracing import Trace, trace
-from ._tree import Structure, flatten, flatten_like, unflatten
+from ._tree import Packed, Structure, flatten, flatten_like, unflatten
 
 
 def _predicate(value: Any, what: str) -> Tensor:
     if value is None:
         raise ValueError(f"{what} is None, not a boolean scalar")
+    if isinstance(value, Packed):
+        raise NotImplementedError(
+            f"{what} is on a parallel device, whose members could disagree; reduce it and unpack "
+            "one component, or put the branch or loop in a Function"
+        )
     found = as_tensor(value)
     if found.dtype != BOOL or found.spec.shape not in ((), None):
         raise ValueError(f"{what} is {found.spec}, not a boolean scalar")
     return found
 
 
-def _truth(array: np.ndarray) -> bool:
+def _truth(array: Array, device: str) -> bool:
     if array.shape:
         raise ValueError(f"a condition has shape {list(array.shape)}; it must be a scalar")
-    return bool(array)
+    return bool(to_host(array, device))
 
 
 # A loop's inputs are its variables, the condition's captures, then the body's captures.
@@ -46,14 +53,16 @@ def _loop_inputs(inputs: Sequence[Any], cond: Function, body: Function) -> tuple
     return list(inputs[:count]), list(inputs[count:split]), list(inputs[split:])
 
 
-def _run_loop(*arrays: np.ndarray, cond: Function, body: Function, history: bool) -> list[Any]:
+def _run_loop(
+    *arrays: Array, cond: Function, body: Function, history: bool, device: str = CPU
+) -> list[Array]:
     """The final values; with `history`, also each variable's values by iteration, and the count."""
     values, for_cond, for_body = _loop_inputs(arrays, cond, body)
-    visited: list[list[np.ndarray]] = []
-    while _truth(cond.run(values + for_cond)[0]):
+    visited: list[list[Array]] = []
+    while _truth(cond.run(values + for_cond, device)[0], device):
         if history:
             visited.append(values)
-        values = body.run(values + for_body)
+        values = body.run(values + for_body, device)
     if not history:
         return values
     stacks = []
@@ -63,9 +72,17 @@ def _run_loop(*arrays: np.ndarray, cond: Function, body: Function, history: bool
                 f"variable {index} of {body.name} changes shape, so the loop has no gradient; "
                 "allocate it at its full size and fill it in with scatter"
             )
-        stacked = np.array([step[index] for step in visited], final.dtype)
-        stacks.append(stacked.reshape(len(visited), *final.shape))
-    return [*values, *stacks, len(visited)]
+        stacks.append(_stack([step[index] for step in visited], final, device))
+    return [*values, *stacks, from_host(np.array(len(visited), INT64), device)]
+
+
+def _stack(arrays: list[Array], like: Array, device: str) -> Array:
+    if not arrays:
+        return backend_of(device).empty((0, *like.shape), like.dtype)
+    if backend_of(device) is HOST:
+        return np.array(arrays, like.dtype)
+    with building(None):
+        return _ops.stack([EagerTensor(array, device) for array in arrays])._storage()
 
 
 def _loop_shapes(*_: Shape | None, cond: Function, body: Function, history: bool) -> list[Any]:
@@ -128,6 +145,7 @@ WHILE = register_op(
         outputs=("*outputs",),
         multiple=True,
         any_rank=True,
+        any_device=True,
     )
 )
 
@@ -169,6 +187,8 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 def _next_value(new: Any, old: Tensor, path: str) -> Tensor:
     if new is None:
         raise ValueError(f"{path} is None; give a new value for every variable")
+    if isinstance(new, Packed):
+        raise ValueError(f"{path} is on a parallel device, so the variable must start there too")
     if isinstance(new, Symbol) and isinstance(old, Symbol) and new.graph is not old.graph:
         raise ValueError(f"{path} is {new.name}, straight from outside; wrap it in identity")
     value = _ops.astype(new, old.dtype) if _fits_as_number(new, old) else as_tensor(new)
@@ -189,7 +209,7 @@ def while_loop(
     `init` is a tensor or a nest of them. If it is a tuple or list, the functions may take its
     items as separate arguments.
     """
-    leaves, structure = flatten(init)
+    leaves, structure = flatten(init, unpack=True)
     if not leaves:
         raise ValueError("a loop needs at least one variable")
     if not name:
@@ -224,10 +244,12 @@ def _add_loop(graph: Graph, loop: _Loop, values: list[Tensor], name: str) -> lis
 
 # A branch's inputs are the predicate, the first function's captures, then the second's.
 def _run_branch(
-    predicate: np.ndarray, *arrays: np.ndarray, if_true: Function, if_false: Function
-) -> list[np.ndarray]:
+    predicate: Array, *arrays: Array, if_true: Function, if_false: Function, device: str = CPU
+) -> list[Array]:
     split = len(if_true.inputs)
-    return if_true.run(arrays[:split]) if _truth(predicate) else if_false.run(arrays[split:])
+    if _truth(predicate, device):
+        return if_true.run(arrays[:split], device)
+    return if_false.run(arrays[split:], device)
 
 
 def _branch_gradient(call: Call, *upstream: Tensor | None) -> list[Tensor | None]:
@@ -259,6 +281,7 @@ COND = register_op(
         outputs=("*outputs",),
         multiple=True,
         any_rank=True,
+        any_device=True,
     )
 )
 
@@ -296,7 +319,8 @@ def cond(
 def _matching(result: Any, other: Trace) -> list[Tensor]:
     """The leaves of the second branch's result, in the order and dtypes of the first's."""
     found = flatten_like(other.structure, result, "the result of if_false")
-    if len(flatten(result)[0]) != len(found) or any(value is None for _, value in found):
+    leaves, _ = flatten(result, unpack=True)
+    if len(leaves) != len(found) or any(x is None or isinstance(x, Packed) for _, x in found):
         raise ValueError("if_true and if_false must return results that are nested alike")
     values = [as_tensor(value) for _, value in found]
     for (path, _), value, expected in zip(found, values, other.function.outputs, strict=True):

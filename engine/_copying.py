@@ -173,7 +173,9 @@ def copy_function(
     for source in inputs:
         whole = len(source.node.outputs) == 1
         stem = source.node.name if whole else f"{source.node.name}_{source.index}"
-        copier.tensors[source] = copier.target.add_input(source.spec, name=claim(stem))
+        copier.tensors[source] = copier.target.add_input(
+            source.spec, name=claim(stem), device=source.node.device
+        )
         if source.node not in body:
             copier.controls[source.node] = copier.tensors[source].node
     for node in graph.ordered(body):

@@ -48,6 +48,7 @@ CUSTOM_GRADIENT = register_op(
         multiple=True,
         view=True,
         any_rank=True,
+        any_device=True,
     )
 )
 
@@ -62,13 +63,13 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
     @functools.wraps(function, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flatten(args)
+        leaves, structure = flatten(args, unpack=True)
         inputs = [as_tensor(leaf) for leaf in leaves]
         marks = [len(tape.entries) for tape in context.tapes]
         returned = function(*unflatten(structure, inputs), **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise ValueError(f"{name} must return (result, rule) to have a custom gradient")
-        results, result_structure = flatten(returned[0])
+        results, result_structure = flatten(returned[0], unpack=True)
         outputs = [as_tensor(result) for result in results]
         for tape, mark in zip(context.tapes, marks, strict=True):
             _refuse_hidden_inputs(name, tape, mark, inputs)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ._context import context
-from ._devices import CPU
+from ._devices import CPU, copy_array
 from ._graph import Graph
 from ._kernels import execute
-from ._node import Symbol
+from ._node import Symbol, choose_device
 from ._op import Op, get_op
 from ._tensor import EagerTensor, Literal, Tensor, as_tensor
+from ._tree import Packed
 
 
 def apply(op: Op | str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -22,26 +23,57 @@ def apply(op: Op | str, /, *inputs: Any, **attrs: Any) -> Any:
 
 
 def dispatch(
-    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], name: str | None = None
+    op: Op,
+    inputs: Sequence[Tensor],
+    attrs: Mapping[str, Any],
+    name: str | None = None,
+    *,
+    device: str = "",
 ) -> list[Tensor]:
+    """`device` is a request; without one, the op follows its inputs."""
     outputs: list[Tensor]
+    for value in inputs:
+        if isinstance(value, Packed):
+            return value.run_on_members(op, inputs, attrs)
     if (graph := graph_for(inputs)) is not None:
-        outputs = list(graph.add_op(op, inputs, attrs, name=name).outputs)
+        outputs = list(graph.add_op(op, inputs, attrs, name=name, device=device).outputs)
     else:
-        device = inputs[0].device if inputs else CPU
-        arrays = _execute_quietly(op, [value.numpy() for value in inputs], attrs, device)
-        kind = Literal if _gives_literals(op, inputs) else EagerTensor
-        outputs = [kind(array, device) for array in arrays]
+        outputs = (context.runner or run_now)(op, inputs, attrs, device)
     for tape in context.tapes:
         tape.record(op, inputs, outputs, attrs)
     return outputs
 
 
+# Infinities and NaNs are values like any other: native kernels do not warn of them either.
+@np.errstate(all="ignore")
+def run_now(
+    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], requested: str
+) -> list[Tensor]:
+    device = choose_device(op, inputs, requested)
+    arrays = [value._storage() for value in inputs]
+    if device == CPU and not requested and not (op.view and op.multiple) and not op.writes:
+        kind = Literal if _gives_literals(op, inputs) else EagerTensor
+        return [kind(array, CPU) for array in execute(op, arrays, attrs, CPU)]
+    if op.view and not requested:
+        views = execute(op, arrays, attrs, device)
+        return [EagerTensor(x, source.device) for x, source in zip(views, inputs, strict=False)]
+    for position, value in enumerate(inputs[:1] if op.view and not op.multiple else inputs):
+        if value.device != device:
+            if position in op.writes:
+                raise ValueError(
+                    f"{op.name} runs on {device}, but changes a tensor on {value.device} in place; "
+                    "put both on one device"
+                )
+            arrays[position] = copy_array(arrays[position], value.device, device)
+    return [EagerTensor(array, device) for array in execute(op, arrays, attrs, device)]
+
+
 def _gives_literals(op: Op, inputs: Sequence[Tensor]) -> bool:
     """What is computed from literals alone may still enter a graph, as a reshaped mask must."""
-    if not inputs or op.name in ("identity", "copy"):  # these make a tensor in its own right
-        return False
-    return all(type(value) is Literal for value in inputs)
+    for value in inputs:
+        if type(value) is not Literal:
+            return False
+    return bool(inputs) and op.name not in ("identity", "copy")  # those make a tensor of their own
 
 
 def graph_for(values: Iterable[Any]) -> Graph | None:
@@ -51,8 +83,13 @@ def graph_for(values: Iterable[Any]) -> Graph | None:
     for value in values:
         if isinstance(value, Symbol):
             return value.graph
+        if isinstance(value, Packed) and (graph := graph_for(value.parts)) is not None:
+            return graph
     return None
 
 
-# Infinities and NaNs are values like any other: native kernels do not warn of them either.
-_execute_quietly = np.errstate(all="ignore")(execute)
+def move(value: Tensor, device: str, *, beside: Tensor | None = None) -> Tensor:
+    """`value` on `device`, and in the graph of `beside` if that is in one."""
+    if isinstance(value, Literal) and (graph := graph_for([beside])) is not None:
+        value = graph.capture(value)
+    return dispatch(get_op("identity"), [value], {}, device=device)[0]

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ._devices import CPU
+from ._backend import HOST
+from ._devices import CPU, backend_of, list_devices
 from ._dtypes import DType, bfloat16
 from ._errors import DTypeError
 from ._tensor import EagerTensor, Tensor
-
-DEVICE_CODES = {CPU: (1, 0)}
 
 _INT, _UINT, _FLOAT, _BFLOAT, _BOOL = 0, 1, 2, 4, 6
 _DTYPES: dict[tuple[int, int], DType] = {  # by (code, bits)
@@ -71,18 +70,17 @@ def _header(capsule: Any) -> _DLTensor:
 
 
 def export_capsule(
-    tensor: Tensor,
+    array: np.ndarray,
     *,
     stream: Any = None,
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    if tensor.dtype not in _DTYPES.values():
-        raise DTypeError(f"{tensor.dtype} cannot be exchanged by DLPack; cast it first")
-    if dl_device is not None and tuple(dl_device) != DEVICE_CODES[tensor.device]:
-        raise ValueError(f"a tensor on {tensor.device} cannot go to DLPack device {dl_device}")
-    array = tensor.numpy()
+    if array.dtype not in _DTYPES.values():
+        raise DTypeError(f"{array.dtype} cannot be exchanged by DLPack; cast it first")
+    if dl_device is not None and tuple(dl_device) != HOST.dlpack_device:
+        raise ValueError(f"a tensor on the CPU cannot go to DLPack device {dl_device}")
     # torch ignores the read-only flag, and a write to a read-only mapping would kill the process.
     if copy or not (array.flags.c_contiguous and array.flags.writeable and array.flags.aligned):
         if copy is False:
@@ -134,11 +132,26 @@ class _Writable:
 
 
 def from_dlpack(x: Any) -> Tensor:
-    """A tensor that shares the memory of `x`: any row-major CPU array, or a DLPack capsule."""
+    """A tensor that shares the memory of `x`: any row-major array, or a DLPack capsule."""
+    if hasattr(x, "__dlpack_device__"):
+        code = tuple(map(int, x.__dlpack_device__()))
+    else:
+        x = _request_capsule(x) if hasattr(x, "__dlpack__") else x
+        code = (_header(x).device_type, _header(x).device_id)
+    if isinstance(x, Tensor):
+        device = x.device  # which DLPack's numbers could not tell from a virtual one
+    elif code == HOST.dlpack_device:
+        device = CPU
+    elif not (
+        device := next((d for d in list_devices() if backend_of(d).dlpack_device == code), "")
+    ):
+        raise ValueError(f"DLPack device {code} is not available; move the array to the CPU")
+    return EagerTensor(backend_of(device).import_dlpack(x), device)
+
+
+def import_capsule(x: Any) -> np.ndarray:
     capsule = _request_capsule(x) if hasattr(x, "__dlpack__") else x
     header = _header(capsule)
-    if (header.device_type, header.device_id) not in DEVICE_CODES.values():
-        raise ValueError(f"DLPack device type {header.device_type} is not available; use the CPU")
     if header.lanes != 1 or (dtype := _DTYPES.get((header.code, header.bits))) is None:
         raise DTypeError(
             f"the DLPack dtype (code {header.code}, {header.bits} bits, {header.lanes} lanes) "
@@ -150,7 +163,7 @@ def from_dlpack(x: Any) -> Tensor:
     array = np.from_dlpack(_Capsule(capsule))  # pyright: ignore[reportArgumentType]
     if unversioned and array.size:
         array = np.asarray(_Writable(array))
-    return EagerTensor(array.reshape(-1).view(dtype).reshape(shape))
+    return array.reshape(-1).view(dtype).reshape(shape)
 
 
 def _request_capsule(x: Any) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from ._backend import Array
+from ._devices import CPU, copy_array
 from ._dispatch import dispatch
 from ._graph import Graph
 from ._node import CONSTANT, EXTERNAL, Node, Subgraph, Symbol
@@ -41,7 +41,7 @@ class Function(Subgraph):
         self.output_names = tuple(output_names or (f"output{n}" for n in range(len(outputs))))
         self.description = description
         self.attrs = dict(attrs or {})  # the caller's own notes, saved with the function
-        self._plans: dict[tuple[TensorSpec, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
 
     @staticmethod
     def from_graph(
@@ -130,20 +130,25 @@ class Function(Subgraph):
             elif node.op is EXTERNAL:
                 results = [node.attrs["value"]]
             else:
-                results = dispatch(node.op, [values[each] for each in node.inputs], node.attrs)
+                inputs = [values[each] for each in node.inputs]
+                results = dispatch(node.op, inputs, node.attrs, device=node.device)
             values.update(zip(node.outputs, results, strict=True))
             for source in node.inputs:
                 if last_reader.get(source) is node:
                     values.pop(source, None)
         return [values[output] for output in self.outputs]
 
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The outputs for these inputs, from a plan that is kept for their shapes."""
-        specs = tuple([TensorSpec(array.dtype, array.shape) for array in arrays])
-        if (plan := self._plans.get(specs)) is None:
+    def run(self, arrays: Sequence[Array], device: str = CPU) -> list[Array]:
+        """The outputs for these inputs, all on `device`, from a plan kept for their shapes."""
+        key = (device, *[(array.dtype, array.shape) for array in arrays])
+        if (plan := self._plans.get(key)) is None:
             from ._instantiation import instantiate
 
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            plan = self._plans[specs] = instantiate(self, specs)
-        return plan.run(arrays)
+            specs = [TensorSpec(array.dtype, array.shape) for array in arrays]
+            plan = self._plans[key] = instantiate(self, specs, [device] * len(specs))
+        return [
+            array if origin == device else copy_array(array, origin, device)
+            for array, origin in zip(plan.run(arrays), plan.output_devices, strict=True)
+        ]

@@ -35,7 +35,7 @@ class Graph:
         self.revision = 0  # counts edits to existing nodes
         self._nodes: dict[str, Node] = {}
         self._name_counts: dict[str, int] = {}
-        self._scopes: set[str] = set()  # every prefix under which some node lives
+        self._scopes: dict[str, None] = {}  # every prefix under which some node lives
         self.prefix = ""  # of the names given in the current scope
         self._device = ""
         self._controls: tuple[Node, ...] = ()
@@ -109,8 +109,8 @@ class Graph:
 
         return create_variable(self, dtype, shape, name)
 
-    def add_input(self, spec: TensorSpec, *, name: str | None = None) -> Symbol:
-        return self.add_op(PLACEHOLDER, attrs=spec._asdict(), name=name).outputs[0]
+    def add_input(self, spec: TensorSpec, *, name: str | None = None, device: str = "") -> Symbol:
+        return self.add_op(PLACEHOLDER, attrs=spec._asdict(), name=name, device=device).outputs[0]
 
     def add_op(
         self,
@@ -139,11 +139,12 @@ class Graph:
         full_name = self.unique_name(op.name) if name is None else self.prefix + name
         node = self._nodes[full_name] = Node(self, full_name, op, attrs, specs, device)
         node.connect(sources)
+        node.place()
         for control in controls:
             self._link(control, node)
         scope = full_name.rpartition("/")[0]
         while scope and scope not in self._scopes:
-            self._scopes.add(scope)
+            self._scopes[scope] = None
             scope = scope.rpartition("/")[0]
         return node
 
@@ -219,12 +220,12 @@ class Graph:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """If the code inside raises, remove the ops that it added."""
-        count, scopes = len(self._nodes), set(self._scopes)
+        count, scopes = len(self._nodes), len(self._scopes)
         try:
             yield
         except BaseException:
             self.remove(self.nodes[count:])
-            self._scopes = scopes
+            self._scopes = dict.fromkeys(list(self._scopes)[:scopes])
             raise
 
     def add_control_edge(self, first: Node, then: Node) -> None:

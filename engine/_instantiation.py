@@ -1,20 +1,41 @@
-"""From a function to a plan: fix its shapes, expand its calls, optimize, and schedule."""
+"""From a function to a plan: fix its shapes, expand its calls, optimize, partition and schedule."""
 
 from collections.abc import Sequence
 
 from ._context import building
+from ._devices import CPU
 from ._function import Function
 from ._graph import Graph
 from ._node import EXTERNAL, Node, Symbol
+from ._ops import IDENTITY
+from ._partition import partition
 from ._plan import Plan
 from ._shapes import TensorSpec, sharpen
 from ._tensor import Tensor
 
 
 def instantiate(
-    function: Function, arguments: Sequence[TensorSpec | Tensor], *, optimize: bool = True
+    function: Function,
+    arguments: Sequence[TensorSpec | Tensor],
+    devices: Sequence[str],
+    *,
+    optimize: bool = True,
 ) -> Plan:
-    """A plan whose inputs are the arguments given as specs; tensors are bound in place."""
+    """A plan whose inputs are the specs among `arguments`, on `devices`; tensors are bound."""
+    instance = specialize(function, arguments, devices)
+    with building(None):
+        if optimize:
+            from ._passes import plan_optimized
+
+            return plan_optimized(instance)
+        partition(instance.graph)
+        return Plan(instance)
+
+
+def specialize(
+    function: Function, arguments: Sequence[TensorSpec | Tensor], devices: Sequence[str]
+) -> Function:
+    """A copy of `function` for these arguments, with its calls expanded."""
     function.check_arguments([a.spec if isinstance(a, Tensor) else a for a in arguments])
     graph = Graph()
     inputs: list[Symbol] = []
@@ -25,33 +46,37 @@ def instantiate(
             if isinstance(argument, Tensor):
                 values += graph.add_op(EXTERNAL, attrs={"value": argument}, name=name).outputs
             else:
-                inputs.append(graph.add_input(argument, name=name))
+                device = devices[len(inputs)]
+                inputs.append(graph.add_input(argument, name=name, device=_request(device)))
                 values.append(inputs[-1])
-        instance = Function(function.name, graph, inputs, _expand(graph, function, values, ""))
-        if not optimize:
-            return Plan(instance)
-        from ._passes import plan_optimized
+        return Function(function.name, graph, inputs, _expand(graph, function, values, "", ""))
 
-        return plan_optimized(instance)
+
+def _request(device: str) -> str:
+    return "" if device == CPU else device
 
 
 def _expand(
-    graph: Graph, function: Function, arguments: Sequence[Symbol], prefix: str
+    graph: Graph, function: Function, arguments: Sequence[Symbol], prefix: str, device: str
 ) -> list[Symbol]:
-    """Copy the body, inferring shapes afresh. Its order stands in for its control edges."""
+    """Copy the body, inferring shapes afresh. Its order stands in for its control edges.
+
+    `device` was requested for the call, and serves the ops that request none.
+    """
     values = dict(zip(function.inputs, arguments, strict=True))
+    for parameter, value in values.items():
+        if (wanted := parameter.node.device) and wanted != value.device:
+            (values[parameter],) = graph.add_op(IDENTITY, [value], device=wanted).outputs
     for node in function.body:
         inputs = [values[source] for source in node.inputs]
-        name = prefix + node.name
+        name, requested = prefix + node.name, node.device or device
         if name in graph:
             name = graph.unique_name(name)
         if node.type == "call":
             node.attrs["function"].check_arguments([source.spec for source in inputs])
-            outputs = _expand(graph, node.attrs["function"], inputs, f"{name}/")
+            outputs = _expand(graph, node.attrs["function"], inputs, f"{name}/", requested)
         else:
-            outputs = graph.add_op(
-                node.op, inputs, node.attrs, name=name, device=node.device
-            ).outputs
+            outputs = graph.add_op(node.op, inputs, node.attrs, name=name, device=requested).outputs
         _check_declared_shapes(node, outputs)
         values.update(zip(node.outputs, outputs, strict=True))
     return [values[output] for output in function.outputs]

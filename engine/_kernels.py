@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ._devices import CPU, device_type
+from ._backend import HOST, Array, Step
+from ._devices import ACCELERATORS, CPU, backend_of, copy_array, device_type
 from ._op import Op, get_op
 from ._shapes import TensorSpec, is_compatible, is_static
 
-Step = Callable[[], object]
 Binder = Callable[..., Step | None]
-Arrays = Sequence[np.ndarray]
+Arrays = Sequence[Array]
 
 _BINDERS: dict[tuple[Op, str], Binder] = {}
 
@@ -28,7 +28,7 @@ def kernel(op: Op | str, device: str, *, replace: bool = False) -> Callable[[Bin
 
     The binder gets the input arrays (maybe strided, read-only or unaligned), C-contiguous output
     arrays that overlap no input, and the attributes. It must not read the inputs' values. It may
-    return None to decline, and the reference runs instead.
+    return None to decline, and on a CPU the reference runs instead.
 
     A plan joins consecutive steps whose `merge` attribute is the same function, by calling that
     function with the list of them.
@@ -48,16 +48,14 @@ def kernel(op: Op | str, device: str, *, replace: bool = False) -> Callable[[Bin
 
 @cache
 def _load_kernels(kind: str) -> None:
-    importlib.import_module(f".kernels.{kind}", __package__)
+    if kind in (CPU, *ACCELERATORS):
+        importlib.import_module(f".kernels.{kind}", __package__)
 
 
 def find_binder(op: Op, device: str) -> Binder | None:
     kind = device_type(device)
     _load_kernels(kind)
-    binder = _BINDERS.get((op, kind))
-    if binder is None and kind != CPU:
-        raise NotImplementedError(f"{op.name} has no {kind} kernel; move its inputs to the CPU")
-    return binder
+    return _BINDERS.get((op, kind))
 
 
 def bind(op: Op, inputs: Arrays, outputs: Arrays, attrs: Mapping[str, Any], device: str) -> Step:
@@ -65,39 +63,45 @@ def bind(op: Op, inputs: Arrays, outputs: Arrays, attrs: Mapping[str, Any], devi
     binder = find_binder(op, device)
     if binder and (step := binder(inputs, outputs, **attrs)) is not None:
         return step
+    backend = backend_of(device)
 
     def run_reference() -> None:
-        for output, result in zip(outputs, _reference_results(op, inputs, attrs), strict=True):
-            _check_result(op, np.shape(result), TensorSpec(output.dtype, output.shape))
-            output[...] = result
+        for output, result in zip(outputs, _evaluate(op, inputs, attrs, device), strict=True):
+            shape = result.shape if hasattr(result, "shape") else np.shape(result)
+            if shape != output.shape:
+                _check_result(op, shape, TensorSpec(output.dtype, output.shape))
+            if backend is HOST:
+                output[...] = result
+            else:
+                backend.bind_copy(output, result)()
 
     return run_reference
 
 
-def execute(op: Op, inputs: Arrays, attrs: Mapping[str, Any], device: str) -> list[np.ndarray]:
+def execute(op: Op, inputs: Arrays, attrs: Mapping[str, Any], device: str) -> list[Array]:
     """Run `op` once. Unless it is a view, its results share no memory with its inputs."""
     specs = op.infer([TensorSpec(array.dtype, array.shape) for array in inputs], attrs)
     if op.view:
-        return list(_reference_results(op, inputs, attrs))
+        return list(_evaluate(op, inputs, attrs, device))
+    backend = backend_of(device)
     if (binder := find_binder(op, device)) and all(is_static(spec.shape) for spec in specs):
-        outputs = [np.empty(spec.shape or (), spec.dtype) for spec in specs]
+        outputs = [backend.empty(spec.shape or (), spec.dtype) for spec in specs]
         if (step := binder(inputs, outputs, **attrs)) is not None:
             step()
             return outputs
     outputs = []
-    for result, spec in zip(_reference_results(op, inputs, attrs), specs, strict=True):
-        array = np.asarray(result, spec.dtype, order="C")
+    for result, spec in zip(_evaluate(op, inputs, attrs, device), specs, strict=True):
+        array = np.asarray(result, spec.dtype, order="C") if backend is HOST else result
         _check_result(op, array.shape, spec)
-        shared = any(np.may_share_memory(array, given) for given in inputs)
-        outputs.append(array.copy() if shared else array)
+        shared = any(not x.dtype.hasobject and backend.overlaps(array, x) for x in inputs)
+        outputs.append(copy_array(array, device, device) if shared else array)
     return outputs
 
 
-def _reference_results(op: Op, inputs: Arrays, attrs: Mapping[str, Any]) -> Sequence[Any]:
-    result = op.reference(*inputs, **attrs)
-    if op.multiple:
-        return () if result is None else result
-    return (result,)
+def _evaluate(op: Op, inputs: Arrays, attrs: Mapping[str, Any], device: str) -> Sequence[Any]:
+    if op.any_device:
+        return HOST.evaluate(op, inputs, {**attrs, "device": device})
+    return backend_of(device).evaluate(op, inputs, attrs)
 
 
 def _check_result(op: Op, shape: tuple[int, ...], spec: TensorSpec) -> None:

@@ -9,6 +9,7 @@ from . import _ops
 from ._ops._elementwise import as_float
 from ._shapes import is_compatible
 from ._tensor import Tensor, as_tensor
+from ._tree import Packed
 
 _REDUCTIONS = ("auto", "none", "sum", "sum_over_batch_size")
 _in_shard = ContextVar("in_shard", default=False)
@@ -42,7 +43,7 @@ def reduce_loss(losses: Any, *, weights: Any = None, reduction: str = "auto") ->
         return losses
     if reduction == "sum":
         return _ops.sum(losses)
-    if _in_shard.get():
+    if _in_shard.get() or isinstance(losses, Packed):
         raise ValueError(
             f"reduction {reduction!r} would divide by the size of one shard; "
             "use 'sum' or 'none', and divide by the global batch size"

@@ -47,6 +47,30 @@ def _source(name: str) -> Op:
 CONSTANT = register_op(_source("constant"))  # holds an array that never changes
 EXTERNAL = register_op(_source("external"))  # refers to a tensor, which is never copied or folded
 
+# A copy from its input's device to its own. Partitioning adds it; gradients find their way back.
+TRANSFER = register_op(
+    Op(
+        "transfer",
+        lambda x, **_: x,
+        gradient=lambda call, upstream: [upstream],
+        inputs=("x",),
+        any_rank=True,
+        any_device=True,
+    )
+)
+
+
+def choose_device(op: Op, inputs: Sequence[Tensor], requested: str) -> str:
+    """Where an op runs: as requested, or else with the first input that is not on the CPU."""
+    if requested:
+        return requested
+    if inputs and (op.view or op.writes):
+        return inputs[op.writes[0] if op.writes else 0].device
+    for value in inputs:
+        if value.device != CPU:
+            return value.device
+    return CPU
+
 
 class Symbol(Tensor):
     """A tensor in a graph: output `index` of `node`. It has values only while the graph runs."""
@@ -57,7 +81,7 @@ class Symbol(Tensor):
         self.node = node
         self.index = index
         self.spec = spec
-        self.device = node.device or CPU
+        self.device = CPU  # as far as is known now: see `Node.place`
         self._readers: dict[tuple[Node, int], None] = {}
 
     @property
@@ -86,6 +110,12 @@ class Symbol(Tensor):
             f"{self.name} is part of a graph and has no values yet; fetch it from a Session, "
             "and branch or loop on it with cond or while_loop"
         )
+
+    def to(self, device: str) -> Tensor:
+        from ._dispatch import move
+
+        # Always an op, because the graph may yet be run with its inputs elsewhere.
+        return move(self, resolve_device(device))
 
     def __repr__(self) -> str:
         return f"<Symbol {self.name} {self.spec}>"
@@ -139,9 +169,20 @@ class Node:
     @device.setter
     def device(self, device: str) -> None:
         self._device = device and resolve_device(device)
-        for output in self.outputs:
-            output.device = self._device or CPU
+        self.place()
         self.graph.note_edit(self)
+
+    def place(self) -> str:
+        """Work out from its inputs where this op will run, and where its outputs will lie."""
+        op = self.op
+        if op is EXTERNAL:
+            device = self.attrs["value"].device
+        else:
+            device = choose_device(op, self.inputs, self._device)
+        follows = op.view and not self._device
+        for output in self.outputs:
+            output.device = self.inputs[output.index].device if follows else device
+        return device
 
     @property
     def stateful(self) -> bool:

@@ -53,6 +53,7 @@ class Op:
     stateful: bool = False  # has an effect: never dropped, merged, folded or reordered
     writes: tuple[int, ...] = ()  # inputs changed in place, which is an effect too
     any_rank: bool = False  # `shape` accepts None for an input of unknown rank
+    any_device: bool = False  # `reference` serves every device, and is told which by `device=`
 
     def __repr__(self) -> str:
         return f"<Op {self.name}>"

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from . import _ops
-from ._dtypes import FLOAT32, FLOAT64, accumulator, is_float, promote
+from ._dtypes import FLOAT32, FLOAT64, INT64, accumulator, is_float, promote
 from ._errors import DTypeError
-from ._tensor import Tensor, as_tensor, tensor
+from ._tensor import Tensor, as_tensor
 from ._tree import flatten, flatten_like, tree_map, unflatten
 
 LearningRate = float | Callable[[Tensor], Any]
@@ -34,10 +32,13 @@ class _Optimizer:
 
         def zeros(parameter: Any) -> Tensor:
             value = as_tensor(parameter)
-            return tensor(np.zeros(value.shape, accumulator(value.dtype)))
+            return _ops.zeros_like(value, accumulator(value.dtype))
 
         slots = {name: tree_map(zeros, parameters) for name in self._slot_names()}
-        return {"step": tensor(np.int64(0)), **slots}
+        step = as_tensor(0, INT64)
+        for leaf in flatten(parameters)[0][:1]:
+            step = as_tensor(leaf)._beside(step)
+        return {"step": _ops.copy(step), **slots}
 
     def update(self, parameters: Any, gradients: Any, state: State) -> tuple[Any, State]:
         """The parameters and the state after one step."""

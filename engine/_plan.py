@@ -10,21 +10,20 @@ operands are all fixed is bound once; one that touches a late value is bound in 
 import bisect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from ._devices import CPU
+from ._backend import HOST, Array
+from ._devices import CPU, backend_of, bind_transfer, copy_array, from_host
 from ._function import Function
 from ._kernels import Arrays, Step, bind, execute
-from ._node import CONSTANT, EXTERNAL, PLACEHOLDER, Node, Symbol, base_of
+from ._node import CONSTANT, EXTERNAL, PLACEHOLDER, TRANSFER, Node, Symbol, base_of
+from ._op import get_op
 from ._shapes import TensorSpec, is_compatible, is_static
 from ._tensor import Tensor, Weight
-
-# Above this size, binding again is cheaper than copying an input in or an output out.
-_MAX_COPIED_BYTES = 256 * 1024
-_ALIGNMENT = 64
 
 
 class Plan:
@@ -39,6 +38,7 @@ class Plan:
     ) -> None:
         """`bound` gives tensors for those placeholders that are not inputs of `function`."""
         self.function = function
+        self.output_devices = [output.device for output in function.outputs]
         self._externals = {
             **{n.outputs[0]: n.attrs["value"] for n in function.body if n.op is EXTERNAL},
             **(bound or {}),
@@ -56,8 +56,16 @@ class Plan:
         """How many calls a replay makes; 0 before the first run."""
         return len(self._idle[-1].steps) if self._idle else 0
 
+    @property
+    def partitions(self) -> dict[str, list[Node]]:
+        """The ops that run on each device. A `transfer` is listed where it arrives."""
+        found: dict[str, list[Node]] = {}
+        for node in self.function.body:
+            found.setdefault(node.device or CPU, []).append(node)
+        return found
+
     @np.errstate(all="ignore")
-    def run(self, arrays: Arrays) -> list[np.ndarray]:
+    def run(self, arrays: Arrays) -> list[Array]:
         # A binding is out of the list while in use, and one that fails is not put back.
         try:
             binding = self._idle.pop()
@@ -75,12 +83,11 @@ class Plan:
 
 
 class _Block:
-    __slots__ = ("memory", "users")
+    __slots__ = ("device", "memory", "size", "users")
 
-    def __init__(self, size: int) -> None:
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % _ALIGNMENT
-        self.memory = raw[start : start + size]
+    def __init__(self, size: int, device: str) -> None:
+        self.memory = backend_of(device).allocate(size)
+        self.size, self.device = size, device
         self.users = 0
 
 
@@ -90,22 +97,22 @@ class _Arena:
     def __init__(self, *, reuse: bool) -> None:
         self.total_bytes = 0
         self._reuse = reuse
-        self._free: list[_Block] = []  # by size
+        self._free: dict[str, list[_Block]] = defaultdict(list)  # each device's, by size
         self._blocks: dict[Symbol, _Block] = {}
 
-    def allocate(self, symbol: Symbol) -> np.ndarray:
-        size = _byte_size(symbol.spec)
-        position = bisect.bisect_right(self._free, size, key=_block_size)
-        if position and _block_size(self._free[position - 1]) == size:
-            block = self._free.pop(position - 1)  # the last one freed is the likeliest in cache
-        elif position < len(self._free) and _block_size(self._free[position]) <= 4 * size:
-            block = self._free.pop(position)
+    def allocate(self, symbol: Symbol) -> Array:
+        size, free = _byte_size(symbol.spec), self._free[symbol.device]
+        position = bisect.bisect_right(free, size, key=_block_size)
+        if position and free[position - 1].size == size:
+            block = free.pop(position - 1)  # the last one freed is the likeliest in cache
+        elif position < len(free) and free[position].size <= 4 * size:
+            block = free.pop(position)
         else:
-            block = _Block(size)
+            block = _Block(size, symbol.device)
             self.total_bytes += size
         block.users = 1
         self._blocks[symbol] = block
-        return np.ndarray(symbol.shape, symbol.dtype, block.memory)
+        return backend_of(symbol.device).carve(block.memory, symbol.shape, symbol.dtype)
 
     def share(self, symbol: Symbol, source: Symbol) -> None:
         if block := self._blocks.get(source):
@@ -116,7 +123,7 @@ class _Arena:
         if block := self._blocks.pop(symbol, None):
             block.users -= 1
             if not block.users and self._reuse:
-                bisect.insort(self._free, block, key=_block_size)
+                bisect.insort(self._free[block.device], block, key=_block_size)
 
 
 class _Binding:
@@ -127,23 +134,20 @@ class _Binding:
         self.arena = arena
         self.steps: list[Step] = []
         self._values = values
-        self._inputs: list[tuple[Symbol, np.ndarray | None]] = []
+        self._inputs: list[tuple[Symbol, Array | None, bool]] = []  # with whether on the host
         self._outputs: list[tuple[Symbol, bool]] = []  # with whether it must be copied out
-        self._large_outputs = {
-            base
-            for base in map(base_of, function.outputs)
-            if not is_static(base.spec.shape) or _byte_size(base.spec) > _MAX_COPIED_BYTES
-        }
+        self._large_outputs = set(filter(_is_large, map(base_of, function.outputs)))
 
-    def first_run(self, arrays: Arrays) -> list[np.ndarray]:
+    def first_run(self, arrays: Arrays) -> list[Array]:
         function, values = self.function, self._values
         written = {base_of(each) for node in function.body for each in node.written_inputs()}
         for symbol, array in zip(function.inputs, arrays, strict=True):
-            if symbol in written or array.nbytes > _MAX_COPIED_BYTES or array.dtype.hasobject:
+            if symbol in written or _is_large(symbol) or array.dtype.hasobject:
                 values.late[symbol] = array
             else:
-                values.fixed[symbol] = array.copy()
-            self._inputs.append((symbol, values.fixed.get(symbol)))
+                values.fixed[symbol] = copy_array(array, symbol.device, symbol.device)
+            on_host = backend_of(symbol.device) is HOST
+            self._inputs.append((symbol, values.fixed.get(symbol), on_host))
 
         dying = _last_uses(function)
         for node in function.body:
@@ -163,19 +167,24 @@ class _Binding:
             unclaimed.discard(base_of(symbol))
         return self._collect()
 
-    def replay(self, arrays: Arrays) -> list[np.ndarray]:
-        for (symbol, buffer), array in zip(self._inputs, arrays, strict=True):
+    def replay(self, arrays: Arrays) -> list[Array]:
+        for (symbol, buffer, on_host), array in zip(self._inputs, arrays, strict=True):
             if buffer is None:
                 self._values.late[symbol] = array
-            else:
+            elif on_host:
                 buffer[...] = array
+            else:
+                backend_of(symbol.device).bind_copy(buffer, array)()
         for step in self.steps:
             step()
         return self._collect()
 
-    def _collect(self) -> list[np.ndarray]:
+    def _collect(self) -> list[Array]:
         read = self._values.read
-        results = [read(symbol).copy() if copy else read(symbol) for symbol, copy in self._outputs]
+        results = [
+            copy_array(read(symbol), symbol.device, symbol.device) if copy else read(symbol)
+            for symbol, copy in self._outputs
+        ]
         self._values.late.clear()
         return results
 
@@ -183,7 +192,7 @@ class _Binding:
         """Place the node's outputs, and give the step, if any, that computes them."""
         values = self._values
         if node.op is CONSTANT:
-            values.fixed[node.outputs[0]] = node.attrs["value"]
+            values.fixed[node.outputs[0]] = from_host(node.attrs["value"], node.outputs[0].device)
             return None
         if node.op is EXTERNAL or node.op is PLACEHOLDER:
             return None
@@ -207,13 +216,21 @@ class _Binding:
         return partial(values.bind_and_run, node)
 
     def _bind_view(self, node: Node) -> Step | None:
-        fixed = self._values.fixed
-        views = execute(node.op, [fixed[source] for source in node.inputs], node.attrs, CPU)
+        fixed, device = self._values.fixed, node.device or CPU
+        backend = backend_of(device)
+        views = execute(node.op, [fixed[source] for source in node.inputs], node.attrs, device)
         for output, source, view in zip(node.outputs, node.inputs, views, strict=False):
-            if view.size and not np.may_share_memory(view, fixed[source]):
+            if (
+                view is not fixed[source]
+                and view.size
+                and not backend.overlaps(view, fixed[source])
+            ):
                 # Only a reshape of a strided array gets here: it cannot be a view.
                 fixed[output] = self.arena.allocate(output)
-                return partial(np.copyto, fixed[output].reshape(source.shape), fixed[source])
+                (target,) = execute(
+                    get_op("reshape"), [fixed[output]], {"shape": source.shape}, device
+                )
+                return backend.bind_copy(target, fixed[source])
             fixed[output] = view
             self.arena.share(output, source)
         return None
@@ -224,8 +241,8 @@ class _Values:
 
     def __init__(self, externals: Mapping[Symbol, Tensor]) -> None:
         self._externals = externals
-        self.fixed: dict[Symbol, np.ndarray] = {}
-        self.late: dict[Symbol, np.ndarray] = {}
+        self.fixed: dict[Symbol, Array] = {}
+        self.late: dict[Symbol, Array] = {}
         self.made_each_run: set[Symbol] = set()
 
     def fix(self, symbol: Symbol) -> bool:
@@ -233,12 +250,12 @@ class _Values:
         if symbol not in self.fixed and symbol in self._externals:
             value = self._externals[symbol]
             if not isinstance(value, Weight) or value.resident:
-                self.fixed[symbol] = value.numpy()
+                self.fixed[symbol] = value._storage()
         return symbol in self.fixed
 
-    def read(self, symbol: Symbol) -> np.ndarray:
+    def read(self, symbol: Symbol) -> Array:
         if (array := self.fixed.get(symbol)) is None and (array := self.late.get(symbol)) is None:
-            return self._externals[symbol].numpy()
+            return self._externals[symbol]._storage()
         return array
 
     def drop(self, symbols: Sequence[Symbol]) -> None:
@@ -248,17 +265,22 @@ class _Values:
     def bind(self, node: Node) -> Step:
         inputs = [self.read(source) for source in node.inputs]
         outputs = [self.read(output) for output in node.outputs]
+        if node.op is TRANSFER:
+            return bind_transfer(outputs[0], inputs[0], node.inputs[0].device, node.device or CPU)
         return bind(node.op, inputs, outputs, node.attrs, node.device or CPU)
 
     def bind_and_run(self, node: Node) -> None:
         for output in node.outputs:
             if output not in self.fixed:
-                self.late[output] = np.empty(output.shape, output.dtype)
+                self.late[output] = backend_of(output.device).empty(output.shape, output.dtype)
         self.bind(node)()
 
     def execute(self, node: Node) -> None:
         inputs = [self.read(source) for source in node.inputs]
-        results = execute(node.op, inputs, node.attrs, node.device or CPU)
+        if node.op is TRANSFER:
+            results = [copy_array(inputs[0], node.inputs[0].device, node.device or CPU)]
+        else:
+            results = execute(node.op, inputs, node.attrs, node.device or CPU)
         for output, array in zip(node.outputs, results, strict=True):
             if not is_compatible(array.shape, output.spec.shape):
                 raise ValueError(
@@ -286,9 +308,14 @@ def _merge(steps: Sequence[Step]) -> list[Step]:
     return merged
 
 
+def _is_large(symbol: Symbol) -> bool:
+    limit = backend_of(symbol.device).max_copied_bytes
+    return not is_static(symbol.spec.shape) or _byte_size(symbol.spec) > limit
+
+
 def _byte_size(spec: TensorSpec) -> int:
     return math.prod(spec.shape or ()) * spec.dtype.itemsize
 
 
 def _block_size(block: _Block) -> int:
-    return block.memory.size
+    return block.size

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
+from . import _collectives  # noqa: F401  (a function may use its op)
 from ._dtypes import as_dtype
 from ._errors import NotFoundError
 from ._function import Function

@@ -8,14 +8,14 @@ import numpy as np
 
 from ._copying import copy_function, extend_graph
 from ._devices import CPU
+from ._dispatch import run_now
 from ._dtypes import is_float
 from ._errors import DTypeError
 from ._function import Function
 from ._graph import Graph, ancestors
-from ._kernels import execute
-from ._node import PLACEHOLDER, Node, Symbol
+from ._node import CONSTANT, EXTERNAL, PLACEHOLDER, Node, Symbol
 from ._shapes import is_compatible
-from ._tensor import as_array
+from ._tensor import EagerTensor, Tensor, as_array, tensor
 from ._tree import flatten, unflatten
 from ._variables import VARIABLE, new_handle
 
@@ -159,7 +159,9 @@ class PartialRun:
     ) -> None:
         self._session = session
         self._unfetched, self._unfed = set(fetches), set(feeds)
-        self._values = dict(handles)
+        self._values: dict[Symbol, Tensor] = {
+            symbol: EagerTensor(handle, symbol.device) for symbol, handle in handles.items()
+        }
         self._done = {handle.node for handle in handles}
 
     def run(self, fetches: Any, feeds: Feeds | None = None) -> Any:
@@ -183,14 +185,20 @@ class PartialRun:
 
         self._unfed, self._unfetched = unfed, self._unfetched - set(wanted)
         values = self._values
-        values.update((symbol, array.copy()) for symbol, array in fed.items())
-        with np.errstate(all="ignore"):
-            for node in session.graph.ordered(nodes):
-                inputs = [values[source] for source in node.inputs]
-                results = execute(node.op, inputs, node.attrs, node.device or CPU)
-                for output, result in zip(node.outputs, results, strict=True):
-                    if output not in unfed:
-                        values.setdefault(output, result)
-                self._done.add(node)
-        found = [None if isinstance(each, Node) else values[each].copy() for each in wanted]
+        values.update((x, tensor(array.copy(), x.node.device or CPU)) for x, array in fed.items())
+        for node in session.graph.ordered(nodes):
+            results = _run_node(node, [values[source] for source in node.inputs])
+            for output, result in zip(node.outputs, results, strict=True):
+                if output not in unfed:
+                    values.setdefault(output, result)
+            self._done.add(node)
+        found = [None if isinstance(x, Node) else values[x].numpy().copy() for x in wanted]
         return unflatten(structure, found)
+
+
+def _run_node(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    if node.op is EXTERNAL:
+        return [node.attrs["value"]]
+    if node.op is CONSTANT:
+        return [tensor(node.attrs["value"], node.device or CPU)]
+    return run_now(node.op, inputs, node.attrs, node.device)

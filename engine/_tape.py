@@ -87,4 +87,5 @@ def _input_gradients(
             raise ValueError(
                 f"the gradient of {op.name} gave {gradient.spec} for an input of {source.spec}"
             )
-        yield source, _ops.astype(gradient, source.dtype)
+        gradient = _ops.astype(gradient, source.dtype)
+        yield source, gradient if gradient.device == source.device else gradient.to(source.device)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from . import _ops
-from ._devices import CPU, resolve_device
+from ._backend import Array
+from ._devices import CPU, backend_of, from_host, resolve_device, to_host
 from ._dtypes import DType, as_dtype
 from ._shapes import Axes, Shape, TensorSpec, as_shape, is_static
 
@@ -63,8 +64,20 @@ class Tensor:
         return _ops.swapaxes(self, -1, -2)
 
     def numpy(self) -> np.ndarray:
-        """The values, sharing this tensor's memory."""
+        """The values: this tensor's own memory or, from an accelerator, a copy."""
         raise NotImplementedError
+
+    def _storage(self) -> Array:
+        """The values as the device's backend holds them."""
+        return self.numpy()
+
+    def _beside(self, value: Tensor) -> Tensor:
+        """`value`, brought to this tensor's device if it is on the CPU."""
+        if value.device != CPU or self.device == CPU:
+            return value
+        from ._dispatch import move
+
+        return move(value, self.device, beside=self)
 
     def item(self) -> Any:
         return self.numpy().item()
@@ -73,8 +86,11 @@ class Tensor:
         return self.numpy().tolist()
 
     def to(self, device: str) -> Tensor:
-        resolve_device(device)
-        return self
+        """This tensor if it is on `device`, or else a copy there. Gradients flow back."""
+        from ._dispatch import move
+
+        device = resolve_device(device)
+        return self if device == self.device else move(self, device)
 
     def astype(self, dtype: Any) -> Tensor:
         return _ops.astype(self, dtype)
@@ -101,14 +117,11 @@ class Tensor:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        from ._dlpack import export_capsule
-
-        return export_capsule(self, **options)
+        array = self._storage()
+        return backend_of(self.device).export_dlpack(array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        from ._dlpack import DEVICE_CODES
-
-        return DEVICE_CODES[self.device]
+        return backend_of(self.device).dlpack_device
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
@@ -171,17 +184,21 @@ class EagerTensor(Tensor):
 
     __slots__ = ("array",)
 
-    def __init__(self, array: np.ndarray, device: str = CPU) -> None:
+    def __init__(self, array: Array, device: str = "") -> None:
         self.array = array
         self.spec = TensorSpec(array.dtype, array.shape)
-        self.device = device
+        self.device = device or getattr(array, "device", CPU)  # NumPy's arrays say "cpu" too
 
     def numpy(self) -> np.ndarray:
+        return to_host(self.array, self.device)
+
+    def _storage(self) -> Array:
         return self.array
 
     def __repr__(self) -> str:
-        values = np.array2string(self.array, separator=", ", prefix="tensor(")
-        return f"tensor({values}, dtype={self.dtype})"
+        values = np.array2string(self.numpy(), separator=", ", prefix="tensor(")
+        place = "" if self.device == CPU else f", device={self.device!r}"
+        return f"tensor({values}, dtype={self.dtype}{place})"
 
 
 class Literal(EagerTensor):
@@ -194,14 +211,15 @@ class Weight(Tensor):
     """A tensor whose array is fetched by `load` when an op is about to read it.
 
     The engine never copies or keeps the array, except that a plan stays bound to the array of a
-    `resident` weight. Any other is loaded again for each op and let go afterwards.
+    `resident` weight. Any other is loaded again for each op and let go afterwards. For an
+    accelerator, a NumPy array is sent there: once if `resident`, and else at each load.
     """
 
-    __slots__ = ("_load", "name", "resident")
+    __slots__ = ("_load", "_uploaded", "name", "resident")
 
     def __init__(
         self,
-        load: Callable[[], np.ndarray],
+        load: Callable[[], Array],
         *,
         dtype: Any,
         shape: Sequence[int],
@@ -210,12 +228,27 @@ class Weight(Tensor):
         device: str = CPU,
     ) -> None:
         self._load = load
+        self._uploaded: Array | None = None
         self.spec = TensorSpec(np.dtype(dtype), as_shape(shape))
         self.device = resolve_device(device)
         self.name = name
         self.resident = resident
 
     def numpy(self) -> np.ndarray:
+        array = self._loaded()
+        return array if isinstance(array, np.ndarray) else to_host(array, self.device)
+
+    def _storage(self) -> Array:
+        if self._uploaded is not None:
+            return self._uploaded
+        array = self._loaded()
+        if not isinstance(array, np.ndarray) or (sent := from_host(array, self.device)) is array:
+            return array
+        if self.resident:
+            self._uploaded = sent
+        return sent
+
+    def _loaded(self) -> Array:
         array = self._load()
         if (found := TensorSpec(array.dtype, array.shape)) != self.spec:
             raise ValueError(f"{self.name} was declared as {self.spec} but loaded as {found}")
@@ -230,11 +263,16 @@ def as_array(value: Any, dtype: Any = None) -> np.ndarray:
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
-def tensor(array: Any, device: str = CPU, *, dtype: Any = None) -> Tensor:
-    """A tensor of `array`'s values. A NumPy array of the right dtype is shared, not copied."""
+def tensor(array: Any, device: str | None = None, *, dtype: Any = None) -> Tensor:
+    """A tensor of `array`'s values. On a CPU, a NumPy array of the right dtype is shared.
+
+    By default a tensor stays on its device, and anything else goes to the CPU.
+    """
     if isinstance(array, Tensor) and not isinstance(array, Literal):
-        return (array if dtype is None else array.astype(dtype)).to(device)
-    return EagerTensor(as_array(array, dtype), resolve_device(device))
+        converted = array if dtype is None else array.astype(dtype)
+        return converted if device is None else converted.to(device)
+    device = CPU if device is None else resolve_device(device)
+    return EagerTensor(from_host(as_array(array, dtype), device), device)
 
 
 def as_tensor(value: Any, dtype: Any = None) -> Tensor:

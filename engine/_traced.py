@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ._backend import Array
 from ._context import context
+from ._devices import CPU
 from ._dispatch import graph_for
 from ._function import Function
-from ._instantiation import instantiate
+from ._instantiation import instantiate, specialize
 from ._node import Symbol
+from ._partition import uses_devices
 from ._plan import Plan
 from ._shapes import TensorSpec
 from ._tensor import EagerTensor, Tensor, as_array, as_tensor
@@ -34,13 +37,15 @@ class _Entry:
         function, captures, _ = self.trace
         declared = function.inputs[: len(function.inputs) - len(captures)]
         nested = any(node.type == "call" for node in function.body)
-        if not self._optimize and not nested:  # nothing would change the graph, so skip its copy
+        if not (self._optimize or nested or uses_devices(function.graph)):
+            # Nothing would change the graph, so skip its copy.
             bound = dict(zip(function.inputs[len(declared) :], captures, strict=True))
             return Plan(
                 Function(function.name, function.graph, declared, function.outputs), bound=bound
             )
         arguments = [*(symbol.spec for symbol in declared), *captures]
-        return instantiate(function, arguments, optimize=self._optimize)
+        devices = [symbol.device for symbol in declared]
+        return instantiate(function, arguments, devices, optimize=self._optimize)
 
 
 class TracedFunction:
@@ -64,7 +69,7 @@ class TracedFunction:
         return vars(instance).setdefault(self._attribute, bound)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flatten((args, kwargs) if kwargs else args)
+        leaves, structure = flatten((args, kwargs) if kwargs else args, unpack=True)
         if graph_for(leaves) is not None:
             return self._body(*args, **kwargs)
         entry, arrays = self._look_up(leaves, structure, bool(kwargs))
@@ -72,39 +77,42 @@ class TracedFunction:
         if context.tapes:
             data = [as_tensor(leaf) for leaf in leaves if isinstance(leaf, _DATA)]
             return unflatten(results, function.inline([*data, *captures]))
-        return unflatten(results, map(EagerTensor, entry.plan.run(arrays)))
+        plan = entry.plan
+        return unflatten(results, map(EagerTensor, plan.run(arrays), plan.output_devices))
 
     def trace(self, *args: Any, **kwargs: Any) -> Function:
         """The function recorded for such arguments, with the tensors that it closes over."""
         function, captures, _ = self._entry_for(args, kwargs).trace
         if not captures:
             return function
-        return instantiate(
-            function,
-            [*(each.spec for each in function.inputs[: -len(captures)]), *captures],
-            optimize=False,
-        ).function
+        specs = [each.spec for each in function.inputs[: -len(captures)]]
+        return specialize(function, [*specs, *captures], [CPU] * len(specs))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for such arguments; its `function` is the graph after the passes."""
         return self._entry_for(args, kwargs).plan
 
     def _entry_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
-        return self._look_up(*flatten((args, kwargs) if kwargs else args), bool(kwargs))[0]
+        leaves, structure = flatten((args, kwargs) if kwargs else args, unpack=True)
+        return self._look_up(leaves, structure, bool(kwargs))[0]
 
     def _look_up(
         self, leaves: list[Any], structure: Structure, has_keywords: bool
-    ) -> tuple[_Entry, list[np.ndarray]]:
-        arrays: list[np.ndarray] = []
+    ) -> tuple[_Entry, list[Array]]:
+        arrays: list[Array] = []
         key: list[Any] = [structure, has_keywords]
         for leaf in leaves:
-            if isinstance(leaf, _DATA):
-                array = leaf.array if isinstance(leaf, EagerTensor) else as_array(leaf)
-                arrays.append(array)
-                key.append((array.dtype, array.shape))
+            if isinstance(leaf, EagerTensor):
+                arrays.append(leaf.array)
+                key.append((leaf.spec, leaf.device))
+            elif isinstance(leaf, _DATA):
+                arrays.append(array := as_array(leaf))
+                key.append(((array.dtype, array.shape), CPU))
+            elif isinstance(leaf, Tensor):
+                key.append(id(leaf))  # a weight, whose `==` is elementwise
             else:
-                # A weight stands in the key by its id, because its `==` is elementwise.
-                key.append(id(leaf) if isinstance(leaf, Tensor) else (type(leaf), leaf, None))
+                # As text, 0.0 differs from -0.0, and NaN equals itself.
+                key.append((type(leaf), repr(leaf) if type(leaf) is float else leaf, None))
         signature = tuple(key)
         try:
             entry = self._entries.get(signature)
@@ -120,7 +128,7 @@ class TracedFunction:
         return entry, arrays
 
     def _trace(
-        self, leaves: list[Any], structure: Structure, has_keywords: bool, arrays: list[np.ndarray]
+        self, leaves: list[Any], structure: Structure, has_keywords: bool, arrays: list[Array]
     ) -> _Entry:
         def body(*symbols: Symbol) -> Any:
             remaining = iter(symbols)
@@ -130,7 +138,9 @@ class TracedFunction:
             return self._body(*args, **kwargs)
 
         specs = [TensorSpec(array.dtype, array.shape) for array in arrays]
-        traced = trace(body, specs, name=name_of(self._body))
+        data = [leaf for leaf in leaves if isinstance(leaf, _DATA)]
+        devices = [leaf.device if isinstance(leaf, Tensor) else CPU for leaf in data]
+        traced = trace(body, specs, name=name_of(self._body), devices=devices)
         for captured in traced.captures:
             if isinstance(captured, Symbol):
                 raise ValueError(

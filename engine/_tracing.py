@@ -36,6 +36,7 @@ class TraceGraph(Graph):
             return self.constant(value)
         if value not in self.captures:
             self.captures[value] = self.add_input(value.spec, name=self._capture_name())
+            self.captures[value].device = value.device
         return self.captures[value]
 
     def linked_gradient(self, function: Function) -> Function | None:
@@ -59,12 +60,15 @@ def trace(
     name: str,
     scope: str = "",
     replayed: bool = False,
+    devices: Sequence[str] = (),
 ) -> Trace:
     """Record `body`, called with one symbol per spec. The enclosing graph is not touched."""
     graph = TraceGraph(scope=scope, replayed=replayed)
     with building(graph):
         inputs = [graph.add_input(spec) for spec in specs]
-        results, structure = flatten(body(*inputs))
+        for symbol, device in zip(inputs, devices, strict=False):
+            symbol.device = device  # known, but not requested
+        results, structure = flatten(body(*inputs), unpack=True)
         outputs = [graph.capture(as_tensor(result)) for result in results]
     graph.parent = None
     function = Function(name, graph, [*inputs, *graph.captures.values()], outputs)

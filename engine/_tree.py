@@ -3,22 +3,37 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-# A structure is _LEAF, None, or (container type, dict keys, child structures).
+# A structure is _LEAF, None, or (container type, dict keys, child structures). For an unpacked
+# parallel tensor, its `assemble` stands for the type.
 Structure = Hashable
 _LEAF = "*"
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves in order, and what `unflatten` needs. None is a position with no leaf."""
+class Packed:
+    """What marks a parallel tensor, for the modules that it is built on."""
+
+    __slots__ = ()
+    parts: tuple[Any, ...]
+    assemble: Any  # makes another on the same device, from its parts
+    run_on_members: Any
+
+
+def flatten(tree: Any, *, unpack: bool = False) -> tuple[list[Any], Structure]:
+    """The leaves in order, and what `unflatten` needs. None is a position with no leaf.
+
+    With `unpack`, the leaves of a parallel tensor are its components.
+    """
     leaves: list[Any] = []
-    return leaves, _describe(tree, leaves)
+    return leaves, _describe(tree, leaves, unpack)
 
 
-def _describe(tree: Any, leaves: list[Any]) -> Structure:
-    if isinstance(tree, list | tuple):
-        return type(tree), None, tuple([_describe(child, leaves) for child in tree])
+def _describe(tree: Any, leaves: list[Any], unpack: bool) -> Structure:
+    if isinstance(tree, (list, tuple)):
+        return type(tree), None, tuple([_describe(x, leaves, unpack) for x in tree])
     if isinstance(tree, Mapping):
-        return dict, tuple(tree), tuple([_describe(child, leaves) for child in tree.values()])
+        return dict, tuple(tree), tuple([_describe(x, leaves, unpack) for x in tree.values()])
+    if unpack and isinstance(tree, Packed):
+        return tree.assemble, None, tuple([_describe(x, leaves, unpack) for x in tree.parts])
     if tree is None:
         return None
     leaves.append(tree)
@@ -26,7 +41,7 @@ def _describe(tree: Any, leaves: list[Any]) -> Structure:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _build(structure, iter(leaves))
+    return next(iter(leaves)) if structure is _LEAF else _build(structure, iter(leaves))
 
 
 def _build(structure: Any, leaves: Iterator[Any]) -> Any:
@@ -50,7 +65,9 @@ def flatten_like(structure: Structure, tree: Any, what: str) -> list[tuple[str, 
         if part is _LEAF:
             found.append((path, value))
         elif part is not None:
-            _, keys, children = part
+            kind, keys, children = part
+            if not isinstance(kind, type):
+                value = _parts_of(value, kind, len(children), path)
             if keys is None:
                 fits = isinstance(value, list | tuple) and len(value) == len(children)
             else:
@@ -63,6 +80,14 @@ def flatten_like(structure: Structure, tree: Any, what: str) -> list[tuple[str, 
 
     visit(structure, tree, what)
     return found
+
+
+def _parts_of(value: Any, assemble: Any, count: int, path: str) -> tuple[Any, ...]:
+    if value is None:
+        return (None,) * count
+    if not isinstance(value, Packed) or value.assemble != assemble:
+        raise ValueError(f"{path} should be a tensor on {assemble.__self__}")
+    return value.parts
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ._backend import Array
+from ._devices import CPU, copy_array
 from ._dispatch import apply
 from ._dtypes import DType, as_dtype
 from ._errors import DTypeError
@@ -20,7 +22,7 @@ HANDLE = TensorSpec(np.dtype(object), ())
 class _Cell:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.value: np.ndarray | None = None
+        self.value: tuple[Array, str] | None = None  # with its device
 
 
 def new_handle(name: str) -> np.ndarray:
@@ -32,15 +34,16 @@ def _outside_a_session(**_: Any) -> NoReturn:
     raise ValueError("a variable has a value only in a Session")
 
 
-def _read(handle: np.ndarray, **_: Any) -> np.ndarray:
+def _read(handle: np.ndarray, *, device: str = CPU, **_: Any) -> Array:
     cell = handle.item()
     if cell.value is None:
         raise RuntimeError(f"variable {cell.name} has no value in this session; assign it first")
-    return cell.value.copy()
+    array, origin = cell.value
+    return copy_array(array, origin, device)
 
 
-def _assign(handle: np.ndarray, value: np.ndarray, **_: Any) -> np.ndarray:
-    handle.item().value = value.copy()
+def _assign(handle: np.ndarray, value: Array, *, device: str = CPU, **_: Any) -> Array:
+    handle.item().value = copy_array(value, device, device), device
     return value
 
 
@@ -62,6 +65,7 @@ READ = register_op(
         gradient=no_gradient,
         inputs=("handle",),
         stateful=True,
+        any_device=True,
     )
 )
 ASSIGN = register_op(
@@ -74,6 +78,7 @@ ASSIGN = register_op(
         inputs=("handle", "value"),
         stateful=True,
         any_rank=True,
+        any_device=True,
     )
 )
 

@@ -105,6 +105,7 @@ from ._slicing import concatenate, flip, pad, repeat, roll, split, stack, tile, 
 from ._softmax import log_softmax, one_hot, softmax, sparse_softmax_cross_entropy
 from ._views import (
     BARRIER,
+    IDENTITY,
     broadcast_like,
     broadcast_to,
     expand_dims,
@@ -124,6 +125,7 @@ from ._views import (
 
 __all__ = [
     "BARRIER",
+    "IDENTITY",
     "abs",
     "add",
     "add_n",

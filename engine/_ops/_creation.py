@@ -30,20 +30,21 @@ def copy(x: Any) -> Tensor:
     return apply(COPY, x)
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of one value."""
     value = as_tensor(fill_value, dtype)
-    return copy(broadcast_to(value if dtype is None else astype(value, dtype), shape))
+    value = value if dtype is None else astype(value, dtype)
+    return copy(broadcast_to(value if device is None else value.to(device), shape))
 
 
-def zeros(shape: Any, dtype: Any = FLOAT64) -> Tensor:
+def zeros(shape: Any, dtype: Any = FLOAT64, *, device: str | None = None) -> Tensor:
     """A tensor of zeros."""
-    return full(shape, 0, dtype)
+    return full(shape, 0, dtype, device=device)
 
 
-def ones(shape: Any, dtype: Any = FLOAT64) -> Tensor:
+def ones(shape: Any, dtype: Any = FLOAT64, *, device: str | None = None) -> Tensor:
     """A tensor of ones."""
-    return full(shape, 1, dtype)
+    return full(shape, 1, dtype, device=device)
 
 
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:

@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from .._backend import Array
 from .._context import building, context
+from .._devices import CPU, from_host
 from .._dispatch import apply
 from .._dtypes import FLOAT32, INT64, DType, accumulator, as_dtype, is_float, require_indices
 from .._errors import DTypeError
 from .._op import Op, no_gradient, register_op
 from .._tensor import Tensor, as_tensor
+from .._tree import Packed
 from ._logic import where
 from ._views import broadcast_to, filled_like
 
@@ -22,10 +26,10 @@ def set_seed(seed: int | None) -> None:
     _generators[:] = [np.random.default_rng(seed)]
 
 
-def _fresh_key() -> np.ndarray:
+def _fresh_key(*, device: str = CPU) -> Array:
     if not _generators:
         set_seed(None)
-    return _generators[0].integers(2**63, size=2)
+    return from_host(_generators[0].integers(2**63, size=2), device)
 
 
 RANDOM_KEY = register_op(
@@ -37,6 +41,7 @@ RANDOM_KEY = register_op(
         gradient=no_gradient,
         inputs=(),
         stateful=True,
+        any_device=True,
     )
 )
 
@@ -44,6 +49,8 @@ RANDOM_KEY = register_op(
 def _key(seed: Any, like: Tensor) -> Tensor:
     if seed is not None:
         return as_tensor(seed)
+    if isinstance(like, Packed):  # each member draws its own
+        return like.assemble([_key(None, part) for part in like.parts])
     graph = context.graph or getattr(like, "graph", None)
     while getattr(graph, "replayed", False):
         graph = getattr(graph, "parent", None)
@@ -68,7 +75,8 @@ def _random_op(name: str, draw: Callable[..., np.ndarray], *, floats: bool) -> O
 
 def _uniform(generator: Any, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     if dtype.itemsize < 4:  # on a grid that the type holds exactly, so that none rounds up to 1
-        return generator.integers(256, size=shape) / 256
+        points = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        return generator.integers(points, size=shape) / points
     return generator.random(shape, dtype)
 
 

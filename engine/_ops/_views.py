@@ -26,8 +26,17 @@ from .._tensor import Tensor, as_tensor
 
 
 def _identity_op(name: str, gradient: Any) -> Op:
-    op = Op(name, lambda x: x, gradient=gradient, inputs=("x",), view=True, any_rank=True)
-    return register_op(op)
+    return register_op(
+        Op(
+            name,
+            lambda x, **_: x,
+            gradient=gradient,
+            inputs=("x",),
+            view=True,
+            any_rank=True,
+            any_device=True,
+        )
+    )
 
 
 IDENTITY = _identity_op("identity", lambda call, upstream: [upstream])
@@ -37,7 +46,7 @@ BARRIER = _identity_op("barrier", lambda call, upstream: [upstream])
 IDENTITY_N = register_op(
     Op(
         "identity_n",
-        lambda *arrays: arrays,
+        lambda *arrays, **_: arrays,
         shape=lambda *shapes: shapes,
         dtype=lambda *dtypes: dtypes,
         gradient=lambda call, *upstream: upstream,
@@ -45,6 +54,7 @@ IDENTITY_N = register_op(
         multiple=True,
         view=True,
         any_rank=True,
+        any_device=True,
     )
 )
 
@@ -307,6 +317,7 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
 
 
 def broadcast_like(x: Any, like: Tensor) -> Tensor:
+    x = like._beside(as_tensor(x))  # before it grows
     if is_static(like.spec.shape):
         return broadcast_to(x, like.shape)
     return apply(BROADCAST_LIKE, x, like)

@@ -1,13 +1,14 @@
-"""Passes over a function that is about to be planned: the built-in ones, then plug-ins."""
+"""Passes over a function that is about to be planned: plug-ins, then the built-in ones."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 from .._copying import copy_function
-from .._devices import CPU, device_type
+from .._devices import device_type
 from .._function import Function
 from .._graph import Graph, ancestors
 from .._node import PLACEHOLDER, Symbol
+from .._partition import partition
 from .._plan import Plan
 from ._folding import fold_constants
 from ._fusion import fuse_elementwise
@@ -60,13 +61,17 @@ def _optimize(
         preserve=frozenset([*preserve, *(symbol.node.name for symbol in ends)]),
     )
     expected = {symbol.name: symbol.spec for symbol in ends}
-    kinds = sorted({device_type(node.device or CPU) for node in graph.nodes})
+    fed_on = {symbol.name: symbol.node.device for symbol in function.inputs}
+    kinds = sorted({device_type(node.place()) for node in graph.ordered()})
     with ExitStack() as stack:
         optimizers = [stack.enter_context(each) for each in create_optimizers(kinds)]
         disabled = {*disable, *(name for each in optimizers for name in each.plugin.disable)}
         # Added passes go first, so that they see the ops as written rather than fused.
         for run in [*registered_passes(), *(each.optimize for each in optimizers)]:
             graph = request.checked(run(graph, request), expected)
+        for name, device in fed_on.items():  # a pass cannot change where the arguments lie
+            graph[name].node.device = device
+        partition(graph)
         kept = {graph[name] for name in request.preserve}
         for name, run in _BUILT_IN:
             if name not in disabled:

@@ -36,7 +36,9 @@ def fold_constants(graph: Graph, kept: set[Node]) -> None:
             if len(arrays) == 1:
                 _become(node, CONSTANT, [], {"value": arrays[0]})
             elif movable:
-                replacements.update(zip(node.outputs, map(graph.constant, arrays), strict=True))
+                for output, array in zip(node.outputs, arrays, strict=True):
+                    with graph.scope(device="" if output.device == CPU else output.device):
+                        replacements[output] = graph.constant(array)
 
 
 def _become(node: Node, op: Op, inputs: Sequence[Symbol], attrs: Mapping[str, Any]) -> None:
@@ -81,5 +83,5 @@ def _evaluate(node: Node) -> list[np.ndarray] | None:
         return None
     inputs = [source.node.attrs["value"] for source in node.inputs]
     with np.errstate(all="ignore"):
-        arrays = execute(node.op, inputs, node.attrs, node.device or CPU)
+        arrays = execute(node.op, inputs, node.attrs, CPU)
     return arrays if sum(array.nbytes for array in arrays) <= _MAX_FOLDED_BYTES else None

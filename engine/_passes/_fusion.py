@@ -2,16 +2,18 @@
 
 import math
 
+from .._devices import CPU, backend_of
 from .._graph import Graph
 from .._node import Node, Symbol
 from .._ops._fused import FUSED
 from .._shapes import is_static
-from ..kernels.cpu._fused import can_emit
 from ._sharing import is_ordered
 
 # Below this size, compiling would take longer than a great many runs save.
 _MIN_ELEMENTS = 2**14
 _MAX_OPS = 48
+# All of a group's inputs must be alive at once, where its ops would have used them up in turn.
+_MAX_LARGE_INPUTS = 6
 # NumPy has no single loop for these, so they gain from a kernel even alone.
 _COMPOSITE = {"erf", "relu", "rsqrt", "sigmoid", "where"}
 
@@ -27,7 +29,7 @@ def fuse_elementwise(graph: Graph, kept: set[Node]) -> None:
         (output,) = node.outputs
         readers = {roots.get(reader) for reader, _ in output.consumers}
         root = readers.pop() if len(readers) == 1 and node not in kept else None
-        if root and root.outputs[0].shape == output.shape and len(groups[root]) < _MAX_OPS:
+        if root and root.outputs[0].shape == output.shape and _has_room(groups[root], node):
             groups[root].append(node)
         else:
             root, groups[node] = node, [node]
@@ -37,13 +39,23 @@ def fuse_elementwise(graph: Graph, kept: set[Node]) -> None:
             _replace(graph, members[::-1])
 
 
+def _has_room(members: list[Node], node: Node) -> bool:
+    shape, inside = node.outputs[0].shape, {*members, node}
+    large = {
+        x for each in inside for x in each.inputs if x.node not in inside and x.spec.shape == shape
+    }
+    return len(members) < _MAX_OPS and len(large) <= _MAX_LARGE_INPUTS
+
+
 def _is_fusible(node: Node) -> bool:
     if not node.op.elementwise or is_ordered(node):
         return False
     shape, dtype = node.outputs[0].spec.shape, node.outputs[0].dtype
     if not is_static(shape) or math.prod(shape or ()) < _MIN_ELEMENTS:
         return False
-    return can_emit(node.type, node.inputs[-1].dtype.name, dtype.name)
+    return backend_of(node.device or CPU).can_fuse(
+        node.type, node.inputs[-1].dtype.name, dtype.name
+    )
 
 
 def _replace(graph: Graph, members: list[Node]) -> None:

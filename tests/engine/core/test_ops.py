@@ -31,7 +31,8 @@ UNARY = {
 BINARY = {
     **{
         name: getattr(torch, name)
-        for name in "add subtract multiply divide remainder maximum minimum logaddexp arctan2".split()  # noqa: SIM905
+        for name in """add subtract multiply divide remainder maximum minimum logaddexp
+        arctan2""".split()  # noqa: SIM905
     },
     "power": torch.pow,
     "floor_divide": lambda x, y: torch.div(x, y, rounding_mode="floor"),
@@ -280,7 +281,14 @@ def test_the_cases_reach_every_differentiable_op():
     differentiable = {op.name for op in records if op.gradient not in (None, no_gradient)}
     # These are not functions of arrays alone, or serve the models; each has tests of its own.
     elsewhere = {"assign_variable", "barrier", "call", "cond", "custom_gradient", "fused", "while"}
-    elsewhere |= {"embedding", "rope", "rope_backward", "token_losses", "token_losses_backward"}
+    elsewhere |= {
+        "transfer",
+        "embedding",
+        "rope",
+        "rope_backward",
+        "token_losses",
+        "token_losses_backward",
+    }
 
     assert differentiable - reached - elsewhere == set()
 
@@ -397,8 +405,8 @@ def test_product_has_right_gradients_at_zeros(values):
         (lambda x: mp.sum(x, 2), ValueError, "axis 2"),
         (lambda x: mp.max(x[:0]), ValueError, "empty"),
         (lambda x: mp.tensor(["a"]), TypeError, "U1"),
-        (lambda x: x.to("cuda:0"), ValueError, "cuda:0"),
-        (lambda x: mp.tensor(x, "cpu:1"), ValueError, "cpu:1"),
+        (lambda x: x.to("cuda:999"), ValueError, "cuda:999"),
+        (lambda x: mp.tensor(x, "cpu:999"), ValueError, "cpu:999"),
     ],
 )
 def test_bad_arguments_name_the_culprit(call, kind, culprit):
