@@ -16,6 +16,7 @@ from ._counters import CacheStats, Waiting
 from ._entry_file import PIECE_BYTES
 from ._fetcher import Fetcher, Flight
 from ._forks import ForkSafeLock, start_afresh_after_forks
+from ._pacing import blocks_in_flight, prefetch_room
 from ._pages import Region
 from ._records import Records, Topic
 from ._source import Source
@@ -58,7 +59,7 @@ class Blocks:
     @property
     def prefetch_bytes(self) -> int:
         """How far fetching may run ahead of its reader without displacing itself."""
-        return (self._memory_bytes if self.tiers.is_bypassing else self.capacity_bytes) // 2
+        return prefetch_room(self._memory_bytes if self.tiers.is_bypassing else self.capacity_bytes)
 
     def snapshot_stats(self) -> CacheStats:
         disk = self.tiers.disk
@@ -182,8 +183,7 @@ class Blocks:
 
         A bounded window of the blocks after it is on its way meanwhile.
         """
-        window = max(self._concurrency, self._concurrency * 4 * 2**20 // source.block_size)
-        window = max(1, min(window, 1024))
+        window = blocks_in_flight(source.block_size, self._concurrency)
         streams_to_disk = self.tiers.disk and self.prefetch_bytes >= window * source.block_size
         flights: dict[int, tuple[Flight, bool]] = {}
         upcoming, looked_at = iter(indexes), 0

@@ -16,6 +16,7 @@ from ._entry_file import (
     Trailer,
     file_size,
     read_payload,
+    read_payload_into,
     read_trailer,
 )
 from ._folder import Claim, Folder, disk_charge, record_charge
@@ -115,18 +116,14 @@ class DiskTier:
         finally:
             os.close(descriptor)
 
-    def read_into(self, name: str, out: memoryview) -> bool:
-        """Fill `out` with a whole block, verified. False if it is missing or damaged."""
+    def read_into(self, name: str, start: int, out: memoryview) -> bool:
+        """Fill `out` from a block, verified. False if it is missing or damaged."""
         with self.pinned(name) as entry:
             if entry:
-                descriptor, trailer = entry
                 try:
-                    count = os.preadv(descriptor, [out], 0)
+                    read_payload_into(*entry, start, out)
                 except OSError as error:
                     raise DamageError(str(error)) from error
-                if count != trailer.length:
-                    raise DamageError("its length is wrong")
-                trailer.check(out, 0, trailer.length)
                 return True
         return False
 

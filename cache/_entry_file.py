@@ -91,6 +91,10 @@ class Trailer(NamedTuple):
         if not intact:
             raise DamageError(f"bytes {start} to {stop} fail their checksum")
 
+    def vouches_for(self, piece: int, payload: memoryview) -> bool:
+        at = piece * PIECE_BYTES
+        return self.pieces.startswith(xxh3_64_digest(payload[at : at + PIECE_BYTES]), 8 * piece)
+
     def widen(self, start: int, stop: int) -> tuple[int, int]:
         """The smallest range around this one that can be checked."""
         return start - start % PIECE_BYTES, min(stop + -stop % PIECE_BYTES, self.length)
@@ -114,7 +118,27 @@ def read_trailer(descriptor: int, name: str) -> Trailer:
 
 def read_payload(descriptor: int, trailer: Trailer, start: int, stop: int) -> bytes:
     """A verified copy. It is the copy that is checked, so later damage cannot slip in."""
+    if stop - start == PIECE_BYTES and not start % PIECE_BYTES:  # the usual size of a stream's read
+        data = os.pread(descriptor, PIECE_BYTES, start)
+        if trailer.pieces.startswith(xxh3_64_digest(data), start // PIECE_BYTES * 8):
+            return data
     first, last = trailer.widen(start, stop)
     data = os.pread(descriptor, last - first, first)
     trailer.check(data, first, last)
     return data[start - first : stop - first]
+
+
+def read_payload_into(descriptor: int, trailer: Trailer, start: int, out: memoryview) -> None:
+    """Like `read_payload`. Whole pieces go straight to `out`."""
+    stop = start + len(out)
+    first = min(start + -start % PIECE_BYTES, stop)
+    last = stop if stop == trailer.length else max(stop - stop % PIECE_BYTES, first)
+    for edge_start, edge_stop in ((start, first), (last, stop)):
+        if edge_start < edge_stop:
+            edge = read_payload(descriptor, trailer, edge_start, edge_stop)
+            out[edge_start - start : edge_stop - start] = edge
+    if first < last:
+        with out[first - start : last - start] as middle:
+            if os.preadv(descriptor, [middle], first) != last - first:
+                raise DamageError("it is cut short")
+            trailer.check(middle, first, last)

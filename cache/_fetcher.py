@@ -10,14 +10,12 @@ from functools import partial
 
 from ._disk import Draft
 from ._forks import start_afresh_after_forks
+from ._pacing import blocks_per_request
 from ._source import RangeIgnoredError, Source
 from ._sweep import Sweeps
 from ._tiers import Tiers
 from ._workers import Workers
 
-# Neighbouring misses merge into requests that grow once every connection has work.
-_MIN_REQUEST_BYTES, _BULK_REQUEST_BYTES, _MAX_REQUEST_BYTES = 4 * 2**20, 8 * 2**20, 16 * 2**20
-_MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
 _CHUNK_BYTES = 2**19  # small enough to be hashed and written while still in the CPU's cache
 
 
@@ -44,7 +42,7 @@ class Fetcher:
     def __init__(self, tiers: Tiers, *, concurrency: int, room_bytes: int) -> None:
         self._tiers, self._workers = tiers, Workers(concurrency)
         spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self._max_merged = max(1, min(spare_files // concurrency, _MAX_MERGED_BLOCKS))
+        self._max_merged = max(1, spare_files // concurrency)
         self._sweeps = Sweeps(tiers, room_bytes, deliver=self._deliver)
         start_afresh_after_forks(self)
 
@@ -65,10 +63,9 @@ class Fetcher:
         """A flight for each block, and whether this call started it."""
         found: dict[int, tuple[Flight, bool]] = {}
         to_queue: list[_Job] = []
-        backlog_bytes = (len(self._flights) + len(indexes)) * source.block_size
-        least = _BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES
-        request_bytes = min(max(backlog_bytes // self._workers.limit, least), _MAX_REQUEST_BYTES)
-        merged = min(request_bytes // source.block_size, self._max_merged)
+        backlog = len(self._flights) + len(indexes)
+        merged = blocks_per_request(backlog, source.block_size, self._workers.limit, bulk=bulk)
+        merged = min(merged, self._max_merged)
         newest = _Job(source)
         with self._lock:
             for index in indexes:

@@ -1,6 +1,5 @@
 """Keeps the cache folder within `disk_bytes`: reservations before writes, and recency."""
 
-import math
 import os
 import threading
 import time
@@ -11,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ._counters import CacheStats
-from ._eviction import is_saturated, make_room
+from ._eviction import Loop, admit
 from ._folder import FIXED_BYTES, Folder
 from ._forks import call_at_exit, start_afresh_after_forks
 from ._ledger import Book, Row, TornLedgerError
@@ -34,8 +33,7 @@ class Space:
     def __init__(self, folder: Folder, limit: int, stats: CacheStats) -> None:
         self._folder, self._limit, self._stats = folder, limit, stats
         self.tally = Tally(folder, stats)
-        # Of the loop that this process last fetched for.
-        self._window_bytes = self._loop_began = math.inf
+        self._loop: Loop | None = None
         self._loop_keys: set[str] = set()
         self._next_search = self._next_reclaim = 0.0
         start_afresh_after_forks(self)
@@ -49,8 +47,11 @@ class Space:
         self._flush_scheduled = False
 
     def note_loop(self, source: Source) -> None:
-        self._window_bytes, self._loop_began = source.window_bytes, source.loop_began
-        self._loop_keys.add(source.key)
+        keys = self._loop_keys
+        keys.add(source.key)
+        self._loop = Loop(
+            source.window_bytes, source.loop_began, lambda row: row.name.split("-")[1] in keys
+        )
 
     def reserve(self, rows: Sequence[Row]) -> int:
         """How many of the rows, from the first on, now have room. The caller holds their claims."""
@@ -81,59 +82,24 @@ class Space:
                 self._next_reclaim = time.monotonic() + _RECLAIM_INTERVAL_SECONDS
             used = book.totals().bytes
             limit = min(self._limit - FIXED_BYTES, used + self._volume_room())
-            wanted = [row for request in requests for row in request.rows if row.bytes <= limit]
-            free = limit - used
-            if wanted and sum(row.bytes for row in wanted) > free:
-                if self._would_displace_residents(book, wanted, free):
-                    for request in requests:
-                        request.rows = [self._as_passing(row) for row in request.rows]
-                    wanted = [self._as_passing(row) for row in wanted]
-                free = self._evict(book, wanted, limit, free)
-            admitted: list[Row] = []
-            counts = [0] * len(requests)
-            for number, request in enumerate(requests):
-                for row in request.rows:
-                    if row.bytes > free:
-                        break
-                    free -= row.bytes
-                    counts[number] += 1
-                    admitted.append(row)
-            book.put(admitted)
-        for request, count in zip(requests, counts, strict=True):
+            started = time.monotonic()
+            admission = admit(
+                book,
+                [request.rows for request in requests],
+                limit=limit,
+                loop=self._loop,
+                remove=self._remove if started >= self._next_search else None,
+                now=time.time(),
+            )
+            self._stats.evictions += admission.evictions
+            if admission.searched_in_vain and (took := time.monotonic() - started) > 0.02:
+                # A large cache is all pinned. Searching it for every block would be quadratic.
+                self._next_search = time.monotonic() + 10 * took
+        for request, count in zip(requests, admission.counts, strict=True):
             request.granted = count
 
-    def _would_displace_residents(self, book: Book, wanted: list[Row], free: int) -> bool:
-        """Whether room for these could only come from blocks that the current loop still needs."""
-        beyond_window = max(0, book.totals().passing_bytes - self._passing_allowance(wanted))
-        return (
-            bool(self._loop_keys)
-            and sum(row.bytes for row in wanted) > free + beyond_window
-            and is_saturated(book, since=self._loop_began)
-        )
-
-    def _passing_allowance(self, wanted: list[Row]) -> float:
-        return self._window_bytes - sum(row.bytes for row in wanted if row.passing)
-
-    def _as_passing(self, row: Row) -> Row:
-        return row._replace(passing=True) if row.name.split("-")[1] in self._loop_keys else row
-
-    def _evict(self, book: Book, wanted: list[Row], limit: int, free: int) -> int:
-        if (started := time.monotonic()) < self._next_search:
-            return free
-        wanted_bytes = min(limit, sum(row.bytes for row in wanted))
-        free, evictions = make_room(
-            book,
-            limit=limit,
-            wanted=wanted_bytes,
-            passing_allowance=self._passing_allowance(wanted),
-            remove=lambda row: self._folder.remove(row.name),
-            now=time.time(),
-        )
-        self._stats.evictions += evictions
-        if free < wanted_bytes and (took := time.monotonic() - started) > 0.02:
-            # A large cache is all pinned. Searching it again for every block would be quadratic.
-            self._next_search = time.monotonic() + 10 * took
-        return free
+    def _remove(self, row: Row) -> bool:
+        return self._folder.remove(row.name)
 
     def _volume_room(self) -> int:
         volume = os.statvfs(self._folder.root)

@@ -39,14 +39,7 @@ class Tiers:
         name = source.block_name(index)
         if (block := self.memory.get(name)) is not None:
             out[:] = memoryview(block)[start : start + len(out)]
-        elif not self.disk:
-            return False
-        elif len(out) == source.block_length(index):
-            if not self.disk.read_into(name, out):
-                return False
-        elif (part := self.disk.read(name, start, start + len(out))) is not None:
-            out[:] = part
-        else:
+        elif not (self.disk and self.disk.read_into(name, start, out)):
             return False
         self.note_hit(name, passing=index >= source.resident_blocks, in_memory=block is not None)
         return True

@@ -1,6 +1,5 @@
 """What a store holds, no staler than allowed: files, folders, listings and absence."""
 
-import dataclasses
 import threading
 import time
 from collections import Counter
@@ -10,9 +9,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..cache._blocks import Blocks
-from ..cache._config import CacheConfig
+from ..cache._config import CacheConfig, for_listing, override
 from ..cache._freshness import Answer, Freshness, OfflineError
 from ..cache._records import Record, Topic
+from ..cache._trace import Recorder
 from ..cache._workers import Workers
 from ._backends import backend_for
 from ._backends._base import Listing, Target
@@ -40,15 +40,22 @@ class Catalog:
         self.blocks = Blocks.shared(config)
         self.backend = backend_for(spec, self.blocks.stats)
         if self.backend.is_offline:
-            config = dataclasses.replace(config, offline=True)
+            config = override(config, {"offline": True})
         self._spec, self.config = spec, config
         self._records = self.blocks.records
+        self.recorder = Recorder.of(config)
         self._freshness = Freshness(self._records, config, self.blocks.stats)
+        self._freshness_under_prefixes: dict[CacheConfig, Freshness] = {}
         self._askers: dict[int, Workers] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the options that the backend settled on, such as an endpoint from a variable.
         return Catalog, (self._spec._replace(options=self.backend.options), self.config)
+
+    def config_for(self, path: str) -> CacheConfig:
+        """The settings with the tables of the path's prefixes applied."""
+        config = self.config
+        return config.for_url(self.backend.describe(path)) if config.prefix else config
 
     def concurrently(self, call: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         if len(items) < 2:
@@ -99,7 +106,7 @@ class Catalog:
         """Everything under the path, folders included."""
         depth = maxdepth if maxdepth and maxdepth <= _MAX_RECORDED_DEPTH else None
         whole = self._records.get(self._topic("find", self.pin(path)))
-        if whole and as_of is None and (self.config.offline or self._freshness.is_usable(whole)):
+        if whole and as_of is None and self._serves("find", path, whole):
             depth = None
         try:
             kind = f"find{depth or ''}"
@@ -118,10 +125,10 @@ class Catalog:
         records = {path: record for path, record in known.items() if record}
         if all(map(self.backend.is_immutable, paths)):
             return {path: self.stat(path) for path in paths}
-        complete = len(records) == len(paths) and all(
-            map(self._freshness.is_usable, records.values())
-        )
+        complete = len(records) == len(paths) and all(map(self._is_fresh, paths, records.values()))
         if complete and _overlap(list(records.values())):
+            for path, record in records.items():
+                self._note_question("stat", path, record)
             return records
         outcomes = self.concurrently(partial(self._try_stat, as_of=time.time()), paths)
         records = {
@@ -138,9 +145,7 @@ class Catalog:
     def each(self, paths: Sequence[str]) -> list[Record]:
         """Records of many pinned paths, with as few requests as will do."""
         records = {path: self._recall_stat(path) for path in paths}
-        unknown = [
-            path for path, it in records.items() if not (it and self._freshness.is_usable(it))
-        ]
+        unknown = [path for path, it in records.items() if not (it and self._is_fresh(path, it))]
         started = time.time()
         if self.backend.lists_versions:
             folders = Counter(self.backend.split(path)[0] for path in unknown)
@@ -163,9 +168,30 @@ class Catalog:
     def _topic(self, kind: str, path: str) -> Topic:
         return Topic(kind, self.backend.subject(path))
 
+    def _freshness_for(self, kind: str, path: str) -> Freshness:
+        if not self.config.prefix:
+            return self._freshness
+        url, known = self.backend.describe(path), self._freshness_under_prefixes
+        config = self.config.for_url(url) if kind == "stat" else for_listing(self.config, url)
+        if config not in known:
+            known.setdefault(config, Freshness(self._records, config, self.blocks.stats))
+        return known[config]
+
+    def _is_fresh(self, path: str, record: Record) -> bool:
+        return self._freshness_for("stat", path).is_usable(record)
+
+    def _serves(self, kind: str, path: str, listing: Record) -> bool:
+        return self.config_for(path).offline or self._freshness_for(kind, path).is_usable(listing)
+
+    def _note_question(self, kind: str, path: str, record: Record, asked_at: float = 0) -> None:
+        if self.recorder and not self.backend.is_immutable(path):
+            seconds = time.time() - asked_at if 0 < asked_at <= record.confirmed else 0
+            self.recorder.question(self._topic(kind, path), record.version, seconds=seconds)
+
     def _answer(self, kind: str, path: str, ask: Callable[[], Answer], **options: Any) -> Record:
+        asked_at = time.time()
         try:
-            return self._freshness.answer(
+            record = self._freshness_for(kind, path).answer(
                 self._topic(kind, path),
                 partial(with_retries, ask, self.blocks.stats),
                 url=self.backend.describe(path),
@@ -175,13 +201,16 @@ class Catalog:
         except (PermissionError, HiddenError):
             self.invalidate(path, below=False)  # or an outage would bring it back from a listing
             raise
+        self._note_question(kind, path, record, asked_at)
+        return record
 
     def _search_over(self, path: str, later_than: Record | None) -> tuple[Record, str] | None:
         """The latest search of all under the path or a folder above it, and the path's name there.
 
         It lets whatever lies in a fetched folder be found without the store.
         """
-        if not (self.config.offline or self.config.stale_on_error):
+        config = self.config_for(path)
+        if not (config.offline or config.stale_on_error):
             return None
         best, folder, path = None, path.rstrip("/"), path.rstrip("/")
         while folder.strip("/"):
@@ -229,7 +258,7 @@ class Catalog:
     def _folder(self, path: str, as_of: float | None) -> Entry | None:
         for kind in ("ls", "find") if as_of is None else ():
             listing = self._recall_listing(kind, path)
-            if listing and (self.config.offline or self._freshness.is_usable(listing)):
+            if listing and self._serves(kind, path, listing):
                 return FOLDER if listing.value is not None else None
         ask = partial(_ask_about, self.backend.stat_folder, path)
         return entry_in(self._answer("folder", path, ask, as_of=as_of))

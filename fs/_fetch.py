@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..cache._config import CacheConfig, ConfigLike, resolve_config
+from ..cache._config import CacheConfig, ConfigLike
 from ..cache._fetcher import Flight
 from ..cache._freshness import OfflineError
 from ..cache._units import format_size
@@ -17,6 +17,7 @@ from ._local_path import copy_of
 from ._locating import Url, locate
 from ._remote_blob import RemoteBlob
 from ._selection import Selection, require_files, select
+from ._settings import resolve_config
 
 _MAX_FLIGHTS = 4096
 

@@ -14,19 +14,16 @@ from fsspec.core import open_local
 from ..cache._blocks import filled_bytes
 from ..cache._entry_file import PIECE_BYTES
 from ..cache._held_blocks import HeldBlocks
-from ..cache._pages import Region
+from ..cache._pacing import BULK_DISTANCE_BYTES, IN_ORDER_PARTS, read_ahead_end
 from ._remote_blob import RemoteBlob
 
-_SMALL_READ_BYTES, _MAX_BUFFER_BYTES = 2**14, 2**18
-_MAX_WINDOW_BYTES, _STEP_BYTES = 2**28, 2**23  # of read-ahead
-# A reader that began at the start is likely to go on to the end; one that jumped in is not.
-_GROWTH_FROM_START, _GROWTH_AFTER_SEEK = 16, 2
+_MAX_BUFFER_BYTES = 2**18
 
 
 class CachedFile(io.BufferedIOBase):
     # An io class keeps other attributes in a plain dict, which is slow for those of every read.
     __slots__ = ("_buffer", "_buffer_start", "_held", "_position", "_prefetched_to", "_run_start")
-    __slots__ += ("_stats", "blocksize", "size")
+    __slots__ += ("_stats", "_trace", "blocksize", "size")
     mode = "rb"
 
     def __init__(
@@ -36,7 +33,7 @@ class CachedFile(io.BufferedIOBase):
         self._blob, self._local_copy = blob, local_copy
         disk_bytes = blob.source.catalog.config.disk_bytes if blob.caches else 0
         self._held = HeldBlocks(blob.blocks, blob.source, disk_bytes=disk_bytes)
-        self._stats = blob.blocks.stats
+        self._stats, self._trace = blob.blocks.stats, blob.source.trace
         self._position = 0
         self._buffer, self._buffer_start = b"", 0
         self._run_start = 0  # from where the file has been read in order
@@ -107,7 +104,7 @@ class CachedFile(io.BufferedIOBase):
         offset = start - self._buffer_start
         if 0 <= offset <= len(self._buffer) - count:
             data = self._buffer[offset : offset + count]
-        elif count < _SMALL_READ_BYTES and start > self._run_start:
+        elif count < PIECE_BYTES and start > self._run_start:
             self._refill(start, start + count)
             data = self._buffer[:count]
         else:
@@ -124,6 +121,8 @@ class CachedFile(io.BufferedIOBase):
             if count < _MAX_BUFFER_BYTES or self.closed:
                 out[:count] = self.read(count)
             else:
+                if self._trace is not None:
+                    self._trace.read(self._position, count, self._run_start)
                 self._fill(self._position, out[:count])
                 self._position += count
         return count
@@ -172,20 +171,28 @@ class CachedFile(io.BufferedIOBase):
         self._buffer, self._buffer_start = self._read_range(start, max(end - start, 0)), start
 
     def _read_range(self, start: int, count: int) -> bytes:
+        if self._trace is not None:
+            self._trace.read(start, count, self._run_start)
         index, offset = start // self.blocksize, start % self.blocksize
         stop = offset + count
-        if stop <= self.blocksize:
-            pages = self._held.pages(index)
-            if pages is None and count and not self.closed:
-                pages = self._hold(start, start + count)
-            if pages is not None:
+        if offset < stop <= self.blocksize:
+            data = self._held.read(index, offset, stop)
+            if data is not None:
+                self._stats.hits += 1
+            elif not self.closed:  # holding the block counts as this read's hit
+                if self._is_in_order(start):
+                    self._advance(start, start + count)
+                else:
+                    self._held.note_scattered_read(index)
+                data = self._held.read(index, offset, stop)
+            if data is not None:
                 self._stats.bytes_served += count
-                return pages[offset:stop]
-        elif not self.closed:
-            return filled_bytes(count, partial(self._fill, start))
+                return data
         if self.closed:
             raise ValueError("I/O operation on closed file")
-        return self._blob.read(start, start + count)
+        if count and stop > self.blocksize:
+            return filled_bytes(count, partial(self._fill, start))
+        return self._blob.read_untraced(start, start + count)
 
     def _fill(self, start: int, out: memoryview) -> None:
         stop = start + len(out)
@@ -195,35 +202,31 @@ class CachedFile(io.BufferedIOBase):
         for index in self._blob.source.blocks_of(start, stop):
             first, last = self._blob.source.part_of(index, start, stop)
             at = index * self.blocksize + first
+            was_held = self._held.is_open(index)
+            self._advance(at, stop)
             with out[at - start : at - start + last - first] as part:
-                if (pages := self._hold(at, stop)) is not None:
-                    part[:] = memoryview(pages)[first:last]
+                if self._held.read_into(index, first, part):
+                    self._stats.hits += was_held
                     self._stats.bytes_served += last - first
                 else:
                     self._blob.read_into(at, part)
 
     def _is_in_order(self, start: int) -> bool:
-        return self._blob.caches and start - self._run_start >= self.blocksize // 4
+        return self._blob.caches and start - self._run_start >= self.blocksize // IN_ORDER_PARTS
 
-    def _hold(self, start: int, stop: int) -> Region | None:
-        """Prepare for a read that ends at `stop`. Gives its first block, if that is held."""
-        index = start // self.blocksize
-        if self._is_in_order(start):
-            self._read_ahead(start, stop)
-            self._held.advance_to(index)
-        else:
-            self._held.note_scattered_read(index)
-        return self._held.pages(index)
+    def _advance(self, start: int, stop: int) -> None:
+        """Prepare for a read, in order, that ends at `stop`."""
+        self._read_ahead(start, stop)
+        self._held.advance_to(start // self.blocksize)
 
     def _read_ahead(self, start: int, stop: int) -> None:
-        growth = _GROWTH_AFTER_SEEK if self._run_start else _GROWTH_FROM_START
-        window = max((start - self._run_start) * growth, stop - start)
-        window = min(window, _MAX_WINDOW_BYTES, self._blob.blocks.prefetch_bytes)
-        # In steps, so that neighbouring blocks share a request.
-        step = self.blocksize * max(1, min(window // 4, _STEP_BYTES) // self.blocksize)
-        if (until := (start + window) // step * step) > max(self._prefetched_to, start):
+        room = self._blob.blocks.prefetch_bytes
+        until = read_ahead_end(
+            start, stop, run_start=self._run_start, block_size=self.blocksize, room=room
+        )
+        if until > max(self._prefetched_to, start):
             since, until = max(start, self._prefetched_to), min(until, self.size)
-            bulk = since - start >= _MAX_WINDOW_BYTES // 4
+            bulk = since - start >= BULK_DISTANCE_BYTES
             self._blob.blocks.prefetch(self._blob.source, since, until, bulk=bulk)
             self._prefetched_to = until
 

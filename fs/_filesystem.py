@@ -14,7 +14,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.utils import stringify_path
 
-from ..cache._config import CacheConfig, ConfigLike, resolve_config
+from ..cache._config import CacheConfig, ConfigLike
 from ..cache._counters import CacheStats
 from ..cache._freshness import OfflineError
 from ..cache._source import digest
@@ -25,6 +25,7 @@ from ._entries import Entry
 from ._errors import library_errors, status_of
 from ._reading import ReadingFileSystem, without_prefix
 from ._remote_blob import RemoteBlob
+from ._settings import resolve_config, without_fsspec_defaults
 from ._written_file import WrittenFile
 
 
@@ -59,7 +60,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             if target_protocol in ("http", "https"):  # fsspec hands on only the URL's own scheme
                 options = settings.pop("http", {}) | settings.pop("https", {}) | options
             spec = Target(str(target_protocol), options)
-        super().__init__(Catalog(spec, resolve_config(config, settings)))
+        super().__init__(Catalog(spec, resolve_config(config, without_fsspec_defaults(settings))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the settings as resolved here, whatever files and variables the receiver has.
@@ -70,11 +71,11 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
         )
 
     def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
-        options = {name: it for name, it in self.storage_options.items() if it is not None}
-        if isinstance(options.get("config"), CacheConfig):  # which fsspec cannot encode
+        options = dict(self.storage_options)  # fsspec can encode neither a config nor None
+        if isinstance(options.get("config"), CacheConfig):
             options = dataclasses.asdict(options.pop("config")) | options
         plain = copy.copy(self)
-        plain.storage_options = options
+        plain.storage_options = {name: it for name, it in options.items() if it is not None}
         return AbstractFileSystem.to_dict(plain, include_password=include_password)
 
     @classmethod
@@ -145,7 +146,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             for path in self._strip(it if isinstance(it, list | tuple) else [it])
         ]
         url = self._backend.describe(paths[0]) if paths else self._backend.url("")
-        if self.config.offline:
+        if self.config.offline or any(self._catalog.config_for(path).offline for path in paths):
             raise OfflineError(f"cannot change {url} while offline is set; unset it to write")
         try:
             with library_errors(url, retried=True):

@@ -8,7 +8,7 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ..cache._config import ConfigLike, resolve_config
+from ..cache._config import ConfigLike
 from ..cache._source import digest
 from ..cache._trees import TreeFile, provide_tree
 from ._blob import Progress, chunks_of
@@ -17,6 +17,7 @@ from ._errors import ObjectChangedError, missing_error
 from ._locating import Url, clean_url, is_plain_local, locate
 from ._remote_blob import RemoteBlob
 from ._selection import Selection, require_files, select
+from ._settings import resolve_config
 
 
 def local_path(

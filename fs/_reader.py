@@ -32,6 +32,7 @@ class Download:
         self._backend, self._path, self._entry = backend, path, entry
         self._start, self._position, self._stop = start, start, stop
         self._body: Body | None = None
+        self.answered_at = 0.0  # by time.monotonic
         self._checked = io.BytesIO()  # received and confirmed, but not yet read
         self._needs_check = self._ended = False
         self._resumable = stop is not None
@@ -50,6 +51,10 @@ class Download:
             received = self._checked.read(wanted)
         return data + received if data else received
 
+    @property
+    def received_bytes(self) -> int:
+        return self._position - self._start
+
     def close(self) -> None:
         if self._body:
             self._body.close()
@@ -63,6 +68,7 @@ class Download:
             backoff = backoff or Backoff(self._backend.stats)
             try:
                 body = self._body or self._connect()
+                self.answered_at = self.answered_at or time.monotonic()
                 if part := body.read(count):
                     received = len(part)
                     self._backend.stats.bytes_fetched += received

@@ -22,7 +22,7 @@ class RemoteBlob(Blob):
         self.path, self.url, self.identity = path, source.url, catalog.backend.identity(path)
         self.size, self.block_size = source.size or 0, source.block_size
         self.version = entry.version or digest(survey and survey.checksums)
-        self.caches = 0 < catalog.config.block_size <= self.blocks.capacity_bytes
+        self.caches = 0 < source.config.block_size <= self.blocks.capacity_bytes
 
     @classmethod
     def of(cls, catalog: Catalog, path: str, entry: Entry, *, since: float) -> Self:
@@ -56,6 +56,14 @@ class RemoteBlob(Blob):
         self.source.resident_blocks, self.source.window_bytes, self.source.loop_began = loop
 
     def read(self, start: int, stop: int) -> bytes:
+        if trace := self.source.trace:
+            start, stop = self._clamp(start, stop)
+            if 0 <= start < stop:
+                trace.read(start, stop - start, start)
+        return self.read_untraced(start, stop)
+
+    def read_untraced(self, start: int, stop: int) -> bytes:
+        """For an open file, which records its own reads."""
         start, stop = self._clamp(start, stop)
         if not 0 <= start < stop:
             return self._nothing(start)
@@ -64,24 +72,29 @@ class RemoteBlob(Blob):
         return self.blocks.read(self.source, start, stop)
 
     def read_into(self, start: int, out: memoryview) -> None:
-        """Fill `out`, which must not reach past the end."""
+        """Fill `out`, which must not reach past the end. Untraced too."""
         if self.caches:
             self.blocks.read_into(self.source, operator.index(start), out)
         else:
-            out[:] = self.read(start, start + len(out))
+            out[:] = self.read_untraced(start, start + len(out))
 
     def map(self, start: int, stop: int, *, writable: bool = False) -> memoryview:
         start, stop = self._clamp(start, stop)
         if not (self.caches and 0 <= start < stop):
             data = self.read(start, stop)
             return memoryview(bytearray(data) if writable else data)
-        return self.blocks.map(self.source, start, stop, writable=writable)
+        view = self.blocks.map(self.source, start, stop, writable=writable)
+        if trace := self.source.trace:
+            trace.map(start, view)
+        return view
 
     def prefetch(self, start: int, stop: int, *, progress: Progress | None = None) -> None:
         self.start_fetching(start, stop, progress)
 
     def start_fetching(self, start: int, stop: int, progress: Progress | None) -> list[Flight]:
         start, stop = self._clamp(max(start, 0), stop)
+        if trace := self.source.trace:
+            trace.prefetch(start, stop)
         if self.caches:
             return self.blocks.prefetch(self.source, start, stop, progress)
         if progress:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import time
 import weakref
 from contextlib import closing
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ._catalog import Catalog
 from ._entries import Entry
 from ._errors import ObjectChangedError, changed_error
 from ._reader import Download
+from ._redaction import redact
 from ._retries import with_retries
 
 DEFAULT_BLOCK_SIZE = 4 * 2**20  # the unit of work when `block_size` is 0
@@ -35,22 +37,31 @@ class Survey(NamedTuple):
 class RemoteSource(Source):
     def __init__(self, catalog: Catalog, path: str, entry: Entry, survey: Survey | None) -> None:
         self.catalog, self.path, self.entry, self.survey = catalog, path, entry, survey
-        self.url = catalog.backend.describe(path)
+        self.url, self.config = catalog.backend.describe(path), catalog.config_for(path)
         size = survey.size if survey else entry.size
         super().__init__(
             identity=catalog.backend.identity(path),
             version=survey.token if survey else str(entry.token),
             size=size,
-            block_size=catalog.config.block_size or DEFAULT_BLOCK_SIZE,
+            block_size=self.config.block_size or DEFAULT_BLOCK_SIZE,
             label=json.dumps({"url": self.url, "version": entry.version, "size": entry.size}),
         )
-        self.supports_ranges = entry.size is not None
+        self.supports_ranges, self.trace = entry.size is not None, None
+        if catalog.recorder:
+            has_own_size = self.config.block_size != catalog.config.block_size
+            self.trace = catalog.recorder.follow(
+                identity=catalog.backend.identity(path),
+                version=survey.token if survey else str(entry.token),
+                url=redact(self.url),
+                size=size or 0,
+                block_size=self.config.block_size if has_own_size else None,
+            )
 
     def open_range(self, start: int, stop: int) -> Reader:
         return _GuardedReader(self, start, stop)
 
     def download(self, start: int, stop: int | None, *, is_checked: bool = False) -> Download:
-        if self.catalog.config.offline:
+        if self.config.offline:
             raise OfflineError(
                 f"{self.url} is not cached from byte {start} on, and offline is set; "
                 "fetch it while online"
@@ -66,6 +77,7 @@ class _GuardedReader:
         self._source = weakref.proxy(source)  # a paused download must not keep it alive
         self._download = source.download(start, stop, is_checked=bool(source.survey))
         self._next_index, self._block = start // source.block_size, io.BytesIO()
+        self._trace, self._began = source.trace, time.monotonic()
 
     def read(self, count: int) -> bytes:
         try:
@@ -85,11 +97,13 @@ class _GuardedReader:
 
     def close(self) -> None:
         self._download.close()
+        if self._trace and (received := self._download.received_bytes):
+            self._trace.fetch(received, began=self._began, answered=self._download.answered_at)
 
 
 def survey_object(catalog: Catalog, path: str, entry: Entry, *, since: float) -> Survey:
     """The survey for this sighting of the object, which downloads it if there is none yet."""
-    identity, block_size = catalog.backend.identity(path), catalog.config.block_size
+    identity, block_size = catalog.backend.identity(path), catalog.config_for(path).block_size
     key = digest("survey 1", identity, entry.version or since, block_size)
     if known := catalog.blocks.recall(key):
         return Survey(*json.loads(known))

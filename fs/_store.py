@@ -8,7 +8,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ..cache._blocks import Blocks
-from ..cache._config import CacheConfig, ConfigLike, resolve_config
+from ..cache._config import CacheConfig, ConfigLike
 from ..cache._forks import on_first_use
 from ..cache._loops import mark_loop
 from ._blob import Blob
@@ -18,6 +18,7 @@ from ._local_blob import LocalBlob
 from ._locating import Url, clean_url, is_plain_local, locate
 from ._remote_blob import RemoteBlob
 from ._remote_source import DEFAULT_BLOCK_SIZE
+from ._settings import resolve_config
 
 
 class Store:
@@ -72,14 +73,20 @@ class Store:
         """Many files, with one listing for each crowded folder instead of a request a file."""
         return [self.open(path) for path in paths]
 
-    def declare_loop(self, blobs: Sequence[Blob], *, window_bytes: int) -> None:
+    def declare_loop(
+        self, blobs: Sequence[Blob], *, window_bytes: int, windows: Iterable[tuple[int, int]] = ()
+    ) -> None:
         """Say that these blobs are read over and over, `window_bytes` of them in use at a time.
 
         If they exceed the cache, a fixed share (the same in every process) stays resident and the
         rest takes turns in the window. The marks live on the blobs, and survive pickling.
+        `windows` tells a trace what the window would be, by the bytes fetched ahead.
         """
         sources = [blob.source for blob in blobs if isinstance(blob, RemoteBlob)]
         mark_loop(sources, self.config, window_bytes=window_bytes)
+        if sources and (recorder := sources[0].catalog.recorder):
+            traces = [source.trace for source in sources if source.trace]
+            recorder.loop(traces, sorted(windows) or [(window_bytes, window_bytes)])
 
     def recall(self, key: str) -> bytes | None:
         """Derived data, such as an index, that `remember` stored and that is still cached."""

@@ -40,15 +40,15 @@ def stats(
     as_json: JsonOption = False,
 ) -> None:
     """Show how full the cache is, and what all its processes have done."""
-    from ...cache._config import CacheConfig
     from ...cache._units import parse_duration
+    from ...fs._settings import resolve_config
     from .._cache_status import print_status, watch_status
 
     if prometheus and (watch or as_json):
         raise ValueError("--prometheus prints one report in its own format; use it alone")
     if not 0 < (seconds := parse_duration(interval, name="--interval")) <= 86400:
         raise ValueError(f"--interval is {interval!r}; set it to more than 0 and at most 1d")
-    settings = CacheConfig.load(config)
+    settings = resolve_config(config, {})
     if prometheus:
         from ...cache.metrics import prometheus_text
 
@@ -122,10 +122,10 @@ def clear(urls: Prefixes = None, config: ConfigOption = None, as_json: JsonOptio
 
 
 def _open(config: Path | None) -> tuple["CacheConfig", "Maintenance"]:
-    from ...cache._config import CacheConfig
     from ...cache._maintenance import Maintenance
+    from ...fs._settings import resolve_config
 
-    settings = CacheConfig.load(config)
+    settings = resolve_config(config, {})
     return settings, Maintenance(settings)
 
 

@@ -39,15 +39,15 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Rewrite a checkpoint as safetensors, one tensor at a time."""
-    from ...cache import CacheConfig
     from ...cache._units import format_size
+    from ...fs._settings import resolve_config
     from ...tensor_io.checkpoints._convert import convert_checkpoint
 
     with byte_progress("Converting") as progress:
         result = convert_checkpoint(
             source,
             target,
-            config=CacheConfig.load(config),
+            config=resolve_config(config, {}),
             prefix=prefix,
             exclude=exclude or (),
             dtype=dtype,

@@ -49,11 +49,11 @@ def fetch(
 
 def _warm_here(urls: list[str], digests: list[str], config: Path | None, as_json: bool) -> None:
     from ...cache._blocks import Blocks
-    from ...cache._config import CacheConfig
     from ...cache._units import format_size
     from ...fs._fetch import fetch
+    from ...fs._settings import resolve_config
 
-    settings = CacheConfig.load(config)
+    settings = resolve_config(config, {})
     stats = Blocks.shared(settings).stats
     with byte_progress("Fetching") as progress:
         files = fetch(urls, config=settings, sha256=digests, progress=progress)

@@ -85,7 +85,7 @@ def open_with_companions(
             return attempt()
         except (ObjectChangedError, MissingFileError):
             # A writer got in between, or an answer that is still trusted is out of date.
-            if not store.config.offline:
+            if not store.config.for_url(store.describe(path)).offline:
                 store.fs.invalidate_cache(path)
     return attempt()
 

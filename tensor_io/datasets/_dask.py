@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...cache._config import CacheConfig, ConfigLike, resolve_config
+from ...cache._config import CacheConfig, ConfigLike
 from ...cache._extras import import_extra
+from ...fs._settings import resolve_config
 from ._catalog import Catalog
 from ._finish import Finisher
 from ._prefetch import Prefetcher, prefetch_distance

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...cache._config import ConfigLike, resolve_config
+from ...cache._config import ConfigLike
 from ...cache._units import parse_size
+from ...fs._settings import resolve_config
 from ...fs._store import Store, open_store
 from . import _dask
 from ._arguments import whole_number

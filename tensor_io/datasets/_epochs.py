@@ -215,12 +215,15 @@ class Epochs:
         chunks = ((shards[shard], chunk) for shard, chunk in itertools.chain.from_iterable(pieces))
         return Prefetcher(chunks, distance)
 
-    def _working_bytes(self) -> int:
-        """How much of the cache one rank has in use at a time."""
+    def _working_bytes(self, ahead: int) -> int:
+        """How much of the cache one rank has in use at a time, if it fetches that far ahead."""
         raise NotImplementedError
 
     def _declare_loop(self) -> None:
         if self._epoch_aware:
             blobs = [shard.blob for shard in self._catalog.shards]
-            window_bytes = self._working_bytes() * self._ranks_per_host()
-            self._catalog.store.declare_loop(blobs, window_bytes=window_bytes)
+            ranks, ahead = self._ranks_per_host(), self._prefetch_bytes()
+            window_bytes = self._working_bytes(ahead) * ranks
+            shorter = {ahead >> halvings for halvings in range(10)}
+            windows = ((it * ranks, self._working_bytes(it) * ranks) for it in shorter)
+            self._catalog.store.declare_loop(blobs, window_bytes=window_bytes, windows=windows)

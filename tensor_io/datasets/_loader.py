@@ -61,11 +61,10 @@ class Loader(Epochs):
         if iteration == self._iteration:
             self._position = dataclasses.replace(position, finished=True)
 
-    def _working_bytes(self) -> int:
+    def _working_bytes(self, ahead: int) -> int:
         # The window lies in this process's memory, so the cache holds only what is on its way.
         shard = self._catalog.shards[0]
         block = shard.blob.block_size
-        ahead = self._prefetch_bytes()
         passing = max(ahead, int(self._catalog.weights.max())) + ahead // RENEWALS
         if shard.reads_blocks_once and CHUNK_BYTES % block == 0:
             return passing

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Self
 
+from ...cache._pacing import loop_prefetch_room
 from ...fs._store import Store
 from ._shard import Shard
 
@@ -22,7 +23,8 @@ def prefetch_distance(store: Store, total_bytes: int, *, readers: int = 1) -> in
     """In a cache too small for the data, what is fetched ahead takes room from what stays."""
     distance = min(MAX_PREFETCH_BYTES, store.prefetch_bytes)
     capacity = store.config.disk_bytes or store.config.memory_bytes
-    return distance if total_bytes <= capacity else min(distance, capacity // 16 // readers)
+    room = loop_prefetch_room(capacity) // readers
+    return distance if total_bytes <= capacity else min(distance, room)
 
 
 class _Scout:

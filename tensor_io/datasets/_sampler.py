@@ -109,7 +109,7 @@ class BatchSampler(Epochs):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_consumer": None, "_position": self._current()}
 
-    def _working_bytes(self) -> int:
+    def _working_bytes(self, ahead: int) -> int:
         # Blocks are fetched a window early, and workers lag behind the sampler. Samples that cross
         # blocks keep them in use for one window more.
         catalog = self._catalog

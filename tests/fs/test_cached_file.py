@@ -29,11 +29,18 @@ def apply(file, verb, amount):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"disk_bytes": 0}, {"disk_bytes": 20 * BLOCK, "memory_bytes": 0}], ids=str
+    "settings",
+    [
+        {},
+        {"disk_bytes": 0},
+        {"disk_bytes": 20 * BLOCK, "memory_bytes": 0},
+        {"block_size": 300_000, "memory_bytes": 0},  # several checksums a block, and a short one
+    ],
+    ids=str,
 )
 def test_it_behaves_as_bytesio_does(origin, settings):
     origin.put("a", TEXT)
-    fs, path = cached(origin.http("a"), block_size=BLOCK, **settings)
+    fs, path = cached(origin.http("a"), **{"block_size": BLOCK} | settings)
 
     @given(st.lists(steps, max_size=12))
     def check(script):
@@ -117,6 +124,21 @@ def test_damage_ahead_of_a_sequential_reader_is_not_served(origin, cache_dir):
         for block in block_files(cache_dir)[:-1]:
             flip_byte(block, BLOCK - 1)
         assert head + b"".join(iter(lambda: file.read(BLOCK // 2), b"")) == TEXT
+
+
+@pytest.mark.parametrize("at", [0, BLOCK - 1, BLOCK, 3 * BLOCK + 5, 299_999])
+@pytest.mark.parametrize("step", [4000, BLOCK, 100_000, 700_000])
+def test_damage_anywhere_in_a_block_is_repaired_by_every_way_of_reading(site, cache_dir, at, step):
+    site.put("a", TEXT)
+    fs, path = cached(site.url("a"), block_size=300_000, memory_bytes=0)
+    fs.cat_file(path)
+    starts = range(0, len(TEXT), step)
+    for order in (starts, starts[::-1]):
+        flip_byte(block_files(cache_dir)[3], at)
+        with fs.open(path) as file:
+            parts = {file.seek(start): file.read(step) for start in order}
+        assert b"".join(parts[start] for start in starts) == TEXT
+    assert fs.stats().repairs == 2
 
 
 def test_the_edges_of_a_file(origin):

@@ -180,13 +180,16 @@ class ParquetShard(Shard):
             self.blob.prefetch(max(0, self.blob.size - 8), self.blob.size)
 
     def prefetch(self, chunk: int) -> None:
-        block, blocks = self.blob.block_size, set()
+        spans: list[list[int]] = []
         for group, step, steps, _ in self._layout.parts[chunk]:
             for start, size in self._column_spans(group):
                 first, last = start + size * step // steps, start + size * (step + 1) // steps
-                blocks.update(range(first // block, -(-min(last, self.blob.size) // block)))
-        for number in sorted(blocks):
-            self.blob.prefetch(number * block, (number + 1) * block)
+                if spans and spans[-1][1] == first:  # so that neighbours can share a request
+                    spans[-1][1] = last
+                else:
+                    spans.append([first, last])
+        for first, last in spans:
+            self.blob.prefetch(first, last)
 
     def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
         arrow, _ = load_libraries()
