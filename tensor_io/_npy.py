@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..cache._forks import ForkSafeLock
 from ._errors import FormatError
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -65,8 +66,11 @@ def read_npy_header(read: Callable[[int, int], bytes], *, size: int, url: str) -
     return NpyHeader(dtype, shape, fortran_order, data_start)
 
 
+_silencing = ForkSafeLock()  # two threads at once could leave all warnings off for good
+
+
 def _parse(text: str) -> tuple[np.dtype, tuple[int, ...], bool]:
-    with warnings.catch_warnings(action="ignore"):
+    with _silencing, warnings.catch_warnings(action="ignore"):
         fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
         dtype = np.lib.format.descr_to_dtype(fields["descr"])
     shape, fortran_order = fields["shape"], fields["fortran_order"]

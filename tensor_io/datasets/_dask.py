@@ -52,11 +52,10 @@ def warm_hosts(
     urls: Sequence[str],
     *,
     config: ConfigLike,
-    progress: Progress | None = None,
 ) -> dict[str, int]:
     """Have every host of a cluster fetch the URLs into its cache, and give the bytes by host.
 
-    Without `config`, each host uses its own settings. `progress` counts hosts.
+    Without `config`, each host uses its own settings.
     """
     config = None if config is None else resolve_config(config, {})  # the file is only here
     with _connect(address) as client:
@@ -70,8 +69,6 @@ def warm_hosts(
         for host, future in futures.items():
             _wait_on_host(client, future, host)
             sizes[host] = _result(future)
-            if progress:
-                progress(len(sizes), len(futures))
         return sizes
 
 
