@@ -1,10 +1,9 @@
 """millpond run: generate text from a model at a URL."""
 
-import itertools
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
@@ -13,10 +12,16 @@ from .._options import ConfigOption, JsonOption
 from .._terminal import byte_progress, printable
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="URL", help="A model's folder: hf://, s3://, https:// or a path.")
+    str,
+    typer.Argument(
+        metavar="URL", help="A model's folder or GGUF file: hf://, s3://, https:// or a path."
+    ),
 ]
 DeviceOption = Annotated[str, typer.Option(metavar="NAME", help="Where to compute.")]
-BudgetOption = Annotated[str | None, typer.Option(metavar="SIZE", hidden=True)]
+BudgetOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Keep this much in memory, and stream the other weights."),
+]
 
 
 def register(app: typer.Typer) -> None:
@@ -25,7 +30,12 @@ def register(app: typer.Typer) -> None:
 
 def run(
     url: ModelArgument,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to answer or continue.")],
+    prompts: Annotated[
+        list[str],
+        typer.Option(
+            "--prompt", metavar="TEXT", help="What to answer or continue. May be repeated."
+        ),
+    ],
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message for a chat model.")
     ] = None,
@@ -40,6 +50,13 @@ def run(
     adapter: Annotated[
         str | None, typer.Option(metavar="URL", help="A LoRA adapter's folder.")
     ] = None,
+    batch_size: Annotated[int, typer.Option(help="The most prompts to decode at once.")] = 16,
+    precision: Annotated[
+        str,
+        typer.Option(
+            metavar="full|reduced", help="Reduced rounds activations as narrowly as the weights."
+        ),
+    ] = "full",
     device: DeviceOption = "cpu",
     memory_budget: BudgetOption = None,
     config: ConfigOption = None,
@@ -61,35 +78,69 @@ def run(
         )
         try:
             stops = stop_tokens_of(model)
-            tokens = model.generate(
-                encode_prompt(model, prompt, system=system, raw=raw),
+            pairs = model.generate_batch(
+                [encode_prompt(model, prompt, system=system, raw=raw) for prompt in prompts],
                 max_tokens,
                 temperature,
                 top_k=top_k,
                 top_p=top_p,
                 seed=seed,
                 stop_tokens=stops,
+                batch_size=batch_size,
             )
-            first = list(itertools.islice(tokens, 1))
+            replies = _Replies(pairs, len(prompts))
+            replies.take()  # the bar stays until the weights have all been read
         except BaseException:
             model.close()
             raise
-        first_at = time.perf_counter()
 
     with model:
         if not as_json:
-            words = (token for token in itertools.chain(first, tokens) if token not in stops)
-            _print_stream(model.tokenizer.decode_stream(words))
+            for index in range(len(prompts)):
+                if len(prompts) > 1:
+                    print("\n" * bool(index) + f"==> prompt {index + 1} <==")
+                words = replies.follow(index, max_tokens, stops)
+                _print_stream(model.tokenizer.decode_stream(words))
             return
-        later = list(tokens)
-        seconds = time.perf_counter() - first_at
-    result = {
-        "text": model.tokenizer.decode(token for token in first + later if token not in stops),
-        "token_ids": first + later,
-        "seconds_to_first_token": first_at - started if first else None,
-        "tokens_per_second": len(later) / seconds if later else 0.0,
-    }
-    print(json.dumps(result))
+        replies.finish()
+    for tokens, times in zip(replies.tokens, replies.times, strict=True):
+        result = {
+            "text": model.tokenizer.decode(token for token in tokens if token not in stops),
+            "token_ids": tokens,
+            "seconds_to_first_token": times[0] - started if tokens else None,
+            "tokens_per_second": (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0,
+        }
+        print(json.dumps(result))
+
+
+class _Replies:
+    """Sorts a batch's tokens by prompt, as they are asked for."""
+
+    def __init__(self, pairs: Iterator[tuple[int, int]], count: int) -> None:
+        self._pairs = pairs
+        self.tokens: list[list[int]] = [[] for _ in range(count)]
+        self.times: list[list[float]] = [[] for _ in range(count)]
+
+    def follow(self, index: int, limit: int, stops: set[int]) -> Iterator[int]:
+        """One reply's tokens, short of its stop token."""
+        tokens = self.tokens[index]
+        for position in range(limit):
+            while position == len(tokens):
+                if not self.take():
+                    return
+            if tokens[position] in stops:
+                return
+            yield tokens[position]
+
+    def finish(self) -> None:
+        while self.take():
+            pass
+
+    def take(self) -> bool:
+        if pair := next(self._pairs, None):
+            self.tokens[pair[0]].append(pair[1])
+            self.times[pair[0]].append(time.perf_counter())
+        return pair is not None
 
 
 def _print_stream(pieces: Iterable[str]) -> None:

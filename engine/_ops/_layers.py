@@ -8,11 +8,12 @@ import numpy as np
 
 from .. import _ops
 from .._dispatch import apply
-from .._dtypes import widen
+from .._dtypes import DType, widen
 from .._op import Call, Op, register_op
 from .._shapes import Shape, is_compatible, sharpen
 from .._tensor import Tensor
 from ._layers_fusing import fused_op, widest_float
+from ._layers_quantized import decoded_shape, dequantize, encoding_of, quantized_rows, require_bytes
 
 GELU_CUBIC = 0.044715
 GELU_SCALE = math.sqrt(2 / math.pi)
@@ -20,6 +21,10 @@ GELU_SCALE = math.sqrt(2 / math.pi)
 
 def _given(*tensors: Tensor | None) -> list[Tensor]:
     return [each for each in tensors if each is not None]
+
+
+def _if_set(**attrs: Any) -> dict[str, Any]:
+    return {name: value for name, value in attrs.items() if value}
 
 
 def _product_shape(x: Shape, weight: Shape, transposed: bool) -> Shape:
@@ -31,14 +36,30 @@ def _product_shape(x: Shape, weight: Shape, transposed: bool) -> Shape:
 
 
 def _linear_shape(
-    x: Shape, weight: Shape, *others: Shape, transposed: bool, extras: Sequence[str], scale: float
+    x: Shape,
+    weight: Shape,
+    *others: Shape,
+    transposed: bool,
+    extras: Sequence[str],
+    encoding: str | None = None,
+    **_: Any,
 ) -> Shape:
+    if encoding:
+        if not transposed:
+            raise ValueError("a quantized matrix must be [outputs, inputs]")
+        weight = decoded_shape(weight, encoding)
     shape, named = _product_shape(x, weight, transposed), dict(zip(extras, others, strict=True))
     sharpen(named.get("bias"), shape[-1:])
     sharpen(named.get("addend"), shape)
     if "narrow" in named:
         sharpen(_product_shape(named["narrow"], named["up"], True), shape)
     return shape
+
+
+def _linear_dtype(*dtypes: DType, encoding: str | None = None, **_: Any) -> DType:
+    if encoding:
+        require_bytes(dtypes[1])
+    return widest_float(*dtypes)
 
 
 def _linear_reference(
@@ -48,7 +69,11 @@ def _linear_reference(
     transposed: bool,
     extras: Sequence[str],
     scale: float,
+    encoding: str | None = None,
+    reduced: bool = False,
 ) -> np.ndarray:
+    if encoding:
+        weight = dequantize(weight, encoding)
     named = dict(zip(extras, map(widen, others), strict=True))
     if "narrow" in named:
         named["narrow"] = named["narrow"] @ named.pop("up").T
@@ -76,9 +101,10 @@ def _product_gradients(
 
 def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
     inputs, needs, attrs = call.inputs, call.needs, call.attrs
-    gradients = _product_gradients(
-        inputs[0], inputs[1], upstream, needs, attrs["transposed"], attrs["scale"]
-    )
+    x, weight = inputs[:2]
+    if needs[0] and (encoding := attrs.get("encoding")):
+        weight = quantized_rows(weight, np.arange(len(weight)), encoding)
+    gradients = _product_gradients(x, weight, upstream, needs, attrs["transposed"], attrs["scale"])
     for index, name in enumerate(attrs["extras"], 2):
         if name == "bias":
             gradients.append(
@@ -93,7 +119,7 @@ def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
 
 
 LINEAR = register_op(
-    Op("linear", _linear_reference, _linear_shape, widest_float, gradient=_linear_gradient)
+    Op("linear", _linear_reference, _linear_shape, _linear_dtype, gradient=_linear_gradient)
 )
 
 
@@ -106,15 +132,18 @@ def linear(
     addend: Tensor | None = None,
     scale: float = 1.0,
     low_rank: tuple[Tensor, Tensor] | None = None,
+    reduced: bool = False,
 ) -> Tensor:
     """`scale * x @ weight.T + bias + addend`, or with `weight` itself if not `transposed`.
 
     `low_rank=(narrow, up)` adds `narrow @ up.T`, which as an addend the tape would have to keep.
+    `reduced` lets a kernel round `x` to bfloat16 or int8, if the weight is stored that narrowly.
     """
     narrow, up = low_rank or (None, None)
     named = {"bias": bias, "addend": addend, "narrow": narrow, "up": up}
     extras = {name: each for name, each in named.items() if each is not None}
     attrs = {"transposed": transposed, "extras": tuple(extras), "scale": float(scale)}
+    attrs |= _if_set(encoding=encoding_of(weight), reduced=reduced)
     return apply(LINEAR, x, weight, *extras.values(), **attrs)
 
 
@@ -134,6 +163,9 @@ EMBEDDING = fused_op("embedding", _embedding, shape=_embedding_shape)
 
 def embedding(table: Tensor, ids: Tensor, *, addend: Tensor | None = None) -> Tensor:
     """The table's rows. The caller checks the ids: a kernel answers a bad one with NaN."""
+    if encoding := encoding_of(table):
+        rows = quantized_rows(table, ids, encoding)
+        return rows if addend is None else rows + addend
     return apply(EMBEDDING, *_given(table, ids, addend))
 
 
@@ -204,15 +236,18 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     return activate(x, "gelu_tanh" if approximate else "gelu")
 
 
-def _rope(x: Tensor, rotation: Tensor) -> Tensor:
+def _rope(x: Tensor, rotation: Tensor, *, interleaved: bool = False) -> Tensor:
     *leading, size = rotation.shape
     heads = x.reshape(*leading, x.shape[-1] // size, size)
     turn = rotation.reshape(*leading, 1, size)
     (a, b), (cos, sin) = ((t[..., : size // 2], t[..., size // 2 :]) for t in (heads, turn))
-    return _ops.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(x.shape)
+    if interleaved:
+        a, b = heads[..., 0::2], heads[..., 1::2]
+    join = _ops.stack if interleaved else _ops.concatenate
+    return join([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(x.shape)
 
 
-def _rope_shape(x: Shape, rotation: Shape) -> Shape:
+def _rope_shape(x: Shape, rotation: Shape, **_: Any) -> Shape:
     if not x or not rotation or not rotation[-1] or rotation[-1] % 2 or x[-1] % rotation[-1]:
         raise ValueError("the features must be whole heads, of the rotation's even size")
     return (*sharpen(x[:-1], rotation[:-1]), x[-1])
@@ -221,9 +256,12 @@ def _rope_shape(x: Shape, rotation: Shape) -> Shape:
 ROPE = fused_op("rope", _rope, shape=_rope_shape, fused_gradients=[0])
 
 
-def rope(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turns feature i of each head with feature i + size/2. `rotation` is cosines, then sines."""
-    return apply(ROPE, x, rotation)
+def rope(x: Tensor, rotation: Tensor, *, interleaved: bool = False) -> Tensor:
+    """Turns feature i of each head with feature i + size/2, or 2i with 2i + 1 if `interleaved`.
+
+    `rotation` is cosines, then sines.
+    """
+    return apply(ROPE, x, rotation, **_if_set(interleaved=interleaved))
 
 
 def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:

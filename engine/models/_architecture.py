@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._ops._layers import linear
+from .. import _ops
+from .._ops._layers import embedding, linear
 from .._ops._layers_attention import attention, cached_attention
 from .._tensor import Tensor
 from ._settings import Settings
@@ -29,6 +30,12 @@ def read_activation(config: Settings, name: str, default: str) -> str:
     return _ACTIVATIONS[config.choice(name, _ACTIVATIONS, default)]
 
 
+def is_reduced(precision: str) -> bool:
+    if precision not in ("full", "reduced"):
+        raise ValueError(f"precision is {precision!r}; set it to 'full' or 'reduced'")
+    return precision == "reduced"
+
+
 class LowRank(NamedTuple):
     """An adapter's change to one projection: `scale * x @ down.T @ up.T`."""
 
@@ -43,14 +50,36 @@ class Parameters:
 
     tensors: Mapping[str, Tensor]
     adapters: Mapping[str, LowRank] = field(default_factory=dict)  # by projection
+    reduced: bool = field(default=False, kw_only=True)  # whether activations may be rounded
 
     def project(
-        self, name: str, x: Tensor, *, transposed: bool = True, addend: Tensor | None = None
+        self,
+        name: str,
+        x: Tensor,
+        *,
+        transposed: bool = True,
+        addend: Tensor | None = None,
+        rows: np.ndarray | None = None,
     ) -> Tensor:
+        """`rows` gives the order of the weight's outputs, where an adapter's are in another."""
         weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
-        adapter = self.adapters.get(name)
-        low_rank = (linear(x, adapter.down, scale=adapter.scale), adapter.up) if adapter else None
-        return linear(x, weight, bias, transposed=transposed, addend=addend, low_rank=low_rank)
+        low_rank = None
+        if adapter := self.adapters.get(name):
+            up = adapter.up if rows is None else _ops.take(adapter.up, rows, axis=0)
+            low_rank = linear(x, adapter.down, scale=adapter.scale), up
+        options = {"addend": addend, "low_rank": low_rank, "reduced": self.reduced}
+        return linear(x, weight, bias, transposed=transposed, **options)
+
+    def look_up(self, name: str, ids: Tensor, *, addend: Tensor | None = None) -> Tensor:
+        return embedding(self.tensors[name], ids, addend=addend)
+
+    def score(self, name: str, x: Tensor) -> Tensor:
+        """A logit for each row of a table."""
+        return linear(x, self.tensors[name], reduced=self.reduced)
+
+    def make_room(self, owner: object, size: int) -> bool:
+        """Say that `owner` holds `size` bytes while it lives. True if its plans are outdated."""
+        return False
 
 
 class Tokens(NamedTuple):
@@ -86,6 +115,7 @@ class Architecture(ABC):
     vocabulary_size: int
     context_length: int
     width: int
+    inner_width: int
     layers: int
     key_heads: int
     head_size: int
@@ -113,8 +143,8 @@ class Architecture(ABC):
         return x
 
     def logits(self, parameters: Parameters, hidden: Tensor) -> Tensor:
-        head = parameters.tensors[self.embedding_name if self.is_tied else "lm_head.weight"]
-        return linear(self.final_norm(parameters, hidden), head)
+        head = self.embedding_name if self.is_tied else "lm_head.weight"
+        return parameters.score(head, self.final_norm(parameters, hidden))
 
     @abstractmethod
     def _decoder_shapes(self) -> Iterator[NamedShape]: ...

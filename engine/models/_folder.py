@@ -1,5 +1,9 @@
-"""A model's folder: its weights and the small files beside them, all at one version."""
+"""A model's folder: its weights and the small files beside them, all at one version.
 
+A GGUF file holds all of that itself, and stands in for a folder.
+"""
+
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +11,10 @@ from typing import Any
 from ...cache._config import ConfigLike
 from ...cache._units import format_size
 from ...fs._store import open_store
+from ...tensor_io._ranks import Ranks
 from ...tensor_io.checkpoints._open import open_with_companions
+from ...tensor_io.checkpoints._read_ahead import ByteProgress
+from ._gguf import GGUFConfig
 from ._settings import Settings
 
 MODEL_FILES = (
@@ -30,13 +37,22 @@ class ModelFolder:
         storage_options: Mapping[str, Any] | None = None,
         files: Sequence[str] = MODEL_FILES,
         weights: str | None = None,
+        ranks: Ranks | None = None,
+        progress: ByteProgress | None = None,
     ) -> None:
         """`weights` names the weights' file, where it is not one that folders are searched for."""
         store, path = open_store(url, config=config, storage_options=storage_options)
-        self.url = store.describe(path).rstrip("/")
+        self.store, self.url = store, store.describe(path).rstrip("/")
         self.checkpoint, self._files = open_with_companions(
-            store, store.join(path, weights) if weights else path, files
+            store,
+            store.join(path, weights) if weights else path,
+            () if path.lower().endswith(".gguf") else files,
+            ranks=ranks,
+            progress=progress,
         )
+        self.is_gguf = self.checkpoint._contents.format == "gguf"
+        if self.is_gguf:
+            self._files = {}  # what lies beside it may belong to another model
 
     def describe(self, name: str) -> str:
         return self._files[name].url if name in self._files else f"{self.url}/{name}"
@@ -53,9 +69,15 @@ class ModelFolder:
         return blob.read(0, blob.size)
 
     def settings(self, name: str, *, required: bool = False) -> Settings:
+        if self.is_gguf and name == "config.json":
+            return self._gguf_config
         if required and name not in self._files:
             raise FileNotFoundError(
                 f"there is no {name} beside the weights at {self.url}; "
                 "give a folder as save_pretrained writes it"
             )
         return Settings.parse(self.read(name), self.describe(name))
+
+    @functools.cached_property
+    def _gguf_config(self) -> GGUFConfig:
+        return GGUFConfig(self.checkpoint, self.url)

@@ -54,7 +54,7 @@ class GPT2(Architecture):
         return positions
 
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor:
-        words = embedding(parameters.tensors[self.embedding_name], tokens.ids)
+        words = parameters.look_up(self.embedding_name, tokens.ids)
         places = parameters.tensors["transformer.wpe.weight"]
         return embedding(places, tokens.positions, addend=words)
 

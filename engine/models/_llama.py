@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._ops._layers import activate, embedding, rms_norm, rope
+from .._ops._layers import activate, rms_norm, rope
 from .._tensor import Tensor
 from ._architecture import Architecture, NamedShape, Parameters, Tokens, read_activation
-from ._rotary import read_frequencies, rotation_at
+from ._gguf import GGUFConfig
+from ._rotary import interleaved_rows, read_frequencies, rotation_at
 from ._settings import Settings
 
 _DEFAULT_CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768}
@@ -37,6 +38,10 @@ class Llama(Architecture):
         self.epsilon = config.positive("rms_norm_eps", 1e-6)
         self.activation = read_activation(config, "hidden_act", "silu")
         self.frequencies = read_frequencies(config, self.head_size)
+        self.is_interleaved = False
+        if isinstance(config, GGUFConfig):
+            self.frequencies /= config.rope_divisors(self.head_size)
+            self.is_interleaved = config.is_interleaved
         self.output_bias = family == "llama" and config.switch("attention_bias")
         self.qkv_bias = self.output_bias or family == "qwen2"
         self.mlp_bias = family == "llama" and config.switch("mlp_bias")
@@ -66,15 +71,22 @@ class Llama(Architecture):
         return rotation_at(positions, self.frequencies)
 
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor:
-        return embedding(parameters.tensors[self.embedding_name], tokens.ids)
+        return parameters.look_up(self.embedding_name, tokens.ids)
 
     def block(self, parameters: Parameters, tokens: Tokens, layer: int, x: Tensor) -> Tensor:
         name, project = f"model.layers.{layer}", parameters.project
         normed = self._norm(parameters, f"{name}.input_layernorm", x)
-        query, key, value = (project(f"{name}.self_attn.{part}_proj", normed) for part in "qkv")
+        query, key = (
+            project(f"{name}.self_attn.{part}_proj", normed, rows=self._rows(parameters, heads))
+            for part, heads in (("q", self.heads), ("k", self.key_heads))
+        )
+        value = project(f"{name}.self_attn.v_proj", normed)
+        query, key = (
+            rope(each, tokens.positions, interleaved=self.is_interleaved) for each in (query, key)
+        )
         mixed = tokens.attend(
             layer,
-            (rope(query, tokens.positions), rope(key, tokens.positions), value),
+            (query, key, value),
             heads=self.heads,
             window=self.window if layer in self.windowed_layers else None,
         )
@@ -85,6 +97,10 @@ class Llama(Architecture):
 
     def final_norm(self, parameters: Parameters, x: Tensor) -> Tensor:
         return self._norm(parameters, "model.norm", x)
+
+    def _rows(self, parameters: Parameters, heads: int) -> np.ndarray | None:
+        is_needed = self.is_interleaved and parameters.adapters
+        return interleaved_rows(heads, self.head_size) if is_needed else None
 
     def _norm(self, parameters: Parameters, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, parameters.tensors[f"{name}.weight"], epsilon=self.epsilon)

@@ -1,6 +1,5 @@
 """A loaded language model."""
 
-import collections
 import contextlib
 import functools
 import operator
@@ -10,7 +9,9 @@ from typing import Self
 import numpy as np
 
 from .._tensor import tensor
+from . import _batching
 from ._architecture import Architecture, Parameters
+from ._batching import Request
 from ._decoder import Decoder
 from ._folder import ModelFolder
 from ._sampling import Sampler
@@ -52,7 +53,9 @@ class Model:
         """Float32 [tokens, vocabulary]: row i scores the token that follows the first i + 1."""
         ids = self._checked(token_ids)
         decoder = Decoder(self._architecture, self._parameters, len(ids))
-        hidden = np.concatenate([chunk.numpy() for chunk in decoder.read(ids)])
+        result_bytes = 4 * len(ids) * self.vocabulary_size
+        decoder.make_room(len(ids), read_tokens=len(ids), result_bytes=result_bytes)
+        hidden = np.concatenate([chunk.numpy()[0] for chunk in decoder.read(ids[None])])
         return decoder.logits(tensor(hidden))
 
     def generate(
@@ -71,15 +74,44 @@ class Model:
         It ends after `max_tokens`, when the context is full, or once it has yielded one of
         `stop_tokens`, which default to the model's.
         """
-        ids = self._checked(token_ids)
+        sampling = {"top_k": top_k, "top_p": top_p, "seed": seed, "stop_tokens": stop_tokens}
+        pairs = self.generate_batch([token_ids], max_tokens, temperature, **sampling)
+        return (token for _, token in pairs)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Sequence[int] | np.ndarray],
+        max_tokens: int = 32,
+        temperature: float = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+        batch_size: int = 16,
+    ) -> Generator[tuple[int, int], None, None]:
+        """Yields (prompt's index, new token id), treating each prompt as `generate` would.
+
+        One pass over the weights gives a token for each of up to `batch_size` prompts. When one
+        of them ends, another takes its place.
+        """
+        checked = [self._checked(each) for each in prompts]
         if operator.index(max_tokens) < 0:
             raise ValueError(f"max_tokens is {max_tokens}; set it to 0 or more")
-        sampler = Sampler(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size is {batch_size}; set it to 1 or more")
+        requests = [
+            Request(
+                index,
+                ids,
+                # The last token is never read back, so it needs no place in the context.
+                min(max_tokens, self.context_length - len(ids) + 1),
+                Sampler(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed),
+            )
+            for index, ids in enumerate(checked)
+        ]
         stops = frozenset(self.stop_tokens if stop_tokens is None else stop_tokens)
-        # The last token is never read back, so it needs no place in the context.
-        return self._generate(
-            ids, min(max_tokens, self.context_length - len(ids) + 1), sampler, stops
-        )
+        return self._generate(requests if max_tokens else [], batch_size, stops)
 
     def close(self) -> None:
         """Stop fetching weights that have not arrived."""
@@ -96,28 +128,28 @@ class Model:
         return f"<Model at {self._folder.url}>"
 
     def _generate(
-        self, ids: np.ndarray, count: int, sampler: Sampler, stops: frozenset[int]
-    ) -> Generator[int, None, None]:
-        if not count:
+        self, requests: Sequence[Request], batch_size: int, stops: frozenset[int]
+    ) -> Generator[tuple[int, int], None, None]:
+        if not requests:
             return
-        length = len(ids) + count - 1
-        decoder = self._take_decoder(length)
+        slots, length = min(batch_size, len(requests)), max(each.length for each in requests)
+        decoder = self._take_decoder(length, slots)
+        decoder.make_room(
+            length,
+            read_tokens=slots * max(len(each.prompt) for each in requests),
+            result_bytes=4 * slots * self.vocabulary_size,
+        )
         try:
-            (last,) = collections.deque(decoder.read(ids), maxlen=1)
-            yield (token := sampler(decoder.logits(last[-1:])[0]))
-            for position in range(len(ids), length):
-                if token in stops:
-                    break
-                yield (token := sampler(decoder.step(token, position)))
+            yield from _batching.generate(decoder, requests, stops)
         finally:
             self._idle[:] = [decoder]
 
-    def _take_decoder(self, length: int) -> Decoder:
+    def _take_decoder(self, length: int, slots: int) -> Decoder:
         with contextlib.suppress(IndexError):
-            if (decoder := self._idle.pop()).capacity >= length:
+            if (decoder := self._idle.pop()).capacity >= length and decoder.slots == slots:
                 return decoder
         capacity = min(max(2 * length, _SMALLEST_CAPACITY), self.context_length)
-        return Decoder(self._architecture, self._parameters, capacity)
+        return Decoder(self._architecture, self._parameters, capacity, slots)
 
     def _checked(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         ids = np.asarray(token_ids)

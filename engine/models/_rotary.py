@@ -38,3 +38,8 @@ def rotation_at(positions: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
     """For each position, the cosines and then the sines."""
     angles = positions[..., None].astype(np.float32) * frequencies
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
+
+
+def interleaved_rows(heads: int, head_size: int) -> np.ndarray:
+    """The order of a projection's outputs that makes each rotated pair neighbours."""
+    return np.arange(heads * head_size).reshape(heads, 2, -1).swapaxes(1, 2).ravel()

@@ -26,13 +26,20 @@ class Settings:
         value = self.values.get(name)
         return default if value is None else value
 
+    def spelling(self, name: str) -> str:
+        """The name as the user would find it in the source."""
+        return name
+
     def invalid(self, name: str, expected: str) -> ValueError:
         found = "missing" if self.get(name) is None else f"{self.get(name)!r:.80}"
-        return ValueError(f"{name} in {self.source} is {found}; it must be {expected}")
+        return ValueError(
+            f"{self.spelling(name)} in {self.source} is {found}; it must be {expected}"
+        )
 
     def unsupported(self, name: str, advice: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{name} in {self.source} is {self.get(name)!r:.80}, which is not supported; {advice}"
+            f"{self.spelling(name)} in {self.source} is {self.get(name)!r:.80}, "
+            f"which is not supported; {advice}"
         )
 
     def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
@@ -66,6 +73,12 @@ class Settings:
         if not isinstance(value, dict):
             raise self.invalid(name, "an object")
         return Settings(value, f"{name} of {self.source}")
+
+    def sequence(self, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
+        values = self.get(name, default)
+        if not isinstance(values, list) or not set(map(type, values)) <= {kind}:
+            raise self.invalid(name, f"a list of {kind.__name__} values")
+        return values
 
     def token_ids(self, name: str) -> list[int]:
         """One id, a list of them or none."""

@@ -1,10 +1,11 @@
-"""Text to token ids and back, from a model folder's tokenizer files."""
+"""Text to token ids and back, from a model folder's tokenizer files or a GGUF file's keys."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._folder import ModelFolder
+from ._settings import Settings
 
 if TYPE_CHECKING:
     from ._chat_template import ChatTemplate
@@ -16,9 +17,27 @@ class Tokenizer:
     """A model's tokenizer and chat template. Get one from `Model.tokenizer`."""
 
     def __init__(self, folder: ModelFolder) -> None:
+        self._folder = folder
+        self._first: list[int] = []  # around plain text, where the backend does not add them
+        self._last: list[int] = []
+        if folder.is_gguf:
+            self._read_keys(Settings(folder.checkpoint.metadata, folder.url))
+        else:
+            self._read_files(folder)
+
+    def _read_keys(self, keys: Settings) -> None:
+        from ._gguf_vocabulary import GGUFVocabulary
+
+        vocabulary = GGUFVocabulary(keys)
+        self._settings, self._template_key = keys, "tokenizer.chat_template"
+        self._backend, self._special_tokens = vocabulary.backend, vocabulary.special_tokens
+        self._first, self._last = vocabulary.first, vocabulary.last
+
+    def _read_files(self, folder: ModelFolder) -> None:
         import tokenizers
 
-        self._folder, self._settings = folder, folder.settings("tokenizer_config.json")
+        self._settings = folder.settings("tokenizer_config.json")
+        self._template_key = "chat_template"
         if (data := folder.read("tokenizer.json")) is None:
             raise FileNotFoundError(
                 f"{folder.describe('tokenizer.json')} does not exist; write it with transformers: "
@@ -52,7 +71,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with whatever the tokenizer adds to it, such as a first token."""
-        return self._encode(text, add_special_tokens=True)
+        return [*self._first, *self._encode(text, add_special_tokens=True), *self._last]
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True
@@ -93,12 +112,12 @@ class Tokenizer:
         """The template's text, and where it is from."""
         if (data := self._folder.read("chat_template.jinja")) is not None:
             return data.decode("utf-8-sig"), self._folder.describe("chat_template.jinja")
-        template = self._settings.get("chat_template")
+        template = self._settings.get(self._template_key)
         if isinstance(template, list):
             named = [each for each in template if isinstance(each, dict)]
             template = next((t.get("template") for t in named if t.get("name") == "default"), None)
         if template and not isinstance(template, str):
-            raise self._settings.invalid("chat_template", "text")
+            raise self._settings.invalid(self._template_key, "text")
         return (template, self._settings.source) if template else None
 
     @functools.cached_property

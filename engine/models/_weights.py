@@ -2,50 +2,107 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from ...tensor_io.checkpoints._checkpoint import Checkpoint
+from ...tensor_io.checkpoints._entries import Entry
+from .._devices import CPU
 from .._dtypes import FLOAT32, bfloat16
+from .._ops._layers_quantized import ENCODINGS, QuantizedWeight
 from .._shapes import format_shape
 from .._tensor import Tensor, Weight
 from ._architecture import Architecture
 from ._folder import ModelFolder
+from ._gguf import ROPE_DIVISORS, gguf_name
 
 _DTYPES = (FLOAT32, bfloat16, np.dtype(np.float16))
 
 
-def open_weights(
-    folder: ModelFolder, architecture: Architecture, progress: Callable[[int, int], None] | None
-) -> dict[str, Tensor]:
-    """Checks the headers and starts fetching, layer by layer. No tensor is waited for."""
-    checkpoint = folder.checkpoint
-    weights: dict[str, Tensor] = {}
-    order = []
+class StoredWeight(NamedTuple):
+    key: str  # its name in the checkpoint
+    entry: Entry  # of the bytes as they are stored, with rows along the first axis
+    encoding: str | None
+
+    def weight(
+        self,
+        load: Callable[[], np.ndarray],
+        *,
+        name: str,
+        rows: int | None = None,
+        resident: bool = True,
+        device: str = CPU,
+    ) -> Weight:
+        """A handle for the array that `load` reads from the entry: all of it, or so many rows."""
+        spec = self.entry.spec
+        shape = spec.shape if rows is None else (rows, *spec.shape[1:])
+        options = {"shape": shape, "name": name, "resident": resident, "device": device}
+        if self.encoding:
+            return QuantizedWeight(load, encoding=self.encoding, **options)
+        return Weight(load, dtype=spec.dtype, **options)
+
+
+def match_weights(folder: ModelFolder, architecture: Architecture) -> dict[str, StoredWeight]:
+    """Checks the headers, and fetches nothing. The weights are in the order of first use."""
+    checkpoint, weights = folder.checkpoint, {}
+    config = "header" if folder.is_gguf else "config.json"
     for name, shape in architecture.shapes():
         spellings = [name, name.removeprefix(architecture.prefix)]
         if architecture.is_tied and name == architecture.embedding_name:
             spellings.append("lm_head.weight")
-        if (stored := next((each for each in spellings if each in checkpoint), None)) is None:
+        if folder.is_gguf:
+            spellings = [gguf_name(name)]
+        if (key := next((each for each in spellings if each in checkpoint), None)) is None:
             raise ValueError(
-                f"{folder.url} has no tensor {name}, which its config.json calls for; "
+                f"{folder.url} has no tensor {spellings[0]}, which its {config} calls for; "
                 "check that the weights and the config belong together"
             )
-        spec = checkpoint.specs[stored]
-        if spec.dtype not in _DTYPES:
+        spec = checkpoint.specs[key]
+        encodings = ENCODINGS if len(shape) == 2 else ()
+        if spec.dtype not in _DTYPES or spec.quantization not in (None, *encodings):
+            others = f", or as {', '.join(encodings)}" if folder.is_gguf and encodings else ""
             raise NotImplementedError(
-                f"{stored} in {folder.url} is {spec.dtype}, which is not supported; "
-                "use weights in float32, float16 or bfloat16"
+                f"{key} in {folder.url} is {spec.quantization or spec.dtype}, which is not "
+                f"supported; use weights in float32, float16 or bfloat16{others}"
             )
         if spec.shape != shape:
             raise ValueError(
-                f"{stored} in {folder.url} has shape {format_shape(spec.shape)}, but its "
-                f"config.json calls for {format_shape(shape)}; check that they belong together"
+                f"{key} in {folder.url} has shape {format_shape(spec.shape)}, but its "
+                f"{config} calls for {format_shape(shape)}; check that they belong together"
             )
-        load = functools.cache(functools.partial(checkpoint.__getitem__, stored))
-        weights[name] = Weight(load, dtype=spec.dtype, shape=shape, name=name)
-        order.append(stored)
-    total = sum(weight.size * weight.dtype.itemsize for weight in weights.values())
+        entry = checkpoint._entries([key])[key].packed()
+        weights[name] = StoredWeight(key, entry, spec.quantization)
+    # GGUF has no key for some variants of an architecture. Only their tensors give them away.
+    known = {ROPE_DIVISORS, *(each.key for each in weights.values())}
+    if folder.is_gguf and (unused := set(checkpoint) - known):
+        raise NotImplementedError(
+            f"{folder.url} holds {min(unused)}, which is not supported; "
+            "only plain Llama, Mistral and Qwen2 layers run"
+        )
+    return weights
+
+
+def open_weights(
+    folder: ModelFolder,
+    architecture: Architecture,
+    progress: Callable[[int, int], None] | None,
+    device: str = CPU,
+) -> dict[str, Tensor]:
+    """Checks the headers and starts fetching, layer by layer. No tensor is waited for."""
+    checkpoint, stored = folder.checkpoint, match_weights(folder, architecture)
+    weights: dict[str, Tensor] = {}
+    for name, each in stored.items():
+        load = functools.cache(functools.partial(_read, checkpoint, each))
+        weights[name] = each.weight(load, name=name, device=device)
+    total = sum(each.entry.spec.nbytes for each in stored.values())
     # The checkpoint also counts the gaps that it fetches across, some of them twice.
     report = progress and (lambda done, planned: progress(done * total // planned, total))
-    checkpoint._prefetch(order, progress=report)
+    checkpoint._prefetch([each.key for each in stored.values()], progress=report)
     return weights
+
+
+def _read(checkpoint: Checkpoint, stored: StoredWeight) -> np.ndarray:
+    if stored.encoding:
+        return checkpoint.load(stored.key, dequantize=False)[stored.key]
+    return checkpoint[stored.key]

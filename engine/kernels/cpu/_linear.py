@@ -41,7 +41,14 @@ def _tile(rows: int, columns: int, *, streaming: bool, transposed: bool) -> tupl
 
 @kernel(LINEAR, "cpu")
 def _bind_linear(
-    inputs: Arrays, outputs: Arrays, *, transposed: bool, extras: Sequence[str], scale: float
+    inputs: Arrays,
+    outputs: Arrays,
+    *,
+    transposed: bool,
+    extras: Sequence[str],
+    scale: float,
+    encoding=None,
+    reduced=False,
 ) -> Step | None:
     (x, weight, *others), (out,) = inputs, outputs
     named = dict(zip(extras, others, strict=True))

@@ -177,7 +177,7 @@ def _bind_activate_backward(inputs: Arrays, outputs: Arrays, *, kind: str, **_: 
     return _launch_rows(emitter, inputs[0], [*inputs, *outputs])
 
 
-def _emit_rope(code: Code) -> None:
+def _emit_rope(code: Code, interleaved: bool) -> None:
     (width, size), direction = code.integers(2), code.real()
     rows, rotations, results = code.pointers(3)
     half = size // 2
@@ -186,23 +186,33 @@ def _emit_rope(code: Code) -> None:
         rotation = rotations + row * size
 
         def turn(i: Value, lanes: int) -> None:
-            a, b = x.load(i, lanes), x.load(half + i, lanes)
             cos, sin = rotation.load(i, lanes), rotation.load(half + i, lanes) * direction
-            out.store(i, a * cos - b * sin)
-            out.store(half + i, b * cos + a * sin)
+            if interleaved and lanes > 1:
+                pairs = x.load(2 * i, 2 * lanes)
+                a, b = (pairs.shuffle(pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
+                order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+                out.store(2 * i, (a * cos - b * sin).shuffle(b * cos + a * sin, order))
+            else:
+                first, second = (2 * i, 2 * i + 1) if interleaved else (i, half + i)
+                a, b = x.load(first, lanes), x.load(second, lanes)
+                out.store(first, a * cos - b * sin)
+                out.store(second, b * cos + a * sin)
 
         code.sweep(0, half, turn)
 
 
 @kernel(_layers.ROPE, "cpu")
 @kernel("rope_backward", "cpu")
-def _bind_rope(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None:
+def _bind_rope(
+    inputs: Arrays, outputs: Arrays, *, interleaved: bool = False, **_: Any
+) -> Step | None:
     """The gradient is the upstream one, turned back."""
     if not is_dense(*inputs, *outputs):
         return None
     (x, rotation, *upstream), (out,) = inputs, outputs
     source, direction = (upstream[0], -1.0) if upstream else (x, 1.0)
-    return _launch_rows((_emit_rope,), x, [rotation.shape[-1], direction, source, rotation, out])
+    arguments = [rotation.shape[-1], direction, source, rotation, out]
+    return _launch_rows((_emit_rope, interleaved), x, arguments)
 
 
 def _emit_token_losses(code: Code, is_backward: bool) -> None:

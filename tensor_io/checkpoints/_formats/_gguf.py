@@ -129,4 +129,23 @@ class _Header:
             dtype = np.dtype(f"<{_SCALAR_CODES[kind]}")
             return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
         self.require(count * 8)
+        if kind == _STRING:
+            return self._texts(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
+
+    def _texts(self, count: int) -> list[str]:
+        """A vocabulary has up to half a million, so those in the buffer are cut straight out."""
+        texts: list[str] = []
+        length_at = struct.Struct("<Q").unpack_from
+        while len(texts) < count:
+            data, at = self._file.peek(), 0
+            last = len(data) - 8
+            for _ in range(count - len(texts)):
+                if at > last or (stop := at + length_at(data, at)[0]) > last:
+                    break
+                texts.append(data[at + 8 : stop + 8].decode("utf-8", "surrogateescape"))
+                at = stop + 8
+            self.take(at)
+            if len(texts) < count:
+                texts.append(self.text())
+        return texts

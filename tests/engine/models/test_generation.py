@@ -41,7 +41,8 @@ def test_a_decode_step_is_one_native_call(tiny, family):
     model = load_model(tiny(family))
     list(model.generate(PROMPT, max_tokens=3, stop_tokens=()))
     (decoder,) = model._idle
-    assert decoder._step.plan(*decoder._inputs(np.array([0]), 0)).step_count == 1
+    inputs = decoder._inputs(np.array([[0]]), np.array([0]))
+    assert decoder._step.plan(*inputs).step_count == 1
 
 
 def test_generations_do_not_disturb_each_other(tiny):
