@@ -24,8 +24,8 @@ SETS = {"100kb": (20, 500, 100_000), "1kb": (16, 1000, 1000)}
 # What each peer is tried with. Cold, webdataset may either stream or fill its cache as it goes.
 SWEEPS = {
     ("webdataset", "cold"): [
-        *({"workers": count, "keeps": False} for count in (2, 4, 8)),
-        *({"workers": count, "keeps": True} for count in (4, 8)),
+        *({"workers": count, "keeps": False} for count in (4, 7, 10, 20)),
+        *({"workers": count, "keeps": True} for count in (7, 10)),
     ],
     ("webdataset", "warm"): [{"workers": count, "keeps": True} for count in (0, 2, 4)],
     ("litdata", "cold"): [{"workers": count} for count in (0, 2, 4)],
@@ -82,7 +82,8 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
         prime_bytes=2**20 * (3 * math.prod(SETS[name]) // 2**21),
     )
     for peer in peers:
-        claim = f"{name}, {state}: times {peer} with {best[peer]}"
+        settings = ", ".join(f"{key}={value}" for key, value in best[peer].items())
+        claim = f"{name} samples, {state}: times {peer} ({settings})"
         target = TARGETS[state] if peer == "webdataset" else None
         report(claim, figures["millpond"] / figures[peer], at_least=target)
 

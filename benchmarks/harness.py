@@ -15,6 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+FIGURES_VARIABLE = "BENCHMARK_FIGURES"  # names a file to which each report adds a line of JSON
+_unreported_medians: dict[str, float] = {}
+
 
 def parse_arguments(description: str | None, cases: Sequence[str]) -> argparse.Namespace:
     """The common flags: which cases, how many rounds, and where generated inputs are kept."""
@@ -42,7 +45,10 @@ def medians(
             samples[name].append(measure())
     for name, figures in samples.items():
         print(f"  {name}: {', '.join(f'{figure:.4g}' for figure in figures)}", flush=True)
-    return {name: statistics.median(figures) for name, figures in samples.items()}
+    found = {name: statistics.median(figures) for name, figures in samples.items()}
+    _unreported_medians.clear()
+    _unreported_medians.update(found)
+    return found
 
 
 def _prime_memory(size: int) -> None:
@@ -100,3 +106,8 @@ def report(
     else:
         verdict = ""
     print(f"{claim}: {figure:.4g}{verdict}", flush=True)
+    if path := os.environ.get(FIGURES_VARIABLE):
+        row = {"claim": claim, "figure": float(figure), "at_least": at_least, "at_most": at_most}
+        with open(path, "a") as figures:
+            print(json.dumps(row | {"medians": _unreported_medians}), file=figures)
+    _unreported_medians.clear()

@@ -20,6 +20,7 @@ from ._tally import Tally
 _SPARE_VOLUME_BYTES = 256 * 2**20  # or a twentieth of a small volume
 _TOUCH_DELAY_SECONDS = 1.0
 _RECLAIM_INTERVAL_SECONDS = 5.0
+_BOOKKEEPING = ("ledger.sqlite", "locks")
 
 
 @dataclass
@@ -119,11 +120,14 @@ class Space:
 
     def flush(self) -> None:
         self._flush_scheduled = False
-        if self._uses and os.path.exists(self._folder.ledger.path):
+        # This runs unbidden, so it must make no file in a folder that someone is deleting.
+        is_whole = all(os.path.exists(f"{self._folder.root}/{name}") for name in _BOOKKEEPING)
+        if self._uses and is_whole:
             with suppress(OSError), self._folder.ledger.transaction() as book:
                 self._write_uses(book)
         self._uses = {}
-        self.tally.publish()
+        if is_whole and self.tally.exists():
+            self.tally.publish()
 
     def _write_uses(self, book: Book) -> None:
         uses, self._uses = self._uses, {}

@@ -56,6 +56,9 @@ class Tally:
         self._turn = threading.Lock()
         self._published = _ZEROS
 
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
+
     def publish(self) -> None:
         """Add this process's news to the folder's counts. What fails now is added next time."""
         with self._turn, suppress(OSError):
