@@ -3,7 +3,7 @@
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -78,9 +78,9 @@ class Ranks:
         """Every rank's value."""
         return self._call_roll(value)
 
-    def from_first(self, compute: Callable[[], Value]) -> Value:
-        """What `compute` gives on rank 0, which alone calls it."""
-        return self._call_roll(None if self.rank else compute())[0]
+    def broadcast(self, value: Any = None) -> Any:
+        """Rank 0's value."""
+        return self._call_roll(None if self.rank else value)[0]
 
     def add_up(self, array: np.ndarray) -> None:
         """Replace a contiguous array by the sum of all the ranks'."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .._launcher import joined_job
 from .._options import ConfigOption, JsonOption
 from .._terminal import byte_progress, one_line
 from .run import BudgetOption, DeviceOption, ModelArgument
@@ -50,7 +51,7 @@ def finetune(
     epochs: Annotated[
         int | None, typer.Option(help="Or passes over the data.  [default: 1]")
     ] = None,
-    batch_size: Annotated[int, typer.Option(help="Records in a step.")] = 4,
+    batch_size: Annotated[int, typer.Option(help="Records in a step, over all ranks.")] = 4,
     max_length: Annotated[int, typer.Option(help="Cut records to this many tokens.")] = 512,
     learning_rate: Annotated[
         float | None, typer.Option(help="AdamW's.  [default: 2e-4, or 2e-5 with --full]")
@@ -72,10 +73,13 @@ def finetune(
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a LoRA adapter or a whole model. Run it again to resume."""
+    """Train a LoRA adapter or a whole model. Run it again to resume.
+
+    Under mpiexec, the ranks divide each batch between them.
+    """
     from ...engine.models import load_model
     from ...engine.models._finetune._recipe import Recipe
-    from ...engine.models._finetune._run import Run
+    from ...engine.models._finetune._run import Run, follow
 
     if steps is not None and epochs is not None:
         raise ValueError("--steps and --epochs both say how long to train; give one")
@@ -98,13 +102,21 @@ def finetune(
         shuffle=shuffle,
         seed=seed,
     )
-    with ExitStack() as stack:
+    with joined_job() as (ranks, local_rank), ExitStack() as stack:
         with byte_progress("Loading weights") as progress:
             model = load_model(
-                url, device=device, memory_budget=memory_budget, config=config, progress=progress
+                url,
+                device=f"cuda:{local_rank}" if ranks and device == "cuda" else device,
+                memory_budget=memory_budget,
+                config=config,
+                progress=None if ranks and ranks.rank else progress,
+                comm=ranks,
             )
+            stack.enter_context(model)
+            if ranks and ranks.rank:
+                return follow(model, recipe, ranks, recomputes=recompute)
             run = Run(
-                stack.enter_context(model),
+                model,
                 recipe,
                 data=data,
                 format=format,
@@ -114,8 +126,9 @@ def finetune(
                 save_every=save_every,
                 recomputes=recompute,
                 config=config,
+                ranks=ranks,
             )
-        _train(run, as_json=as_json)
+        return _train(run, as_json=as_json)
 
 
 def _train(run: "Run", *, as_json: bool) -> None:

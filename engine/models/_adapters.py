@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...cache._config import ConfigLike
+from ...tensor_io._ranks import Ranks
 from .._shapes import format_shape
 from .._tensor import tensor
 from ._architecture import Architecture, LowRank
@@ -43,9 +44,11 @@ def tensor_names(projection: str) -> tuple[str, str]:
 def load_adapter(
     url: str | os.PathLike[str],
     architecture: Architecture,
+    device: str,
     *,
     config: ConfigLike,
     storage_options: Mapping[str, Any] | None,
+    ranks: Ranks | None,
 ) -> dict[str, LowRank]:
     folder = ModelFolder(
         url,
@@ -53,6 +56,7 @@ def load_adapter(
         storage_options=storage_options,
         files=[CONFIG_FILE],
         weights=WEIGHTS_FILE,
+        ranks=ranks,
     )
     with folder.checkpoint as checkpoint:
         rank, scale = _read_rank_and_scale(folder.settings(CONFIG_FILE, required=True))
@@ -68,7 +72,8 @@ def load_adapter(
                     f"{folder.url} has no {name} of shape {format_shape(shape)}; "
                     "use it with the model that it was trained on"
                 )
-        adapters[projection] = LowRank(*(tensor(arrays.pop(name)) for name in names), scale=scale)
+        down, up = (tensor(arrays.pop(name), device) for name in names)
+        adapters[projection] = LowRank(down, up, scale)
     if arrays or not adapters:
         raise ValueError(
             f"{folder.url} holds {next(iter(arrays), 'no tensor')}, which adapts no projection in "

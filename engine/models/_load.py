@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from ...cache._config import ConfigLike
-from .._devices import resolve_device
+from ...cache._units import parse_size
+from ...tensor_io.checkpoints._agreement import opening_together
+from .._devices import CPU, resolve_device
 from ._adapters import load_adapter
-from ._architecture import Architecture, Parameters
+from ._architecture import Architecture, Parameters, is_reduced
+from ._budget._streamed import StreamedParameters, Streaming, lean_config
 from ._folder import ModelFolder
 from ._gpt2 import GPT2
 from ._llama import Llama
@@ -42,32 +46,50 @@ def load_model(
     config: ConfigLike = None,
     storage_options: Mapping[str, Any] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    precision: str = "full",
     progress: Callable[[int, int], None] | None = None,
+    comm: Any = None,
 ) -> Model:
-    """Open a folder as transformers saves it. The weights arrive in the background, in order.
+    """Open a folder as transformers saves it, or a GGUF file. The weights arrive in the background.
 
+    Within `memory_budget`, the weights that fit stay in memory and the rest are streamed.
     `config` is the cache's. `adapter` is a LoRA folder as PEFT saves it; it gets `storage_options`
-    if its protocol is the model's. `progress(done, total)` is told, from any thread, how many
-    bytes of the weights are here.
+    if its protocol is the model's. `precision="reduced"` lets products round their inputs to the
+    weights' type, and halves the key-value cache. `progress(done, total)` is told, from any thread,
+    how many bytes of the weights are here. `comm` is as for `open_checkpoint`.
     """
-    resolve_device(device)
-    if memory_budget is not None:
-        raise NotImplementedError(
-            "a memory budget is not supported; leave it out, and the weights are mapped whole"
+    with ExitStack() as on_failure, opening_together(comm, url) as ranks:
+        device, reduced = resolve_device(device), is_reduced(precision)
+        budget = None if memory_budget is None else _parse_budget(memory_budget, device)
+        config = config if budget is None else lean_config(config)
+        folder = ModelFolder(
+            url, config=config, storage_options=storage_options, ranks=ranks, progress=progress
         )
-    folder = ModelFolder(url, config=config, storage_options=storage_options)
-    try:
+        on_failure.push(lambda failure, *_: folder.checkpoint.close() if failure else None)
         architecture = read_architecture(folder.settings("config.json", required=True))
         adapters = {}
         if adapter is not None:
-            is_same_store = _protocol(adapter) == _protocol(url)
-            options = storage_options if is_same_store else None
-            adapters = load_adapter(adapter, architecture, config=config, storage_options=options)
-        weights = open_weights(folder, architecture, progress)
-    except BaseException:
-        folder.checkpoint.close()
-        raise
-    return Model(folder, architecture, Parameters(weights, adapters))
+            options = storage_options if _protocol(adapter) == _protocol(url) else None
+            adapters = load_adapter(
+                adapter, architecture, device, config=config, storage_options=options, ranks=ranks
+            )
+        if budget is None:
+            weights = open_weights(folder, architecture, progress, device)
+            parameters = Parameters(weights, adapters, reduced=reduced)
+        else:
+            streaming = Streaming(folder, architecture, budget, adapters, progress)
+            parameters = StreamedParameters(
+                streaming.weights, adapters, reduced=reduced, streaming=streaming
+            )
+        return Model(folder, architecture, parameters)
+
+
+def _parse_budget(memory_budget: int | str, device: str) -> int:
+    if device != CPU:
+        raise NotImplementedError(
+            f"a memory budget streams weights to the CPU only, not to {device}; leave one out"
+        )
+    return parse_size(memory_budget, name="memory_budget")
 
 
 def _protocol(url: str | os.PathLike[str]) -> str:

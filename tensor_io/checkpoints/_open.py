@@ -124,7 +124,8 @@ def _find_together(
         tickets = [{name: Ticket.of(blob) for name, blob in group.items()} for group in groups]
         return root_name, whole_set, tickets
 
-    root_name, whole_set, tickets = ranks.from_first(find_tickets)
+    tickets: list[dict[str, Ticket]]
+    root_name, whole_set, tickets = ranks.broadcast(None if ranks.rank else find_tickets())
     blobs, beside = ({name: it.redeem(store) for name, it in group.items()} for group in tickets)
     exchange_blocks(ranks, [*beside.values(), *blobs.values()], progress)
     return _Files(root_name, whole_set, {**blobs}, {**beside})

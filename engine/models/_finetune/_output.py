@@ -17,6 +17,7 @@ from ....tensor_io.checkpoints._open import open_checkpoint
 from ....tensor_io.checkpoints._publish import Destination
 from ....tensor_io.checkpoints._save import save_checkpoint
 from .. import _adapters
+from .._budget._streamed import StreamedParameters
 from .._folder import MODEL_FILES
 from .._model import Model
 from .._settings import Settings
@@ -185,6 +186,11 @@ def _name_for_peft(url: str) -> str:
 def _digest(model: Model) -> str:
     """Of the weights themselves, so that a run can resume from a copy at another URL."""
     digest = xxhash.xxh3_128()
-    for weight in model._parameters.tensors.values():
-        digest.update(np.ascontiguousarray(weight.numpy()).view(np.uint8).data)
+    if isinstance(parameters := model._parameters, StreamedParameters):
+        arrays = parameters.streaming.stored_arrays()
+    else:
+        arrays = (weight.numpy() for weight in parameters.tensors.values())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+        del array  # or it would still be held while the next is read
     return digest.hexdigest()

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from ....cache._config import ConfigLike
 from ....fs._store import open_store
 from ....tensor_io import open_dataset
+from ....tensor_io._ranks import Ranks
+from .._budget._account import BudgetError
 from .._model import Model
-from ._examples import IGNORED, ExampleMaker
+from ._examples import IGNORED, Batch, ExampleMaker
 from ._output import Output, Place
 from ._recipe import Recipe
 from ._trainer import Trainer
@@ -23,7 +25,10 @@ class StepReport(NamedTuple):
 
 
 class Run:
-    """Without `steps`, it lasts for `epochs` passes over the data."""
+    """Without `steps`, it lasts for `epochs` passes over the data.
+
+    Among `ranks` it is rank 0's, which alone reads the data and saves. The others `follow`.
+    """
 
     def __init__(
         self,
@@ -38,6 +43,7 @@ class Run:
         save_every: int = 100,
         recomputes: bool = False,
         config: ConfigLike = None,
+        ranks: Ranks | None = None,
     ) -> None:
         for name, value in (("steps", steps), ("epochs", epochs), ("save-every", save_every)):
             if value is not None and value < 1:
@@ -54,12 +60,18 @@ class Run:
         self.examples = ExampleMaker(
             model, field=recipe.field, max_length=recipe.max_length, source=self._source
         )
-        self._trainer = Trainer(model, recipe, total_steps=self.total_steps, recomputes=recomputes)
+        self._ranks = ranks
+        self._announce((recipe, self.total_steps))
+        self._trainer = Trainer(
+            model, recipe, total_steps=self.total_steps, recomputes=recomputes, ranks=ranks
+        )
         self._save_every = save_every
         self.output = Output(output, model, recipe, config=config)
         self.place = self.output.start(self._trainer)
         if self.place.loader is not None:
             self._loader.load_state_dict(self.place.loader)
+        self._saved_step = self.place.step
+        self._trainer.copy_first_rank()
 
     def __iter__(self) -> Iterator[StepReport]:
         if self.place.step >= self.total_steps:
@@ -76,8 +88,16 @@ class Run:
 
     def _step(self, records: list) -> StepReport:
         batch = self.examples.batch(records)
+        try:
+            self._trainer.require_room(batch)
+        except BudgetError:  # a larger budget can then go on from here
+            if self.place.loss is not None and self.place.step > self._saved_step:
+                self._save()
+            raise
+        self._announce(batch)
         loss, step = self._trainer.step(batch), self._trainer.steps_taken
-        self.place = Place(step, self.place.loss if loss is None else loss)
+        latest_loss = self.place.loss if loss is None else loss
+        self.place = Place(step, latest_loss, self._loader.state_dict())
         if step == self.total_steps and self.place.loss is None:
             raise ValueError(
                 f"no record read from {self._source} had anything to learn from: a chat needs an "
@@ -87,8 +107,28 @@ class Run:
             step == self.total_steps or not step % self._save_every
         )
         if saves:
-            self.output.save(self._trainer, self.place._replace(loader=self._loader.state_dict()))
+            self._save()
         return StepReport(step, loss, int((batch.labels != IGNORED).sum()), saves)
+
+    def _save(self) -> None:
+        self.output.save(self._trainer, self.place)
+        self._saved_step = self.place.step
+
+    def _announce(self, message: object) -> None:
+        if self._ranks:
+            self._ranks.broadcast(message)
 
     def _no_records(self) -> ValueError:
         return ValueError(f"{self._source} has no records; check --data")
+
+
+def follow(model: Model, recipe: Recipe, ranks: Ranks, *, recomputes: bool) -> None:
+    """Takes this rank's part in every step of rank 0's run."""
+    first_recipe, total_steps = ranks.broadcast()
+    if recipe != first_recipe:
+        raise ValueError("the training options differ from rank 0's; give every rank the same")
+    trainer = Trainer(model, recipe, total_steps=total_steps, recomputes=recomputes, ranks=ranks)
+    trainer.copy_first_rank()
+    while trainer.steps_taken < total_steps:
+        batch: Batch = ranks.broadcast()
+        trainer.step(batch)

@@ -1,12 +1,14 @@
 """The tensors being trained, their optimizer, and one step of both."""
 
 import ctypes
+import dataclasses
 import math
 import platform
 from collections.abc import Mapping
 
 import numpy as np
 
+from ....tensor_io._ranks import Ranks
 from ... import _ops
 from ..._autodiff import value_and_grad
 from ..._calls import recompute
@@ -17,25 +19,43 @@ from ..._tensor import Tensor, tensor
 from ..._traced import function
 from .._adapters import tensor_names
 from .._architecture import Architecture, LowRank, Parameters, Tokens
+from .._budget._streamed import StreamedParameters
 from .._model import Model
+from . import _passes
 from ._examples import IGNORED, Batch
+from ._gradient_sums import add_up
 from ._recipe import Recipe
 
 _SLOTS = ("mean", "variance")
-_LOGITS_AT_ONCE = 2**25  # 128 MiB; more are made in parts, each of them twice
 
 
 class Trainer:
     """Trains in float32, without dropout. The model's own weights are never written to."""
 
     def __init__(
-        self, model: Model, recipe: Recipe, *, total_steps: int, recomputes: bool = False
+        self,
+        model: Model,
+        recipe: Recipe,
+        *,
+        total_steps: int,
+        recomputes: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._architecture, self._frozen = model._architecture, model._parameters.tensors
-        _keep_freed_memory()
-        self._recipe, self._recomputes = recipe, recomputes
+        """With `ranks`, all must take the same steps, on the same batches, which they divide."""
+        if recipe.full and model._folder.is_gguf:
+            raise ValueError(
+                f"{model._folder.url} is a GGUF file, whose weights cannot be updated; "
+                "leave out --full to train an adapter, or train the model's safetensors"
+            )
+        self._architecture, self._base = model._architecture, model._parameters
+        self._recipe, self._ranks = recipe, ranks
+        self._device = self._base.tensors[self._architecture.embedding_name].device
         self.targets = {} if recipe.full else _targets(self._architecture, recipe)
-        self.trained = {name: tensor(array) for name, array in self._initial_values().items()}
+        self._workspace = self._claim_workspace()
+        self._recomputes = recomputes or self._workspace is not None
+        self.trained = {
+            name: tensor(array, self._device) for name, array in self._initial_values().items()
+        }
         self.steps_taken = 0
         self._optimizer = AdamW(_schedule(recipe, total_steps), weight_decay=recipe.weight_decay)
         initial = self._optimizer.init(self.trained)
@@ -46,8 +66,8 @@ class Trainer:
         """Returns the mean loss of the batch's labelled tokens, or None if it has none."""
         loss = None
         if (batch.labels != IGNORED).any():
-            value, gradients = value_and_grad(self._loss)(self.trained, batch)
-            loss, norm = float(value), float(global_norm(gradients))
+            loss, gradients = self.loss_and_gradients(batch)
+            norm = float(global_norm(gradients))
             if not math.isfinite(loss + norm):
                 raise ValueError(
                     f"step {self.steps_taken + 1} gave a loss of {loss:.4g} and a gradient norm of "
@@ -58,6 +78,29 @@ class Trainer:
         self.steps_taken += 1
         return loss
 
+    def require_room(self, batch: Batch) -> None:
+        """Raises BudgetError if the memory budget cannot hold the batch's longest record."""
+        if self._workspace:
+            self._workspace.require_room(batch)
+
+    def loss_and_gradients(self, batch: Batch) -> tuple[float, dict[str, Tensor]]:
+        self.require_room(batch)
+        rows, count = _passes.own_rows(batch, self._ranks), int((batch.labels != IGNORED).sum())
+        passes = (self._workspace.passes if self._workspace else _passes.all_at_once)(batch, rows)
+        loss, gradients = 0.0, dict[str, Tensor]()
+        for part in passes.batches:
+            value, found = value_and_grad(self._loss)(
+                self.trained, part, count, passes.logits_at_once
+            )
+            loss += float(value)
+            for name in self.trained:
+                earlier = gradients.get(name)
+                gradients[name] = found.pop(name) if earlier is None else earlier + found.pop(name)
+        if self._ranks:
+            loss = sum(self._ranks.gather(loss))
+            add_up(self._ranks, gradients, self.trained)
+        return loss, gradients
+
     def state(self) -> dict[str, np.ndarray]:
         groups = {"value": self.trained, **self._slots}
         return {
@@ -67,14 +110,39 @@ class Trainer:
     def restore(self, state: Mapping[str, np.ndarray], steps_taken: int) -> None:
         for group, tensors in {"value": self.trained, **self._slots}.items():
             for name, present in tensors.items():
-                tensors[name] = tensor(np.array(state[f"{group}/{name}"]).reshape(present.shape))
+                array = np.array(state[f"{group}/{name}"]).reshape(present.shape)
+                tensors[name] = tensor(array, self._device)
         self.steps_taken = steps_taken
+
+    def copy_first_rank(self) -> None:
+        """Collective: every rank takes the state that rank 0 has restored."""
+        if not (ranks := self._ranks):
+            return
+        self.steps_taken = ranks.broadcast(self.steps_taken)
+        for tensors in (self.trained, *self._slots.values()) if self.steps_taken else ():
+            for name, present in tensors.items():
+                ranks.copy_first(array := np.array(present.numpy(), order="C"))
+                tensors[name] = tensor(array, self._device)
+
+    def _claim_workspace(self) -> _passes.Workspace | None:
+        if not isinstance(self._base, StreamedParameters):
+            _keep_freed_memory()
+            return None
+        if self._recipe.full:
+            values = sum(weight.size for weight in self._base.tensors.values())
+        else:
+            values = self._recipe.rank * sum(map(sum, self.targets.values()))
+        return _passes.Workspace(
+            self._base.streaming,
+            self._architecture,
+            trained_values=values,
+            max_length=self._recipe.max_length,
+        )
 
     def _initial_values(self) -> dict[str, np.ndarray]:
         if self._recipe.full:
-            return {
-                name: np.array(w.numpy(), np.float32, order="C") for name, w in self._frozen.items()
-            }
+            weights = self._base.tensors
+            return {name: np.array(weights[name], np.float32, order="C") for name in weights}
         random, rank, values = np.random.default_rng(self._recipe.seed), self._recipe.rank, {}
         for projection, (inputs, outputs) in self.targets.items():
             down, up = tensor_names(projection)
@@ -89,9 +157,12 @@ class Trainer:
         scale = self._recipe.alpha / self._recipe.rank
         pairs = {projection: tensor_names(projection) for projection in self.targets}
         adapters = {key: LowRank(trained[a], trained[b], scale) for key, (a, b) in pairs.items()}
-        return Parameters(self._frozen, adapters)
+        return dataclasses.replace(self._base, adapters=adapters, reduced=False)
 
-    def _loss(self, trained: Mapping[str, Tensor], batch: Batch) -> Tensor:
+    def _loss(
+        self, trained: Mapping[str, Tensor], batch: Batch, step_tokens: int, logits_at_once: int
+    ) -> Tensor:
+        """These records' part of the mean over all of the step's labelled tokens."""
         architecture, parameters = self._architecture, self._parameters(trained)
         positions = np.tile(np.arange(batch.ids.shape[1]), (len(batch.ids), 1))
         tokens = Tokens(tensor(batch.ids), tensor(architecture.encode_positions(positions)))
@@ -107,11 +178,10 @@ class Trainer:
             return token_losses(logits, tensor(labels[rows])).sum()
 
         labelled = np.flatnonzero(labels != IGNORED)
-        count = math.ceil(len(labelled) * architecture.vocabulary_size / _LOGITS_AT_ONCE)
-        part_loss = recompute(summed_loss) if count > 1 else summed_loss
-        return _ops.add_n([part_loss(rows) for rows in np.array_split(labelled, count)]) / len(
-            labelled
-        )
+        count = math.ceil(len(labelled) * architecture.vocabulary_size / logits_at_once)
+        parts = np.array_split(labelled, min(count, len(labelled)))
+        part_loss = recompute(summed_loss) if len(parts) > 1 else summed_loss
+        return _ops.add_n([part_loss(rows) for rows in parts]) / step_tokens
 
     def _apply(self, gradients: dict[str, Tensor], factor: float) -> None:
         """One tensor at a time, so that old and new values are never all held together."""

@@ -1,0 +1,77 @@
+"""Joins the MPI job that started this process, if one did."""
+
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from ._terminal import one_line
+
+if TYPE_CHECKING:
+    from ..tensor_io._ranks import Ranks
+
+# From MPICH, Intel MPI and Slurm's PMI, and from Open MPI. PMIx gives only the rank.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_PMIX_VARIABLE = "PMIX_RANK"
+_PATIENCE_SECONDS = 5.0
+
+
+class Job(NamedTuple):
+    ranks: "Ranks | None" = None  # None for a process on its own
+    local_rank: int = 0  # among the ranks on this host
+
+
+@contextmanager
+def joined_job() -> Iterator[Job]:
+    """An error on any rank ends them all, and is reported once."""
+    sizes = [size for name in _SIZE_VARIABLES if (size := os.environ.get(name))]
+    if sizes[:1] == ["1"] or not (sizes or _PMIX_VARIABLE in os.environ):
+        yield Job()
+        return
+    from ..cache._extras import import_extra
+    from ..tensor_io._ranks import Ranks
+
+    world = import_extra("mpi4py.MPI", extra="mpi", purpose="running under mpiexec").COMM_WORLD
+    if world.size == 1 and (sizes or os.environ[_PMIX_VARIABLE] != "0"):
+        raise ValueError(
+            "this is one of several ranks, but mpi4py's MPI library sees no others; "
+            "use the mpiexec that came with that library"
+        )
+    ranks = Ranks(world, patience_seconds=_PATIENCE_SECONDS)
+    try:
+        with ranks.together():
+            yield Job(ranks if ranks.size > 1 else None, _share_host(ranks))
+    except BaseException as error:
+        if error is not ranks.common_error:  # the others are busy, or stuck, and do not know
+            _report(error, ranks.rank)
+            world.Abort(1)
+        if not ranks.rank:
+            raise
+        from ._app import _EXPECTED_FAILURES
+
+        if error.__cause__ and not isinstance(error, _EXPECTED_FAILURES):
+            traceback.print_exception(error.__cause__)
+        # Rank 0 gives the job's status. Another here could have it killed before it has said why.
+        sys.exit(0)
+
+
+def _report(error: BaseException, rank: int) -> None:
+    reason = one_line(str(error) or type(error).__name__)
+    print(f"millpond: rank {rank}: {reason}", file=sys.stderr, flush=True)
+
+
+def _share_host(ranks: "Ranks") -> int:
+    """Divides the threads between the ranks that have the same cores. Returns the local rank."""
+    from ..engine.kernels.cpu._pool import thread_count
+
+    host = socket.gethostname()
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    places = ranks.gather((host, cores))
+    os.environ.setdefault(
+        "OMP_NUM_THREADS", str(max(thread_count() // places.count((host, cores)), 1))
+    )
+    thread_count.cache_clear()
+    return sum(other == host for other, _ in places[: ranks.rank])

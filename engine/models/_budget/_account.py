@@ -1,0 +1,110 @@
+"""Divides a budget between working memory, the stream's window and resident weights."""
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+
+from ....cache._forks import ForkSafeLock
+from ....cache._units import format_size
+from ..._tensor import Weight
+from ._pieces import Piece
+
+# Working memory up to this is part of the process's fixed overhead, not of the budget.
+FREE_WORKING_BYTES = 64 * 2**20
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+class BudgetError(ValueError):
+    """A memory budget is too small for what was asked."""
+
+
+def format_budget(size: int) -> str:
+    """Rounded up to three digits, so that it can be typed back and works."""
+    unit = 10 ** max(len(str(size)) - 3, 0)
+    size = -(-size // unit) * unit
+    scale = min((len(str(size)) - 1) // 3, 4)
+    return f"{size / 1000**scale:g}{('B', 'kB', 'MB', 'GB', 'TB')[scale]}"
+
+
+class Account:
+    """Those who need working memory say so, and resident weights give way to them."""
+
+    def __init__(
+        self,
+        budget: int,
+        weights: Mapping[Piece, Weight],
+        *,
+        favoured: Sequence[Piece],
+        working_bytes: int,
+        url: str,
+    ) -> None:
+        """`working_bytes` are taken for good. The `favoured` pieces are the last to give way."""
+        self.budget, self._weights = budget, weights
+        matrices = [piece for piece in weights if not piece.is_vector]
+        self._vector_bytes = sum(piece.size for piece in weights if piece.is_vector)
+        self._matrix_bytes = sum(piece.size for piece in matrices)
+        self._window_bytes = 2 * max(piece.size for piece in matrices)  # in use, and coming next
+        self._least_weight_bytes = self._vector_bytes + min(self._window_bytes, self._matrix_bytes)
+        # First those that would be fetched again in every pass. Within a kind they are spread over
+        # the layers, so that there is always some computing for a fetch to hide behind.
+        places = {piece: at * _GOLDEN_RATIO % 1 for at, piece in enumerate(matrices)}
+        first = set(favoured)
+        self._by_merit = sorted(
+            matrices, key=lambda it: (it.stays_on_disk, it not in first, places[it])
+        )
+        self._lock = ForkSafeLock()  # guards the below, and which pieces are resident
+        self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._outdated: weakref.WeakSet[object] = weakref.WeakSet()
+        for piece in weights.keys() - matrices:
+            piece.is_resident = weights[piece].resident = True
+        self.claim(self, working_bytes, f"streaming {url}")
+
+    def smallest_budget(self, owner: object, size: int) -> int:
+        """With which `owner` could claim `size` bytes."""
+        working_bytes = self._claimed_by_others(owner) + size
+        return self._least_weight_bytes + max(working_bytes - FREE_WORKING_BYTES, 0)
+
+    def spare_bytes(self, owner: object) -> int:
+        """The most that `owner` could claim."""
+        taken = self._least_weight_bytes + self._claimed_by_others(owner)
+        return self.budget + FREE_WORKING_BYTES - taken
+
+    def require(self, owner: object, size: int, purpose: str, *, advice: str = "") -> None:
+        if (smallest := self.smallest_budget(owner, size)) > self.budget:
+            raise BudgetError(
+                f"a memory budget of {format_size(self.budget)} is too small for {purpose}; "
+                f"the smallest that works is {format_budget(smallest)}{advice}"
+            )
+
+    def claim(self, owner: object, size: int, purpose: str, *, advice: str = "") -> bool:
+        """Replaces `owner`'s claim, which ends with it.
+
+        True if other weights are resident than when it last asked, since plans hold on to those.
+        """
+        with self._lock:
+            self.require(owner, size, purpose, advice=advice)
+            if self._settle(self._claimed_by_others(owner) + size):
+                self._outdated.update(self._claims)
+            self._claims[owner] = size
+            is_outdated = owner in self._outdated
+            self._outdated.discard(owner)
+        return is_outdated
+
+    def _claimed_by_others(self, owner: object) -> int:
+        with self._lock:
+            return sum(size for other, size in self._claims.items() if other is not owner)
+
+    def _settle(self, working_bytes: int) -> bool:
+        """Chooses the resident pieces, and says whether they changed."""
+        room = self.budget - self._vector_bytes - max(working_bytes - FREE_WORKING_BYTES, 0)
+        if room < self._matrix_bytes:
+            room -= self._window_bytes
+        changed = False
+        for piece in self._by_merit:
+            stays = piece.size <= room
+            room -= piece.size * stays
+            if stays != piece.is_resident:
+                piece.is_resident = self._weights[piece].resident = stays
+                piece.release()
+                changed = True
+        return changed

@@ -1,0 +1,147 @@
+"""A model's parameters under a budget."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....cache._config import CacheConfig, ConfigLike
+from ....fs._settings import resolve_config
+from ....tensor_io.checkpoints._read_ahead import ByteProgress
+from ... import _ops
+from ..._ops._layers import linear
+from ..._tensor import Tensor, Weight
+from .._architecture import Architecture, LowRank, Parameters
+from .._folder import ModelFolder
+from .._weights import match_weights
+from ._account import Account
+from ._disk_plan import plan_disk
+from ._pieces import Piece
+from ._stream import Stream
+from ._tables import Table, split_rows
+
+_MEMORY_TIER_BYTES = 32 * 2**20
+
+
+def lean_config(config: ConfigLike) -> CacheConfig:
+    """Streamed blocks would fill the memory tier, and be gone from it before their next use."""
+    resolved = resolve_config(config, {})
+    memory_bytes = min(resolved.memory_bytes, _MEMORY_TIER_BYTES)
+    return resolve_config(resolved, {"memory_bytes": memory_bytes})
+
+
+class Streaming:
+    """The weights' handles, and what stands behind them. Checks headers, then starts fetching."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        architecture: Architecture,
+        budget: int,
+        adapters: Mapping[str, LowRank],
+        progress: ByteProgress | None,
+    ) -> None:
+        self._stored = stored = match_weights(folder, architecture)
+        self._checkpoint = folder.checkpoint
+        embedding = architecture.embedding_name
+        head = embedding if architecture.is_tied else "lm_head.weight"
+        body = {
+            name: Piece(it.entry) for name, it in stored.items() if name not in (embedding, head)
+        }
+        self._part_bytes = max(piece.size for piece in body.values())
+        self._head = split_rows(stored[head], self._part_bytes)
+        self._groups = [
+            (layer, [body[name] for name in names])
+            for layer, names in itertools.groupby(body, _layer_of)
+        ]
+        named = [*body.items(), *((head, piece) for piece in self._head)]
+        self._forward = [piece for _, piece in named]
+        layer_bytes = max(sum(piece.size for piece in group) for _, group in self._groups)
+        fetch_bytes = plan_disk(folder.store, self._forward, layer_bytes=layer_bytes)
+        largest = max(piece.size for piece in self._forward)
+        self._stream = Stream(self._forward, map_bytes=largest, fetch_bytes=fetch_bytes)
+        self._progress, self._unread = progress, set(self._forward)
+        self._total_bytes = sum(piece.size for piece in self._forward)
+
+        handles = {piece: self._handle(name, piece) for name, piece in named}
+        adapter_bytes = sum(4 * (each.down.size + each.up.size) for each in adapters.values())
+        self.account = Account(
+            budget, handles, favoured=self._head, working_bytes=adapter_bytes, url=folder.url
+        )
+        self.tables = {
+            name: Table(
+                stored[name],
+                {piece: handles[piece] for piece in self._head if name == head},
+                width=architecture.width,
+                fetch_bytes=fetch_bytes,
+            )
+            for name in {embedding, head}
+        }
+        self.weights: dict[str, Tensor] = {
+            name: handles[body[name]] if name in body else self._whole_table(name)
+            for name in stored
+        }
+        self._stream.start()
+
+    def expect_training(self) -> None:
+        """Going backward, each layer is computed again, and then differentiated from its end."""
+        layers = [group for layer, group in self._groups if layer is not None]
+        backward = [piece for group in layers[::-1] for piece in (*group, *group[::-1])]
+        self._stream.follow([*self._forward, *self._head, *self._head[::-1], *backward])
+
+    def stored_arrays(self) -> Iterator[np.ndarray]:
+        """Every weight's rows in order, a piece at a time."""
+        for name, weight in self.weights.items():
+            if (table := self.tables.get(name)) is None:
+                yield weight.numpy()
+            elif table.parts:
+                yield from (part.numpy() for part in table.parts.values())
+            else:
+                yield from map(_read_once, split_rows(self._stored[name], self._part_bytes))
+
+    def _handle(self, name: str, piece: Piece) -> Weight:
+        load = functools.partial(self._load, piece)
+        return self._stored[name].weight(load, name=name, rows=len(piece.rows), resident=False)
+
+    def _whole_table(self, name: str) -> Weight:
+        """For those who ask for it by name. The model itself does not."""
+        stored = self._stored[name]
+        return stored.weight(lambda: _read_once(Piece(stored.entry)), name=name, resident=False)
+
+    def _load(self, piece: Piece) -> np.ndarray:
+        if piece.kept is None:
+            self._checkpoint._require_open()
+        array = self._stream.take(piece)
+        if self._progress and piece in self._unread:
+            self._unread.discard(piece)
+            waiting = sum(each.size for each in list(self._unread))
+            self._progress(self._total_bytes - waiting, self._total_bytes)
+        return array
+
+
+def _read_once(piece: Piece) -> np.ndarray:
+    piece.stays_on_disk = False
+    return piece.read()
+
+
+def _layer_of(name: str) -> str | None:
+    return next((part for part in name.split(".") if part.isdecimal()), None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamedParameters(Parameters):
+    streaming: Streaming
+
+    def look_up(self, name: str, ids: Tensor, *, addend: Tensor | None = None) -> Tensor:
+        rows = self.streaming.tables[name].look_up(ids)
+        return rows if addend is None else rows + addend
+
+    def score(self, name: str, x: Tensor) -> Tensor:
+        parts = self.streaming.tables[name].parts.values()
+        return _ops.concatenate([linear(x, part, reduced=self.reduced) for part in parts], axis=-1)
+
+    def make_room(self, owner: object, size: int) -> bool:
+        purpose = "this many tokens, whose keys, values and activations count against it"
+        return self.streaming.account.claim(owner, size, purpose)

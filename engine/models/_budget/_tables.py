@@ -1,0 +1,72 @@
+"""The embedding and the head, which are often a model's largest tensors, never held whole."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ....tensor_io.checkpoints._access import SHARED
+from ....tensor_io.checkpoints._slicing import read_indexed
+from ..._dispatch import apply
+from ..._dtypes import FLOAT32
+from ..._op import Op, no_gradient
+from ..._ops._layers import embedding
+from ..._tensor import Tensor, Weight, tensor
+from .._weights import StoredWeight
+from ._pieces import Piece
+
+_MAX_PARTS = 64
+
+
+def split_rows(stored: StoredWeight, part_bytes: int) -> list[Piece]:
+    """Even runs of rows, of at most `part_bytes` unless that would make very many."""
+    spec = stored.entry.spec
+    rows = spec.shape[0]
+    count = min(-(-rows // max(part_bytes // (spec.nbytes // rows), 1)), _MAX_PARTS)
+    step = -(-rows // count)
+    return [Piece(stored.entry, range(at, min(at + step, rows))) for at in range(0, rows, step)]
+
+
+class Table:
+    """`parts` are its runs of rows, if it serves as the head. Look-ups read single rows."""
+
+    def __init__(
+        self, stored: StoredWeight, parts: Mapping[Piece, Weight], *, width: int, fetch_bytes: int
+    ) -> None:
+        self._stored, self.parts, self.width = stored, parts, width
+        self._fetch_bytes = fetch_bytes
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return apply(_TABLE_ROWS, ids, table=self)
+
+    def read_rows(self, ids: np.ndarray) -> np.ndarray:
+        rows, places = np.unique(ids, return_inverse=True)
+        entry = self._stored.entry
+        found = np.empty((len(rows), *entry.spec.shape[1:]), entry.spec.dtype)
+        missing = np.ones(len(rows), bool)
+        for part in self.parts:
+            if part.is_resident and (array := part.kept) is not None:
+                inside = slice(*np.searchsorted(rows, [part.rows.start, part.rows.stop]))
+                found[inside], missing[inside] = array[rows[inside] - part.rows.start], False
+        if missing.any():
+            found[missing] = read_indexed(
+                entry, rows[missing], SHARED, window_bytes=self._window_bytes(found[0].nbytes)
+            )
+        small = self._stored.weight(lambda: found, name=self._stored.key, rows=len(rows))
+        return embedding(small, tensor(places.reshape(ids.shape))).numpy()
+
+    def _window_bytes(self, row_bytes: int) -> int:
+        """The window counts the rows' bytes, but each may bring a whole block."""
+        whole = Piece(self._stored.entry)
+        if whole.size <= self._fetch_bytes:
+            return whole.size
+        return self._fetch_bytes // whole.spans[0].blob.block_size * row_bytes
+
+
+# Not registered, since a graph that holds it could not be saved.
+_TABLE_ROWS = Op(
+    "table_rows",
+    lambda ids, table: table.read_rows(ids),
+    shape=lambda ids, table: (*ids, table.width),
+    dtype=lambda ids, table: FLOAT32,
+    gradient=no_gradient,
+)
