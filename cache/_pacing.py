@@ -23,6 +23,11 @@ def loop_prefetch_room(capacity_bytes: int) -> int:
     return capacity_bytes // 16
 
 
+def has_room_for(dataset_bytes: int, disk_bytes: int) -> bool:
+    """Whether a dataset may keep its blocks mapped, and go back to one for a record's start."""
+    return dataset_bytes < 0.9 * disk_bytes
+
+
 def blocks_per_request(backlog: int, block_size: int, concurrency: int, *, bulk: bool) -> int:
     """`backlog` counts the blocks that are wanted or on their way."""
     least = _BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES
