@@ -81,6 +81,9 @@ class Graph:
     def __exit__(self, *_: object) -> None:
         context.graph = self._entered.pop()
 
+    def __repr__(self) -> str:
+        return f"<Graph of {self.node_count} ops>"
+
     def __str__(self) -> str:
         from ._printing import format_graph
 

@@ -11,7 +11,7 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -134,8 +134,8 @@ class _Binding:
         self.arena = arena
         self.steps: list[Step] = []
         self._values = values
-        self._inputs: list[tuple[Symbol, Array | None, bool]] = []  # with whether on the host
-        self._outputs: list[tuple[Symbol, bool]] = []  # with whether it must be copied out
+        self._inputs: list[tuple[int, Symbol, Array | None, bool]] = []
+        self._results: list[Callable[[], Array]] = []  # each gives an output of the caller's own
         self._large_outputs = set(filter(_is_large, map(base_of, function.outputs)))
 
     def first_run(self, arrays: Arrays) -> list[Array]:
@@ -147,7 +147,7 @@ class _Binding:
             else:
                 values.fixed[symbol] = copy_array(array, symbol.device, symbol.device)
             on_host = backend_of(symbol.device) is HOST
-            self._inputs.append((symbol, values.fixed.get(symbol), on_host))
+            self._inputs.append((len(self._inputs), symbol, values.fixed.get(symbol), on_host))
 
         dying = _last_uses(function)
         for node in function.body:
@@ -163,28 +163,27 @@ class _Binding:
 
         unclaimed = {s for s in self._large_outputs if s in values.made_each_run}
         for symbol in function.outputs:
-            self._outputs.append((symbol, base_of(symbol) not in unclaimed))
+            if base_of(symbol) in unclaimed:
+                self._results.append(partial(values.read, symbol))
+            else:
+                self._results.append(values.bind_copy_out(symbol))
             unclaimed.discard(base_of(symbol))
         return self._collect()
 
     def replay(self, arrays: Arrays) -> list[Array]:
-        for (symbol, buffer, on_host), array in zip(self._inputs, arrays, strict=True):
+        for position, symbol, buffer, on_host in self._inputs:
             if buffer is None:
-                self._values.late[symbol] = array
+                self._values.late[symbol] = arrays[position]
             elif on_host:
-                buffer[...] = array
+                buffer[...] = arrays[position]
             else:
-                backend_of(symbol.device).bind_copy(buffer, array)()
+                backend_of(symbol.device).bind_copy(buffer, arrays[position])()
         for step in self.steps:
             step()
         return self._collect()
 
     def _collect(self) -> list[Array]:
-        read = self._values.read
-        results = [
-            copy_array(read(symbol), symbol.device, symbol.device) if copy else read(symbol)
-            for symbol, copy in self._outputs
-        ]
+        results = [result() for result in self._results]
         self._values.late.clear()
         return results
 
@@ -257,6 +256,11 @@ class _Values:
         if (array := self.fixed.get(symbol)) is None and (array := self.late.get(symbol)) is None:
             return self._externals[symbol]._storage()
         return array
+
+    def bind_copy_out(self, symbol: Symbol) -> Callable[[], Array]:
+        if symbol in self.fixed and backend_of(symbol.device) is HOST:
+            return self.fixed[symbol].copy
+        return lambda: copy_array(self.read(symbol), symbol.device, symbol.device)
 
     def drop(self, symbols: Sequence[Symbol]) -> None:
         for symbol in symbols:

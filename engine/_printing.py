@@ -16,11 +16,16 @@ _MAX_SHOWN_ELEMENTS = 8
 
 
 def format_graph(graph: Graph) -> str:
-    return "\n".join(_lines(graph.ordered(), ""))
+    return "\n".join(map(_printable, _lines(graph.ordered(), "")))
 
 
 def format_function(function: Function) -> str:
-    return "\n".join(_function_lines(function, ""))
+    return "\n".join(map(_printable, _function_lines(function, "")))
+
+
+def _printable(line: str) -> str:
+    """Names come from files, and must not carry a terminal's control codes."""
+    return line if line.isprintable() else "".join(repr(character)[1:-1] for character in line)
 
 
 def _function_lines(function: Function, indent: str) -> Iterator[str]:
@@ -95,5 +100,5 @@ def _add_dot(graph: Graph, lines: list[str], ids: dict[Node, str], numbers: Iter
 
 
 def _quote(*lines: str) -> str:
-    escaped = (line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    escaped = (_printable(line).replace("\\", "\\\\").replace('"', '\\"') for line in lines)
     return '"' + "\\n".join(escaped) + '"'

@@ -146,6 +146,9 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(_ops.any(self == value))
+
     def __getitem__(self, key: Any) -> Tensor:
         return _ops.getitem(self, key)
 
@@ -186,7 +189,7 @@ class EagerTensor(Tensor):
 
     def __init__(self, array: Array, device: str = "") -> None:
         self.array = array
-        self.spec = TensorSpec(array.dtype, array.shape)
+        self.spec = tuple.__new__(TensorSpec, (array.dtype, array.shape))  # at half the cost
         self.device = device or getattr(array, "device", CPU)  # NumPy's arrays say "cpu" too
 
     def numpy(self) -> np.ndarray:
@@ -271,6 +274,8 @@ def tensor(array: Any, device: str | None = None, *, dtype: Any = None) -> Tenso
     if isinstance(array, Tensor) and not isinstance(array, Literal):
         converted = array if dtype is None else array.astype(dtype)
         return converted if device is None else converted.to(device)
+    if _holds_tensors(array):
+        return tensor(_ops.stack(array), device, dtype=dtype)
     device = CPU if device is None else resolve_device(device)
     return EagerTensor(from_host(as_array(array, dtype), device), device)
 
@@ -279,6 +284,12 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     """An op's argument as a tensor. `dtype` applies only to what is not a tensor yet."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+    if _holds_tensors(value):
         return _ops.stack(value)  # np.asarray would cut them off from their gradients
     return Literal(as_array(value, dtype))
+
+
+def _holds_tensors(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and any(
+        isinstance(item, Tensor) or _holds_tensors(item) for item in value
+    )

@@ -18,7 +18,7 @@ from ._plan import Plan
 from ._shapes import TensorSpec
 from ._tensor import EagerTensor, Tensor, as_array, as_tensor
 from ._tracing import Trace, name_of, trace
-from ._tree import Structure, flatten, unflatten
+from ._tree import LEAF, Structure, flatten, unflatten
 
 _MAX_TRACES = 32
 _DATA = (EagerTensor, np.ndarray, np.generic)
@@ -29,6 +29,7 @@ class _Entry:
 
     def __init__(self, traced: Trace, *, optimize: bool, static_arguments: list[Any]) -> None:
         self.trace = traced
+        self.is_single = traced.structure is LEAF
         self._static_arguments = static_arguments  # kept alive, since the key may hold their ids
         self._optimize = optimize
 
@@ -56,6 +57,7 @@ class TracedFunction:
         self._body = body
         self._optimize = optimize
         self._entries: dict[Hashable, _Entry] = {}
+        self._shortcuts: dict[Hashable, _Entry] = {}
         self._attribute = ""
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -69,16 +71,33 @@ class TracedFunction:
         return vars(instance).setdefault(self._attribute, bound)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flatten((args, kwargs) if kwargs else args, unpack=True)
-        if graph_for(leaves) is not None:
-            return self._body(*args, **kwargs)
-        entry, arrays = self._look_up(leaves, structure, bool(kwargs))
-        function, captures, results = entry.trace
-        if context.tapes:
-            data = [as_tensor(leaf) for leaf in leaves if isinstance(leaf, _DATA)]
-            return unflatten(results, function.inline([*data, *captures]))
+        # The usual call, of a few plain tensors or arrays, finds its trace without flattening.
+        shortcut, arrays = [], []
+        for value in args:
+            if type(value) is EagerTensor:
+                shortcut.append((value.spec, value.device))
+                arrays.append(value.array)
+            elif type(value) is np.ndarray and value.dtype.isnative:
+                shortcut.append((value.dtype, value.shape))
+                arrays.append(value)
+        is_plain = len(arrays) == len(args) and not kwargs
+        entry = self._shortcuts.get(tuple(shortcut)) if is_plain else None
+        if entry is None or context.graph is not None or context.tapes:
+            leaves, structure = flatten((args, kwargs) if kwargs else args, unpack=True)
+            if graph_for(leaves) is not None:
+                return self._body(*args, **kwargs)
+            entry, arrays = self._look_up(leaves, structure, bool(kwargs))
+            if context.tapes:
+                function, captures, results = entry.trace
+                data = [as_tensor(leaf) for leaf in leaves if isinstance(leaf, _DATA)]
+                return unflatten(results, function.inline([*data, *captures]))
+            if is_plain:
+                self._shortcuts[tuple(shortcut)] = entry
         plan = entry.plan
-        return unflatten(results, map(EagerTensor, plan.run(arrays), plan.output_devices))
+        outputs = plan.run(arrays)
+        if entry.is_single:
+            return EagerTensor(outputs[0], plan.output_devices[0])
+        return unflatten(entry.trace.structure, map(EagerTensor, outputs, plan.output_devices))
 
     def trace(self, *args: Any, **kwargs: Any) -> Function:
         """The function recorded for such arguments, with the tensors that it closes over."""
@@ -124,6 +143,7 @@ class TracedFunction:
             entry = self._trace(leaves, structure, has_keywords, arrays)
             for oldest in list(self._entries)[: -_MAX_TRACES + 1]:
                 self._entries.pop(oldest, None)
+                self._shortcuts.clear()
             self._entries[signature] = entry
         return entry, arrays
 

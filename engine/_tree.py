@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-# A structure is _LEAF, None, or (container type, dict keys, child structures). For an unpacked
+# A structure is LEAF, None, or (container type, dict keys, child structures). For an unpacked
 # parallel tensor, its `assemble` stands for the type.
 Structure = Hashable
-_LEAF = "*"
+LEAF = "*"
 
 
 class Packed:
@@ -37,15 +37,15 @@ def _describe(tree: Any, leaves: list[Any], unpack: bool) -> Structure:
     if tree is None:
         return None
     leaves.append(tree)
-    return _LEAF
+    return LEAF
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return next(iter(leaves)) if structure is _LEAF else _build(structure, iter(leaves))
+    return next(iter(leaves)) if structure is LEAF else _build(structure, iter(leaves))
 
 
 def _build(structure: Any, leaves: Iterator[Any]) -> Any:
-    if structure is None or structure is _LEAF:
+    if structure is None or structure is LEAF:
         return None if structure is None else next(leaves)
     kind, keys, children = structure
     items = [_build(child, leaves) for child in children]
@@ -62,7 +62,7 @@ def flatten_like(structure: Structure, tree: Any, what: str) -> list[tuple[str, 
     found: list[tuple[str, Any]] = []
 
     def visit(part: Any, value: Any, path: str) -> None:
-        if part is _LEAF:
+        if part is LEAF:
             found.append((path, value))
         elif part is not None:
             kind, keys, children = part

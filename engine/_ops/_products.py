@@ -16,7 +16,7 @@ from .._shapes import Shape, as_axes, broadcast_shapes, is_static
 from .._tensor import Tensor, as_tensor
 from ._elementwise import promoted
 from ._reductions import sum, sum_like
-from ._views import broadcast_to, reshape, transpose
+from ._views import broadcast_to, moveaxis, reshape, transpose
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:
@@ -91,7 +91,8 @@ def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Tensor:
     if any(b.shape[second] != a.shape[first] for second, first in paired.items()):
         raise ValueError(f"the paired axes of {a.spec} and {b.spec} differ in size")
     a_labels = string.ascii_letters[: a.ndim]
-    b_labels = "".join(string.ascii_letters[paired.get(n, a.ndim + n)] for n in range(b.ndim))
+    numbers = {n: a.ndim + n for n in range(b.ndim)} | paired
+    b_labels = "".join(string.ascii_letters[number] for number in numbers.values())
     return einsum(f"{a_labels},{b_labels}->{''.join(_once(a_labels + b_labels))}", a, b)
 
 
@@ -102,10 +103,12 @@ def _once(labels: str) -> list[str]:
 def einsum(subscripts: str, *operands: Any) -> Tensor:
     """Einstein summation, contracted from left to right with matrix products.
 
-    All sizes must be known, and no label may repeat within one operand.
+    All sizes must be known.
     """
     tensors = promoted(*map(as_tensor, operands))
     terms, result = _parse_subscripts(subscripts, tensors)
+    for position, term in enumerate(terms):
+        tensors[position], terms[position] = _diagonals(tensors[position], term)
     sizes: dict[str, int] = {}
     for term, operand in zip(terms, tensors, strict=True):
         for label, size in zip(term, operand.shape, strict=True):
@@ -135,11 +138,21 @@ def _parse_subscripts(subscripts: str, operands: Sequence[Tensor]) -> tuple[list
     for term, operand in zip(terms, operands, strict=True):
         if len(term) != operand.ndim or not is_static(operand.shape):
             raise ValueError(f"{subscripts!r} does not fit an operand of {operand.spec}")
-        if len(set(term)) != len(term):
-            raise NotImplementedError(f"{subscripts!r} takes a diagonal; index it out first")
     if len(set(result)) != len(result) or not set(result) <= set("".join(terms)):
         raise ValueError(f"the result of {subscripts!r} repeats a label or has an unknown one")
     return terms, result
+
+
+def _diagonals(x: Tensor, labels: str) -> tuple[Tensor, str]:
+    """`x` with the axes that share a label reduced to their diagonal."""
+    for label in sorted({each for each in labels if labels.count(each) > 1}):
+        axes = [axis for axis, each in enumerate(labels) if each == label]
+        if len({x.shape[axis] for axis in axes}) > 1:
+            raise ValueError(f"the axes labelled {label!r} of {x.spec} differ in size")
+        positions = (np.arange(x.shape[axes[0]]),) * len(axes)
+        x = moveaxis(x, axes, range(len(axes)))[positions]
+        labels = label + labels.replace(label, "")
+    return x, labels
 
 
 def _arrange(x: Tensor, labels: str, wanted: str) -> Tensor:

@@ -47,7 +47,7 @@ def _reduction(name: str, ufunc: np.ufunc, gradient: GradientRule = no_gradient)
         (x,) = inputs
         if accumulator(x.dtype) != x.dtype:
             return None
-        return partial(ufunc.reduce, x, axis, x.dtype, outputs[0], keepdims)
+        return partial(ufunc.reduce, x, axis, x.dtype, outputs[0], keepdims=keepdims)
 
     return op
 

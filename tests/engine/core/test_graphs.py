@@ -214,6 +214,12 @@ def test_graph_prints_one_op_a_line(graph):
     ]
 
 
+def test_control_codes_in_names_are_printed_as_text(graph):
+    graph.placeholder(float, (), name="a\x1b[2J")
+    assert str(graph) == r"a\x1b[2J: float64[] = placeholder()"
+    assert "\x1b" not in graph.to_dot()
+
+
 def test_graphviz_export_has_edges_clusters_and_escaped_labels(graph):
     x = graph.placeholder(np.float32, (), name='a"b')
     with graph.scope(after=[x]):

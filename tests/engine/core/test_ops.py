@@ -185,6 +185,11 @@ NEED_STATIC_SHAPES = {
         functools.partial(torch.einsum, "...ij,jk,kl->...li"),
         [(2, 2, 3), (3, 2), (2, 4)],
     ),
+    "einsum_diagonal": (
+        functools.partial(mp.einsum, "iji,kk->ij"),
+        functools.partial(torch.einsum, "iji,kk->ij"),
+        [(2, 3, 2), (3, 3)],
+    ),
     "tensordot": (mp.tensordot, torch.tensordot, [(2, 3, 2), (3, 2, 4)]),
     "attention": (
         lambda *x: mp.attention(*x, heads=1),
@@ -281,14 +286,8 @@ def test_the_cases_reach_every_differentiable_op():
     differentiable = {op.name for op in records if op.gradient not in (None, no_gradient)}
     # These are not functions of arrays alone, or serve the models; each has tests of its own.
     elsewhere = {"assign_variable", "barrier", "call", "cond", "custom_gradient", "fused", "while"}
-    elsewhere |= {
-        "transfer",
-        "embedding",
-        "rope",
-        "rope_backward",
-        "token_losses",
-        "token_losses_backward",
-    }
+    elsewhere |= {"embedding", "rope", "rope_backward", "token_losses", "token_losses_backward"}
+    elsewhere |= {"adamw_step", "quantized_rows", "transfer"}
 
     assert differentiable - reached - elsewhere == set()
 
@@ -414,6 +413,10 @@ def test_bad_arguments_name_the_culprit(call, kind, culprit):
         call(mp.ones((2, 3)))
 
 
+def test_membership_looks_at_every_element():
+    assert (1 in mp.eye(2), 2 in mp.eye(2)) == (True, False)
+
+
 def test_seeded_random_ops_depend_only_on_the_seed():
     def draw(seed):
         return mp.random_normal((50,), seed=seed) + mp.random_integers((50,), 0, 9, seed=seed)
@@ -444,4 +447,5 @@ def test_random_ops_have_their_distributions():
     assert [uniform.mean(), normal.mean(), normal.std()] == pytest.approx([3, 1, 3], abs=0.06)
     assert set(dropped) == {0, 1 / 0.75}
     assert dropped.mean() == pytest.approx(1, abs=0.02)
-    assert mp.random_uniform((20_000,), dtype=mp.bfloat16, seed=0).numpy().max() < 1
+    for dtype, step in ((mp.bfloat16, 2**-8), (np.float16, 2**-11)):
+        assert mp.random_uniform((50_000,), dtype=dtype, seed=0).numpy().max() == 1 - step

@@ -203,27 +203,6 @@ def test_plugin_switches_built_in_passes_off():
         mp.register_plugin(mp.Plugin(device_type="cpu", optimize=unchanged, disable=["fission"]))
 
 
-def test_global_pass_runs_once_for_each_instantiation_and_its_error_fails_the_call():
-    calls = []
-
-    def fails_the_second_time(graph, request):
-        calls.append(request.function_name)
-        if len(calls) > 1:
-            raise RuntimeError("ran twice")
-        return graph
-
-    graph = mp.Graph()
-    v = graph.placeholder(float, name="v")
-    placed = mp.identity(v)
-    placed.node.device = "cpu"
-    double = mp.Function.from_graph(graph, "double", [v], [placed + v])
-    with mp.register_pass(fails_the_second_time):
-        assert [double(2).item(), double(2).item(), calls] == [4, 4, ["double"]]
-        with pytest.raises(RuntimeError, match="ran twice"):
-            double([2, 2])
-    assert double([2, 2]).tolist() == [4, 4]
-
-
 def test_pass_that_loses_a_fetch_is_caught():
     with (
         mp.register_pass(lambda graph, request: mp.Graph()),

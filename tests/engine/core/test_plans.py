@@ -40,6 +40,20 @@ def test_traces_once_for_each_shape_dtype_and_static_value(function):
     assert len(traces) == 5
 
 
+def test_signed_zeros_and_byte_orders_are_told_apart(function):
+    divide = function(mp.divide)
+    assert [divide(np.ones(()), zero).item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+    double = function(lambda x: x * 2)
+    assert {double(np.ones(LARGE, order))[0].item() for order in ("<f4", ">f4") * 2} == {2}
+
+
+def test_function_already_planned_is_still_seen_by_tapes_and_traces(function):
+    square, x = function(mp.square), mp.tensor(3.0)
+    square(x), square(x)
+    assert mp.grad(square)(x).item() == 6
+    assert [node.type for node in mp.function(lambda: square(x)).trace().body][-1] == "square"
+
+
 def test_method_is_traced_for_each_object():
     class Scaler:
         def __init__(self, factor):

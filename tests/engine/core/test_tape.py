@@ -95,6 +95,12 @@ def test_gradients_are_nested_like_the_parameters(value_and_grad):
     assert found == {"layers": [{"w": 12}, (8, None)], "count": None}
 
 
+@pytest.mark.parametrize("convert", [lambda rows: rows, mp.tensor])
+def test_tensors_in_nested_lists_keep_their_gradients(value_and_grad, convert):
+    both = value_and_grad(lambda x: mp.sum(convert([[x, 1.0], [x * x, x]])))
+    assert both(ONE * 3) == (16, 8)
+
+
 def test_gradients_of_any_order():
     function = mp.sin
     for expected in (np.cos(1), -np.sin(1), -np.cos(1), np.sin(1)):
