@@ -74,6 +74,7 @@ def run(
             memory_budget=memory_budget,
             config=config,
             adapter=adapter,
+            precision=precision,
             progress=progress,
         )
         try:

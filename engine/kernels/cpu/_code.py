@@ -68,6 +68,29 @@ class Code:
             return number
         return Value(self, I64(number) if isinstance(number, int) else F32(number))
 
+    def vector(self, numbers: Sequence[int]) -> Value:
+        """Constants, as int32."""
+        return Value(self, ir.Constant(ir.VectorType(I32, len(numbers)), list(numbers)))
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """One vector of the lanes of 1, 2, 4... values of one width."""
+        if len(parts) == 1:
+            return parts[0]
+        low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
+        if low.lanes == 1:
+            return low.splat(2).shuffle(high.splat(2), [0, 2])
+        return low.shuffle(high, range(2 * low.lanes))
+
+    def transpose(self, vectors: Sequence[Value]) -> list[Value]:
+        """As many vectors as lanes. Each round swaps one bit between the two indexes."""
+        rows, lanes = list(vectors), len(vectors)
+        for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+            low = [lane + (lanes - bit if lane & bit else 0) for lane in range(lanes)]
+            for row in (row for row in range(lanes) if not row & bit):
+                a, b = rows[row], rows[row + bit]
+                rows[row], rows[row + bit] = a.shuffle(b, low), a.shuffle(b, [i + bit for i in low])
+        return rows
+
     def unify(self, *operands: Operand) -> list[Value]:
         """The operands at one type and width."""
         values = [each for each in operands if isinstance(each, Value)] or [self.value(operands[0])]
@@ -190,6 +213,20 @@ class Code:
             vector = combine(*halves)
         return vector
 
+    def fold_each(self, vectors: Sequence[Value]) -> Value:
+        """A lane for the sum of each of two or four vectors."""
+        vectors, lanes = list(vectors), vectors[0].lanes
+        count, bit = len(vectors), 1
+        while len(vectors) > 1:
+            low = [lane + (lanes - bit if lane & bit else 0) for lane in range(lanes)]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [a.shuffle(b, low) + a.shuffle(b, [i + bit for i in low]) for a, b in pairs]
+            bit *= 2
+        (total,) = vectors
+        while (half := total.lanes // 2) >= count:
+            total = total.part(0, half) + total.part(half, half)
+        return total
+
     def reduce(
         self,
         count: Value,
@@ -208,6 +245,10 @@ class Code:
 
     def to_real(self, integer: Value) -> Value:
         return integer.convert("sitofp", F32)
+
+    def nearest_integer(self, real: Value) -> Value:
+        """As an int32, for magnitudes below 2**22: the sum has it in its low bits."""
+        return self.bits(real + 1.5 * 2**23) - 0x4B400000
 
     def bits(self, real: Value) -> Value:
         """A float32's bits, as an int32."""

@@ -35,6 +35,16 @@ def exp(x: Value) -> Value:
     return code.select(x < -87.3, 0.0, code.select(is_top, series + series, series) * scale)
 
 
+def exp_of_negative(x: Value) -> Value:
+    """As `exp`, in fewer instructions, where x is at most 0. It is within 3e-7 of the result."""
+    code = x.code
+    rounded = x * math.log2(math.e) + _ROUNDER
+    power = rounded - _ROUNDER
+    rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
+    series = _polynomial(rest, [1 / math.factorial(n) for n in range(7)])
+    return code.select(x < -87.0, 0.0, series * code.from_bits((code.bits(rounded) + 127) << 23))
+
+
 def sigmoid(x: Value) -> Value:
     return 1.0 / (1.0 + exp(-x))
 

@@ -1,9 +1,10 @@
 """The engine's threads, and the native loop that runs a table of launches on them.
 
 A launch is a row of the table: (kernel, arguments, tasks, whether to share them). The caller
-publishes it by setting `unclaimed`, then works on it like any worker. Tasks are claimed, not
-assigned, so nobody waits for a thread that is asleep or has no core. A second caller that finds
-the pool taken does its tasks alone. Workers never touch Python.
+publishes it by dealing each thread a range of the tasks, then works like any other. A thread
+claims tasks from the front of its own range, so that it reads memory in order, and then from the
+back of the others', so that nobody waits for a thread that is asleep or has no core. A second
+caller that finds the pool taken does its tasks alone. Workers never touch Python.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 SCRATCH_BYTES = 2**20
 ROW_WORDS = 4
+MAX_TASKS = 2**31 - 1
+_RANGE_WORDS = 16
 MAX_THREADS = 256
 _CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 _SPINS_BEFORE_YIELDING = 128
@@ -39,13 +42,12 @@ class _Word(IntEnum):
     STARTED = 2
     TICKETS = 3  # workers that have taken their scratch
     TAKEN = 16
-    UNCLAIMED = 32
-    ROW = 33
     FINISHED = 48
     ASLEEP = 64
     MUTEX = 80
     CONDITION = 96
-    SCRATCH = 512
+    RANGES = 512  # for each thread, its unclaimed tasks (first << 32 | stop), then the row
+    SCRATCH = RANGES + MAX_THREADS * _RANGE_WORDS
 
 
 class _State:
@@ -56,21 +58,21 @@ class _State:
 
         self.code, self.words, self._values = code, words, _values
 
-    def get(self, word: _Word) -> Value:
+    def get(self, word: Operand) -> Value:
         loaded = self.code.builder.load_atomic((self.words + word).typed(), "acquire", 8)
         return self._values.Value(self.code, loaded)
 
-    def set(self, word: _Word, value: Operand) -> None:
+    def set(self, word: Operand, value: Operand) -> None:
         address = (self.words + word).typed()
         self.code.builder.store_atomic(self.code.value(value).ir, address, "release", 8)
 
-    def update(self, word: _Word, operation: str, value: Operand) -> Value:
+    def update(self, word: Operand, operation: str, value: Operand) -> Value:
         """Returns what the word held before."""
         address, operand = (self.words + word).typed(), self.code.value(value).ir
         before = self.code.builder.atomic_rmw(operation, address, operand, "acq_rel")
         return self._values.Value(self.code, before)
 
-    def replace(self, word: _Word, old: Value, new: Value) -> Value:
+    def replace(self, word: Operand, old: Value, new: Value) -> Value:
         builder = self.code.builder
         outcome = builder.cmpxchg((self.words + word).typed(), old.ir, new.ir, "acq_rel", "acquire")
         return self._values.Value(self.code, builder.extract_value(outcome, 1))
@@ -91,29 +93,41 @@ class _State:
             with yielding:
                 self.libc("sched_yield")
 
-    def work(self, scratch: Pointer) -> None:
-        """Does tasks until none is unclaimed: long runs first, then short ones to even out."""
-        code = self.code
-        left = code.variable(self.get(_Word.UNCLAIMED))
-        with code.repeat(lambda: left.get() > 0):
-            share = code.maximum(left.get() // (self.get(_Word.THREADS) * 2), 1)
-            with code.when(self.replace(_Word.UNCLAIMED, left.get(), left.get() - share)):
-                # Read only now: an unfinished claim is what keeps the row from changing.
-                row = code.at(self.get(_Word.ROW), "int64")
-                start = row.load(2) - left.get()
-                code.run(row.load(0), code.at(row.load(1)), start, start + share, scratch)
-                self.update(_Word.FINISHED, "add", share)
-            left.set(self.get(_Word.UNCLAIMED))
+    def range_of(self, thread: Value) -> Value:
+        return thread * _RANGE_WORDS + _Word.RANGES
+
+    def has_tasks(self, tasks: Value) -> Value:
+        return (tasks >> 32) < (tasks & MAX_TASKS)
+
+    def work(self, thread: Value) -> None:
+        """Does tasks until none is unclaimed, by halves of what is left of each range."""
+        code, threads = self.code, self.get(_Word.THREADS)
+        with code.loop(0, threads) as turn:
+            word = self.range_of((thread + turn) % threads)
+            tasks, done = code.variable(self.get(word)), code.variable(0)
+            with code.repeat(lambda: self.has_tasks(tasks.get())):
+                first, stop = tasks.get() >> 32, tasks.get() & MAX_TASKS
+                share, is_own = (stop - first + 1) // 2, turn.equals(0)
+                rest = tasks.get() + code.select(is_own, share << 32, -share)
+                with code.when(self.replace(word, tasks.get(), rest)):
+                    # Read only now: an unfinished claim is what keeps the row from changing.
+                    row = code.at(self.get(word + 1), "int64")
+                    start, scratch = code.select(is_own, first, stop - share), self.scratch(thread)
+                    code.run(row.load(0), code.at(row.load(1)), start, start + share, scratch)
+                    done.add(share)
+                tasks.set(self.get(word))
+            with code.when(done.get() > 0):
+                self.update(_Word.FINISHED, "add", done.get())
 
 
 def _emit_worker(code: Code) -> None:
     """A thread's start routine, which is given only the first parameter: the state."""
     state = _State(code, code.arguments)
-    scratch = state.scratch(state.update(_Word.TICKETS, "add", 1) + 1)
+    thread = state.update(_Word.TICKETS, "add", 1) + 1
     polls = code.variable(0)
     with code.repeat(lambda: code.value(0).equals(0)):
-        with code.when(state.get(_Word.UNCLAIMED) > 0):
-            state.work(scratch)
+        with code.when(state.has_tasks(state.get(state.range_of(thread)))):
+            state.work(thread)
             polls.set(0)
         state.wait(polls.get())
         polls.add(1)
@@ -128,9 +142,12 @@ def _emit_worker(code: Code) -> None:
 
 def _emit_share(state: _State, row: Pointer) -> None:
     code, null = state.code, state.code.value(0)
-    state.set(_Word.ROW, row.address)
+    threads, tasks = state.get(_Word.THREADS), row.load(2)
     state.set(_Word.FINISHED, 0)
-    state.set(_Word.UNCLAIMED, row.load(2))
+    with code.loop(0, threads) as thread:
+        first, stop = ((n * tasks + threads - 1) // threads for n in (thread, thread + 1))
+        state.set(state.range_of(thread) + 1, row.address)
+        state.set(state.range_of(thread), first << 32 | stop)
     with code.when(state.get(_Word.STARTED).equals(0)):
         state.set(_Word.STARTED, 1)
         state.libc("pthread_mutex_init", _Word.MUTEX, null)
@@ -143,7 +160,7 @@ def _emit_share(state: _State, row: Pointer) -> None:
         state.set(_Word.ASLEEP, 0)
         state.libc("pthread_cond_broadcast", _Word.CONDITION)
         state.libc("pthread_mutex_unlock", _Word.MUTEX)
-    state.work(state.scratch(0))
+    state.work(null)
     polls = code.variable(0)
     with code.repeat(lambda: state.get(_Word.FINISHED) < row.load(2)):
         state.wait(polls.get())

@@ -10,7 +10,9 @@ import numpy as np
 
 from ..._kernels import Arrays, Step, kernel
 from ..._ops import _layers
+from ..._ops._layers_quantized import QUANTIZED_ROWS
 from ._compiler import Kernel
+from ._encodings import decode_row
 from ._launch import Argument, launch
 from ._layouts import is_dense, is_index, weight_type
 from ._math import exp, normal_cdf, sigmoid
@@ -50,6 +52,26 @@ def _bind_embedding(inputs: Arrays, outputs: Arrays) -> Step | None:
         return None
     arguments = [len(table), table, ids, addend[0] if addend else None, out]
     return _launch_rows((_emit_embedding, dtype), out, arguments)
+
+
+def _emit_quantized_rows(code: Code, encoding: str) -> None:
+    width, count, stride = code.integers(3)
+    table, ids, out = code.pointer("uint8"), code.pointer("int64"), code.pointer()
+    with code.loop(code.start, code.stop) as row:
+        index, result = ids.load(row), out + row * width
+        with code.either((index >= 0) & (index < count)) as (valid, invalid):
+            with valid:
+                decode_row(code, encoding, table + index * stride, width, result)
+            with invalid, code.loop(0, width) as i:
+                result.store(i, code.value(math.nan))
+
+
+@kernel(QUANTIZED_ROWS, "cpu")
+def _bind_quantized_rows(inputs: Arrays, outputs: Arrays, *, encoding: str) -> Step | None:
+    (table, ids), (out,) = inputs, outputs
+    if not (table.flags.c_contiguous and is_index(ids) and is_dense(out)):
+        return None
+    return _launch_rows((_emit_quantized_rows, encoding), out, [*table.shape, table, ids, out])
 
 
 def _moments(

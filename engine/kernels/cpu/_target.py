@@ -18,6 +18,10 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def converts_halves(self) -> bool:
+        return not self.is_x86 or self.has("f16c")
+
 
 @functools.cache
 def host() -> Target:

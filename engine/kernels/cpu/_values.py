@@ -82,6 +82,25 @@ class Value:
         emit = getattr(self.code.builder, instruction)
         return Value(self.code, emit(self.ir, vector_of(element, self.lanes)))
 
+    def like(self, value: Any) -> Value:
+        """Wraps what a raw call returned."""
+        return Value(self.code, value)
+
+    def extend(self) -> Value:
+        """Signed integers as int32."""
+        return self.convert("sext", I32)
+
+    def truncate(self, bits: int) -> Value:
+        return self.convert("trunc", ir.IntType(bits))
+
+    def reinterpret(self, bits: int) -> Value:
+        """The same bits, as integers of another width."""
+        kind = vector_of(ir.IntType(bits), self.lanes * self.element.width // bits)
+        return Value(self.code, self.code.builder.bitcast(self.ir, kind))
+
+    def part(self, start: int, lanes: int) -> Value:
+        return self.shuffle(self, range(start, start + lanes))
+
     def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
@@ -128,6 +147,15 @@ class Pointer:
         distance = self.code.value(offset * self.itemsize)
         return Pointer(self.code, self.code.builder.gep(self.ir, [distance.ir]), self.dtype)
 
+    def advance_unless_null(self, offset: Operand) -> Pointer:
+        moved = self.code.select(self.address.equals(0), 0, (self + offset).address)
+        return self.code.at(moved, self.dtype)
+
+    def rows(self, count: int, stride: Operand, existing: Value) -> list[Pointer]:
+        """`count` rows from here. The last of those that exist stands in for any that do not."""
+        later = (self.code.minimum(row, existing - 1) * stride for row in range(1, count))
+        return [self, *(self + offset for offset in later)]
+
     def view(self, dtype: str) -> Pointer:
         return Pointer(self.code, self.ir, dtype)
 
@@ -146,6 +174,13 @@ class Pointer:
         return self._widen_half(stored) if self.dtype == "float16" else stored
 
     def store(self, offset: Operand, value: Value) -> None:
+        """Float32 values are rounded to the nearest, if the elements are 16-bit floats."""
+        if self.dtype == "bfloat16":
+            bits = self.code.bits(value)
+            nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            value = self.code.select(value.differs(value), 0x7FC0, nearest).truncate(16)
+        elif self.dtype == "float16":
+            value = self._narrow_to_half(value)
         self.code.builder.store(value.ir, (self + offset).typed(value.lanes), align=1)
 
     def prefetch(self, offset: Operand) -> None:
@@ -153,9 +188,20 @@ class Pointer:
         address = (self + offset).ir
         self.code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
 
+    def _narrow_to_half(self, value: Value) -> Value:
+        code = self.code
+        if code.target.converts_halves:
+            return value.convert("fptrunc", ir.HalfType()).convert("bitcast", I16)
+        size = code.minimum(65536.0, code.absolute(value))  # which becomes infinity
+        bits = code.bits(size)
+        normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+        subnormal = code.bits(size + 0.5) & 0x7FF  # the sum's last place is a subnormal's
+        magnitude = code.select(size < 2.0**-14, subnormal, normal)
+        signed = magnitude | code.bits(value) >> 16 & 0x8000
+        return code.select(value.differs(value), 0x7E00, signed).truncate(16)
+
     def _widen_half(self, bits: Value) -> Value:
-        target = self.code.target
-        if not target.is_x86 or target.has("f16c"):
+        if self.code.target.converts_halves:
             return bits.convert("bitcast", ir.HalfType()).convert("fpext", F32)
         # Without the instruction, LLVM would call a compiler runtime that may not be loaded.
         wide = bits.convert("zext", I32)

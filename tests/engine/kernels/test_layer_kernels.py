@@ -10,37 +10,15 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 import millpond.engine as mp
-from millpond.engine._kernels import find_binder
 from millpond.engine._op import get_op
-from millpond.engine._shapes import TensorSpec
-from millpond.engine.kernels.cpu import _compiler, _launch, _pool, _target
-from millpond.engine.kernels.cpu._attention import _emit_attention
-from millpond.engine.kernels.cpu._products import product_kernel
+from millpond.engine.kernels.cpu import _attention_step, _compiler, _pool, _target
+from millpond.engine.kernels.cpu._attention_blocks import _emit_blocks
+from millpond.engine.kernels.cpu._blocked import blocked_kernel
+from millpond.engine.kernels.cpu._products import Types
+from millpond.engine.kernels.cpu._streaming import streaming_kernel
+from tests.support.kernels import compile_for, normal, random, run_natively, unaligned
 
 DTYPES = [np.float32, np.float16, bfloat16]
-random = np.random.default_rng(0)
-
-
-def normal(*shape, dtype=np.float32):
-    return random.standard_normal(shape).astype(dtype)
-
-
-def unaligned(array):
-    shifted = np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1)
-    return shifted.reshape(array.shape)
-
-
-def run_natively(name, *inputs, **attrs):
-    """Outputs lie between guards, which the kernel must leave alone."""
-    op = get_op(name)
-    specs = op.infer([TensorSpec(each.dtype, each.shape) for each in inputs], attrs)
-    padded = [np.full(np.prod(spec.shape, dtype=int) + 128, 77, spec.dtype) for spec in specs]
-    outputs = [each[64:-64].reshape(spec.shape) for each, spec in zip(padded, specs, strict=True)]
-    step = find_binder(op, "cpu")(inputs, outputs, **attrs)
-    assert step is not None, "the kernel declined"
-    step()
-    assert all((each[:64] == 77).all() and (each[-64:] == 77).all() for each in padded)
-    return outputs
 
 
 def assert_matches_reference(name, *inputs, **attrs):
@@ -124,8 +102,10 @@ def test_activations(kind):
 
 
 @pytest.mark.parametrize("size", [2, 10, 64])
-def test_rope(size):
-    assert_both_directions_match("rope", normal(2, 5, 3 * size), normal(2, 5, size), of=(0,))
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope(size, interleaved):
+    inputs = normal(2, 5, 3 * size), normal(2, 5, size)
+    assert_both_directions_match("rope", *inputs, of=(0,), interleaved=interleaved)
 
 
 def test_token_losses():
@@ -153,10 +133,11 @@ def test_attention(queries, earlier, size, group, mask):
 CACHED = {"heads": 4, "scale": 0.3, "causal": True, "window": 0}
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("tokens", [1, 60])
-def test_cached_attention_serves_sequences_at_different_positions(tokens):
+def test_cached_attention_serves_sequences_at_different_positions(tokens, dtype):
     new = normal(2, tokens, 48), normal(2, tokens, 24), normal(2, tokens, 24)
-    cache, starts = normal(2, 2, 2, 700, 12), np.array([0, 700 - tokens])
+    cache, starts = normal(2, 2, 2, 700, 12, dtype=dtype), np.array([0, 700 - tokens])
     expected_cache = cache.copy()
     expected = get_op("cached_attention").reference(*new, expected_cache, starts, **CACHED)
     (found,) = run_natively("cached_attention", *new, cache, starts, **CACHED)
@@ -164,9 +145,17 @@ def test_cached_attention_serves_sequences_at_different_positions(tokens):
     np.testing.assert_array_equal(cache, expected_cache)
 
 
-@pytest.mark.parametrize("start", [-1, 9, 2**62])
-def test_a_position_outside_the_cache_writes_nothing(start):
-    new, cache = (normal(1, 2, 48), normal(1, 2, 24), normal(1, 2, 24)), normal(2, 1, 2, 10, 12)
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(("keys", "window"), [(1, 0), (1300, 0), (1300, 600)])
+def test_one_query_shares_its_keys_out_among_threads(monkeypatch, threads, keys, window):
+    monkeypatch.setattr(_attention_step, "thread_count", lambda: threads)
+    attrs = {"heads": 15, "scale": 0.4, "causal": True, "window": window}
+    assert_matches_reference("attention", normal(1, 1, 600), *normal(2, 1, keys, 120), **attrs)
+
+
+@pytest.mark.parametrize(("tokens", "start"), [(2, -1), (2, 9), (2, 2**62), (1, -1), (1, 10)])
+def test_a_position_outside_the_cache_writes_nothing(tokens, start):
+    new, cache = (normal(1, tokens, 48), *normal(2, 1, tokens, 24)), normal(2, 1, 2, 10, 12)
     before = cache.copy()
     (found,) = run_natively("cached_attention", *new, cache, np.array([start]), **CACHED)
     assert np.isnan(found).all()
@@ -183,17 +172,20 @@ def test_what_a_kernel_declines_goes_to_the_reference():
 
 @pytest.fixture
 def compiled_for(monkeypatch):
-    def use(**changes):
-        target = _target.host()._replace(**changes)
-        monkeypatch.setattr(_launch, "address_of", lambda kernel: _compiler.load(kernel, target))
-
-    return use
+    return lambda **changes: compile_for(monkeypatch, **changes)
 
 
-@pytest.mark.parametrize("lanes", [4, 16], ids=["as on Arm", "as on AVX-512"])
-def test_kernels_are_right_at_other_vector_widths(compiled_for, lanes):
-    compiled_for(lanes=lanes, registers=32)
-    for rows in (1, 13):
+WIDTHS = {"as on Arm": (4, 32), "as on AVX2": (8, 16), "as on AVX-512": (16, 32)}
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in WIDTHS if WIDTHS[name][0] != _target.host().lanes]
+)
+def test_kernels_are_right_at_other_vector_widths(compiled_for, name):
+    compiled_for(lanes=WIDTHS[name][0], registers=WIDTHS[name][1])
+    attrs = {"heads": 2, "scale": 0.4, "causal": True, "window": 30}
+    assert_matches_reference("attention", normal(1, 70, 42), *normal(2, 1, 150, 21), **attrs)
+    for rows in (3, 31):
         for transposed in (False, True):
             check_linear(rows, 150, 77, bfloat16, transposed)
     test_norms(np.float16, centered=True)
@@ -209,6 +201,19 @@ def test_every_float16_is_widened_exactly_on_a_processor_without_the_instruction
     table = np.arange(2**16, dtype=np.uint16).view(np.float16)[None]
     (found,) = run_natively("embedding", table, np.array([0]))
     np.testing.assert_array_equal(found, table.astype(np.float32))
+
+
+@on_x86
+def test_a_float16_cache_is_rounded_exactly_on_a_processor_without_the_instruction(compiled_for):
+    compiled_for(cpu="x86-64", features="", lanes=4, registers=16)
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(all="ignore"):
+        ties = (halves + np.roll(halves, 1)) / 2
+        values = np.stack([halves, ties, ties * 1.0001, halves * 3]).reshape(1024, 1, 256)
+        expected = values.astype(np.float16)
+    cache, attrs = np.zeros((2, 1024, 1, 1, 256), np.float16), CACHED | {"heads": 1}
+    run_natively("cached_attention", values, values, values, cache, np.zeros(1024, int), **attrs)
+    np.testing.assert_array_equal(cache[0, :, 0], expected)
 
 
 @pytest.mark.parametrize(
@@ -227,9 +232,8 @@ def test_kernels_compile_for_other_processors_and_need_no_compiler_runtime(targe
         llvm.Target.from_triple(target.triple)
     except RuntimeError:
         pytest.skip("this llvmlite lacks the back end")
-    kernels = [(_emit_attention,), (_pool._emit_runner,), (_pool._emit_worker,)]
-    for dtype, streaming in (("float16", False), ("bfloat16", True)):
-        kernels.append(product_kernel(dtype, transposed=True, streaming=streaming))
+    kernels = [(_emit_blocks, "float16"), (_pool._emit_runner,), (_pool._emit_worker,)]
+    kernels += [blocked_kernel(Types("float16", True)), streaming_kernel(Types("Q5_0", True), 1)]
     for kernel in kernels:
         code = _compiler.compile_object(kernel, "kernel_name", target)
         assert b"kernel_name" in code
