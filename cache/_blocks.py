@@ -216,18 +216,26 @@ class Blocks:
             at = index * source.block_size + first - base
             place = partial(self._place, source, index, first, last, region, at)
             if mappable and self.tiers.disk:
-                if place():
+                if place(is_hit=block is None):  # else it came with its own fetch
                     continue
                 if block is None and not self.tiers.has(source, index):  # damaged or evicted
                     block = self._fetch(source, index)
-                    if place():
+                    if place(is_hit=False):
                         continue
             with memoryview(region)[at : at + last - first] as out:
                 self._copy(source, index, block, first, out)
         return region
 
     def _place(
-        self, source: Source, index: int, first: int, last: int, region: Region, at: int
+        self,
+        source: Source,
+        index: int,
+        first: int,
+        last: int,
+        region: Region,
+        at: int,
+        *,
+        is_hit: bool,
     ) -> bool:
         """Map and verify part of a block's file. If that fails, leave plain memory there."""
         disk, name = self.tiers.disk, source.block_name(index)
@@ -242,7 +250,8 @@ class Blocks:
             if not disk.is_as_written(name, descriptor):
                 with memoryview(region)[at : at + last - first] as mapped:
                     trailer.check(mapped, first, last)
-            self.tiers.note_hit(name, passing=index >= source.resident_blocks)
+            if is_hit:
+                self.tiers.note_hit(name, passing=index >= source.resident_blocks)
             return True
         region.place_memory(at, last - first)
         return False

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ...cache._pacing import has_room_for
 from ._prefetch import Prefetcher, prefetch_distance
 from ._shard import CHUNK_BYTES, Shard
 
@@ -37,7 +38,7 @@ class Catalog:
         self.weights[self.first_chunk[1:] - 1] = sizes - (chunk_counts - 1) * CHUNK_BYTES
         self.weights = np.maximum(self.weights, shards[0].min_chunk_weight)
         self._first_sample: np.ndarray | None = None
-        if not self.store.is_local and self.total_bytes < 0.9 * self.store.config.disk_bytes:
+        if not self.store.is_local and has_room_for(self.total_bytes, self.store.config.disk_bytes):
             for shard in shards:
                 shard.fits_cache = True
 
