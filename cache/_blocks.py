@@ -104,7 +104,7 @@ class Blocks:
             else:
                 self._regions[key] = region
         self.stats.bytes_served += stop - start
-        view = memoryview(region)[start - base : stop - base]
+        view = region.view()[start - base : stop - base]
         return view if writable else view.toreadonly()
 
     def prefetch(
@@ -209,7 +209,7 @@ class Blocks:
     def _assemble(self, source: Source, base: int, stop: int) -> Region:
         assert source.size is not None
         stop = min(stop + -stop % _PIECE_EDGE, source.size)  # only whole pieces can be verified
-        indexes, region = source.blocks_of(base, stop), Region(stop - base)
+        indexes, region = source.blocks_of(base, stop), Region(stop - base, offset=base)
         mappable = source.block_size % mmap.PAGESIZE == 0 and Region.can_map(len(indexes))
         for index, block in self._arrivals(source, indexes):
             first, last = source.part_of(index, base, stop)
@@ -222,7 +222,7 @@ class Blocks:
                     block = self._fetch(source, index)
                     if place(is_hit=False):
                         continue
-            with memoryview(region)[at : at + last - first] as out:
+            with region.view()[at : at + last - first] as out:
                 self._copy(source, index, block, first, out)
         return region
 
@@ -248,7 +248,7 @@ class Blocks:
                 return False
             region.place_file(at, descriptor, first, last - first)
             if not disk.is_as_written(name, descriptor):
-                with memoryview(region)[at : at + last - first] as mapped:
+                with region.view()[at : at + last - first] as mapped:
                     trailer.check(mapped, first, last)
             if is_hit:
                 self.tiers.note_hit(name, passing=index >= source.resident_blocks)

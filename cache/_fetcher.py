@@ -16,7 +16,7 @@ from ._sweep import Sweeps
 from ._tiers import Tiers
 from ._workers import Workers
 
-_CHUNK_BYTES = 2**19  # small enough to be hashed and written while still in the CPU's cache
+_CHUNK_BYTES = 2**21  # the page cache makes huge pages only of writes this large
 
 
 @dataclass(eq=False)

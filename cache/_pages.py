@@ -6,14 +6,16 @@ import os
 from functools import cache
 from pathlib import Path
 
+HUGE_PAGE_BYTES = 2**21
 _MAP_FIXED = 0x10  # on Linux and macOS alike
+MADV_POPULATE_READ = 22  # Linux 5.14 and later
 _DEFAULT_MAX_MAPS = 65530
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [_ADDRESS, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.mprotect.argtypes = [_ADDRESS, _SIZE, _INT]
+_libc.mprotect.argtypes = _libc.madvise.argtypes = [_ADDRESS, _SIZE, _INT]
 
 
 @cache
@@ -33,11 +35,19 @@ class Region(mmap.mmap):
     _maps = 0
     file_bytes = 0  # how much of it files stand behind
 
-    def __new__(cls, length: int) -> "Region":
-        return super().__new__(cls, -1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    def __new__(cls, length: int, *, offset: int | None = None) -> "Region":
+        slack = HUGE_PAGE_BYTES if offset is not None and length >= HUGE_PAGE_BYTES else 0
+        return super().__new__(cls, -1, length + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
-    def __init__(self, length: int) -> None:
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+    def __init__(self, length: int, *, offset: int | None = None) -> None:
+        """`view` starts as far into a huge page as a file's `offset` does, so that the kernel can
+        map the file's huge pages whole: thirty times faster than their small ones."""
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        self._lead = ((offset or 0) - address) % HUGE_PAGE_BYTES if len(self) > length else 0
+        self._address, self.length = address + self._lead, length
+
+    def view(self) -> memoryview:
+        return memoryview(self)[self._lead : self._lead + self.length]
 
     def __del__(self) -> None:
         type(self)._maps_in_use -= self._maps
@@ -50,8 +60,13 @@ class Region(mmap.mmap):
         self, at: int, descriptor: int, offset: int, length: int, *, populate: bool = True
     ) -> None:
         """Show part of a file at `at`, read-only until `allow_writes`."""
-        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * populate
+        is_huge = length >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * (populate and not is_huge)
         self._replace(at, length, mmap.PROT_READ, flags, descriptor, offset)
+        if is_huge:  # what has to come from the disk then comes in huge pages
+            _libc.madvise(self._address + at, length, mmap.MADV_HUGEPAGE)
+            if populate:
+                _libc.madvise(self._address + at, length, MADV_POPULATE_READ)
         cost = 1 if self._maps else 2  # the memory around the files counts too
         self._maps += cost
         Region._maps_in_use += cost
@@ -62,9 +77,13 @@ class Region(mmap.mmap):
         self._replace(at, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
         self.file_bytes -= length
 
+    def advise(self, advice: int) -> None:
+        """Unlike `madvise`, it releases the GIL and ignores a refusal."""
+        _libc.madvise(self._address, self.length, advice)
+
     def allow_writes(self) -> None:
         """Writes copy the pages that they touch, and never reach the files."""
-        if _libc.mprotect(self._address, len(self), mmap.PROT_READ | mmap.PROT_WRITE):
+        if _libc.mprotect(self._address, self.length, mmap.PROT_READ | mmap.PROT_WRITE):
             raise _last_error()
 
     def _replace(

@@ -38,13 +38,14 @@ class LocalBlob(Blob):
             data = self.read(start, stop)
             return memoryview(bytearray(data) if writable else data)
         skip = start % mmap.PAGESIZE
-        pages = Region(int(stop - start + skip))  # an `mmap` of the file would keep a descriptor
+        base = int(start - skip)
+        pages = Region(int(stop) - base, offset=base)  # an `mmap` would keep a descriptor
         with open(self.path, "rb") as file:
             self._check(file.fileno())
-            pages.place_file(0, file.fileno(), int(start - skip), len(pages), populate=False)
+            pages.place_file(0, file.fileno(), base, pages.length, populate=False)
         if writable:
             pages.allow_writes()
-        view = memoryview(pages)[skip:]
+        view = pages.view()[skip:]
         return view if writable else view.toreadonly()
 
     def prefetch(self, start: int, stop: int, *, progress: Progress | None = None) -> None:
