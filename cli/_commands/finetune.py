@@ -81,28 +81,30 @@ def finetune(
     from ...engine.models._finetune._recipe import Recipe
     from ...engine.models._finetune._run import Run, follow
 
-    if steps is not None and epochs is not None:
-        raise ValueError("--steps and --epochs both say how long to train; give one")
-    if full and (rank is not None or alpha is not None or targets):
-        raise ValueError("--rank, --alpha and --targets describe an adapter; --full trains none")
-    rank = 8 if rank is None else rank
-    recipe = Recipe(
-        full=full,
-        rank=rank,
-        alpha=2.0 * rank if alpha is None else alpha,
-        targets=tuple(sorted(set(targets.replace(",", " ").split()))),
-        field=field,
-        batch_size=batch_size,
-        max_length=max_length,
-        learning_rate=(2e-5 if full else 2e-4) if learning_rate is None else learning_rate,
-        schedule=schedule.lower(),
-        warmup_steps=warmup_steps,
-        weight_decay=weight_decay,
-        max_grad_norm=max_grad_norm,
-        shuffle=shuffle,
-        seed=seed,
-    )
     with joined_job() as (ranks, local_rank), ExitStack() as stack:
+        if steps is not None and epochs is not None:
+            raise ValueError("--steps and --epochs both say how long to train; give one")
+        if full and (rank is not None or alpha is not None or targets):
+            raise ValueError(
+                "--rank, --alpha and --targets describe an adapter; --full trains none"
+            )
+        rank = 8 if rank is None else rank
+        recipe = Recipe(
+            full=full,
+            rank=rank,
+            alpha=2.0 * rank if alpha is None else alpha,
+            targets=tuple(sorted(set(targets.replace(",", " ").split()))),
+            field=field,
+            batch_size=batch_size,
+            max_length=max_length,
+            learning_rate=(2e-5 if full else 2e-4) if learning_rate is None else learning_rate,
+            schedule=schedule.lower(),
+            warmup_steps=warmup_steps,
+            weight_decay=weight_decay,
+            max_grad_norm=max_grad_norm,
+            shuffle=shuffle,
+            seed=seed,
+        )
         with byte_progress("Loading weights") as progress:
             model = load_model(
                 url,

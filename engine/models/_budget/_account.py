@@ -11,6 +11,7 @@ from ._pieces import Piece
 
 # Working memory up to this is part of the process's fixed overhead, not of the budget.
 FREE_WORKING_BYTES = 64 * 2**20
+_RUN_BLOCKS = 32
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -24,6 +25,20 @@ def format_budget(size: int) -> str:
     size = -(-size // unit) * unit
     scale = min((len(str(size)) - 1) // 3, 4)
     return f"{size / 1000**scale:g}{('B', 'kB', 'MB', 'GB', 'TB')[scale]}"
+
+
+def _by_merit(pieces: Sequence[Piece], favoured: set[Piece]) -> list[Piece]:
+    """First those that would be fetched again in every pass.
+
+    They come in runs of neighbours, since a block is saved only if none of it is streamed. The runs
+    are spread over the model, so that there is always some computing for a fetch to hide behind.
+    """
+    places, run, filled = {}, 0, 0
+    for piece in sorted(pieces, key=lambda it: (it.spans[0].blob.path, it.spans[0].start)):
+        places[piece] = run * _GOLDEN_RATIO % 1, len(places)
+        if (filled := filled + piece.size) >= _RUN_BLOCKS * piece.block_size:
+            run, filled = run + 1, 0
+    return sorted(pieces, key=lambda it: (it.stays_on_disk, it not in favoured, places[it]))
 
 
 class Account:
@@ -45,13 +60,7 @@ class Account:
         self._matrix_bytes = sum(piece.size for piece in matrices)
         self._window_bytes = 2 * max(piece.size for piece in matrices)  # in use, and coming next
         self._least_weight_bytes = self._vector_bytes + min(self._window_bytes, self._matrix_bytes)
-        # First those that would be fetched again in every pass. Within a kind they are spread over
-        # the layers, so that there is always some computing for a fetch to hide behind.
-        places = {piece: at * _GOLDEN_RATIO % 1 for at, piece in enumerate(matrices)}
-        first = set(favoured)
-        self._by_merit = sorted(
-            matrices, key=lambda it: (it.stays_on_disk, it not in first, places[it])
-        )
+        self._by_merit = _by_merit(matrices, set(favoured))
         self._lock = ForkSafeLock()  # guards the below, and which pieces are resident
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._outdated: weakref.WeakSet[object] = weakref.WeakSet()

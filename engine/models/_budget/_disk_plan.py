@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from ....fs._remote_blob import RemoteBlob
 from ....fs._store import Store
 from ._pieces import Piece
+from ._stream import RENEWALS
 
 _AHEAD_BYTES = 128 * 2**20  # enough for every connection to have work
-_EDGE_BLOCKS = 4  # a window's ends fall inside blocks, and table rows are read outside it
+_EDGE_BLOCKS = 3  # a piece's ends fall inside blocks, and a table's row takes one more
 
 
 def plan_disk(store: Store, pieces: Sequence[Piece], *, layer_bytes: int) -> int:
@@ -22,7 +23,8 @@ def plan_disk(store: Store, pieces: Sequence[Piece], *, layer_bytes: int) -> int
     largest, disk_bytes = max(piece.size for piece in pieces), store.config.disk_bytes
     ahead = max(0, min(max(layer_bytes, _AHEAD_BYTES), (disk_bytes - largest) // 4))
     edges = _EDGE_BLOCKS * blobs[0].block_size
-    store.declare_loop(blobs, window_bytes=largest + max(ahead, largest) + edges)
+    passing = max(ahead + ahead // RENEWALS, largest) + largest + edges
+    store.declare_loop(blobs, window_bytes=passing)
     for piece in pieces:
         piece.stays_on_disk = disk_bytes > 0 and all(
             stop <= blob.source.resident_blocks * blob.block_size

@@ -24,6 +24,12 @@ class Piece:
         self._box = (self.rows, *whole(shape[1:]))
         self.size = math.prod(box_shape(self._box)) * entry.spec.dtype.itemsize  # bytes
         self.spans = list(entry.spans(self._box))
+        self.block_size = self.spans[0].blob.block_size
+        self.blocks = {
+            (blob.path, index)
+            for blob, start, stop in self.spans
+            for index in range(start // self.block_size, -(-stop // self.block_size))
+        }
         self.is_vector = len(shape) == 1
         self.is_resident = False
         self.stays_on_disk = True  # false where the cache needs its blocks' room for others

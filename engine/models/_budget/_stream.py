@@ -11,6 +11,10 @@ from ....cache._forks import start_afresh_after_forks
 from ....cache._workers import Workers
 from ._pieces import Piece
 
+# The cache evicts by recency, so blocks that wait are renewed this often in their wait. Otherwise
+# they would go before the blocks that were read meanwhile.
+RENEWALS = 4
+
 _workers = Workers(4)
 
 
@@ -25,6 +29,7 @@ class Stream:
         self._cycle, self._position = list(cycle), -1
         self._faults = _faults_from_disk()
         self._cold_turns = 0
+        self._turns_with_all_here = self._unrenewed_bytes = 0
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -60,31 +65,44 @@ class Stream:
         # has had to read from disk, they are brought ahead, until a whole cycle has needed none.
         faults, self._faults = self._faults, _faults_from_disk()
         self._cold_turns = count if self._faults > faults else max(self._cold_turns - 1, 0)
-        self._fetch_ahead(piece)
-        upcoming = self._upcoming(self._map_bytes, piece)
-        self._map_only([each for each in upcoming if each.kept is None or self._cold_turns])
+        self._turns_with_all_here = 0 if piece.kept is None else self._turns_with_all_here + 1
+        if self._turns_with_all_here <= count:
+            self._fetch_ahead(piece)
+        room, upcoming = self._map_bytes, []
+        for each in self._upcoming(piece):
+            if (room := room - each.size) < 0:
+                break
+            if each.kept is None or self._cold_turns:
+                upcoming.append(each)
+        self._map_only(upcoming)
 
-    def _upcoming(self, limit: int, current: Piece | None) -> Iterator[Piece]:
-        """The next pieces that are not in memory, up to `limit` bytes of them."""
+    def _upcoming(self, current: Piece | None) -> Iterator[Piece]:
+        """The next pieces that are not in memory, each once."""
         seen = {current}
         for at in range(self._position + 1, self._position + 1 + len(self._cycle)):
             piece = self._cycle[at % len(self._cycle)]
-            if piece in seen or (piece.is_resident and piece.kept is not None):
-                continue
-            if (limit := limit - piece.size) < 0:
-                return
-            seen.add(piece)
-            yield piece
+            if piece not in seen and not (piece.is_resident and piece.kept is not None):
+                seen.add(piece)
+                yield piece
 
     def _fetch_ahead(self, current: Piece | None = None) -> None:
-        if all(piece.kept is not None for piece in self._cycle):
+        if not self._fetch_bytes:
             return
-        wanted = [it for it in self._upcoming(self._fetch_bytes, current) if it.kept is None]
-        if current and current.kept is None and current.size <= self._fetch_bytes:
-            wanted.insert(0, current)
+        wanted = [current] if current and current.kept is None else []
+        blocks = {block for piece in wanted for block in piece.blocks}
+        self._unrenewed_bytes += sum(piece.size for piece in wanted)
+        if self._unrenewed_bytes > self._fetch_bytes // RENEWALS:
+            self._unrenewed_bytes, self._fetching = 0, set()
+        room = self._fetch_bytes
+        for piece in (each for each in self._upcoming(current) if each.kept is None):
+            if (room := room - len(piece.blocks - blocks) * piece.block_size) < 0:
+                break
+            blocks |= piece.blocks
+            wanted.append(piece)
         for piece in wanted:
-            for span in piece.spans if piece not in self._fetching else ():
-                span.prefetch()
+            if piece not in self._fetching and piece.size <= self._fetch_bytes:
+                for span in piece.spans:
+                    span.prefetch()
         self._fetching = set(wanted) - {current}
 
     def _map_only(self, pieces: Sequence[Piece]) -> None:

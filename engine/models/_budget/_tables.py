@@ -33,7 +33,9 @@ class Table:
         self, stored: StoredWeight, parts: Mapping[Piece, Weight], *, width: int, fetch_bytes: int
     ) -> None:
         self._stored, self.parts, self.width = stored, parts, width
-        self._fetch_bytes = fetch_bytes
+        self._window_bytes = fetch_bytes
+        if (whole := Piece(stored.entry)).size > fetch_bytes:  # each row may bring a whole block
+            self._window_bytes = fetch_bytes // whole.block_size * (whole.size // len(whole.rows))
 
     def look_up(self, ids: Tensor) -> Tensor:
         return apply(_TABLE_ROWS, ids, table=self)
@@ -48,18 +50,10 @@ class Table:
                 inside = slice(*np.searchsorted(rows, [part.rows.start, part.rows.stop]))
                 found[inside], missing[inside] = array[rows[inside] - part.rows.start], False
         if missing.any():
-            found[missing] = read_indexed(
-                entry, rows[missing], SHARED, window_bytes=self._window_bytes(found[0].nbytes)
-            )
+            wanted = rows[missing]
+            found[missing] = read_indexed(entry, wanted, SHARED, window_bytes=self._window_bytes)
         small = self._stored.weight(lambda: found, name=self._stored.key, rows=len(rows))
         return embedding(small, tensor(places.reshape(ids.shape))).numpy()
-
-    def _window_bytes(self, row_bytes: int) -> int:
-        """The window counts the rows' bytes, but each may bring a whole block."""
-        whole = Piece(self._stored.entry)
-        if whole.size <= self._fetch_bytes:
-            return whole.size
-        return self._fetch_bytes // whole.spans[0].blob.block_size * row_bytes
 
 
 # Not registered, since a graph that holds it could not be saved.

@@ -67,7 +67,8 @@ class Workspace:
     def require_room(self, batch: Batch) -> None:
         length = _labelled_length(batch.labels)
         purpose = f"{self._purpose} on a record of {length + 1:,} tokens"
-        self._account.require(self, self._needs(length), purpose, advice=self._advice())
+        advice = self._advice() if length < self._longest else ""
+        self._account.require(self, self._needs(length), purpose, advice=advice)
 
     def passes(self, batch: Batch, rows: np.ndarray) -> Passes:
         """As few as fit, since each reads all the weights. Resident weights give way."""

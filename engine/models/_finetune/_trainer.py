@@ -165,7 +165,8 @@ class Trainer:
         """These records' part of the mean over all of the step's labelled tokens."""
         architecture, parameters = self._architecture, self._parameters(trained)
         positions = np.tile(np.arange(batch.ids.shape[1]), (len(batch.ids), 1))
-        tokens = Tokens(tensor(batch.ids), tensor(architecture.encode_positions(positions)))
+        encoded = architecture.encode_positions(positions)
+        tokens = Tokens(tensor(batch.ids, self._device), tensor(encoded, self._device))
         block = recompute(architecture.block) if self._recomputes else architecture.block
         x = architecture.embed(parameters, tokens)
         for layer in range(architecture.layers):

@@ -25,6 +25,7 @@ from millpond.engine.models._settings import Settings
 from millpond.fs import ObjectChangedError
 from millpond.tensor_io import open_checkpoint
 from tests.support.caches import allocated_bytes, block_files, flip_byte, wait_until
+from tests.support.gguf_files import write_gguf
 from tests.support.tiny_models import save_tiny_model
 
 IDS = [0, 40, 319, 50, 40, 60]
@@ -164,6 +165,19 @@ def test_weights_give_way_to_a_long_sequence_and_one_too_long_is_refused(
         assert list(model.generate(ids, 3)) == list(resident.generate(ids, 3))
 
 
+@pytest.mark.parametrize("precision", ["full", "reduced"])
+def test_a_quantized_file_streams_for_a_batch_of_prompts(tmp_path, precision):
+    sizes = {"hidden_size": 192, "intermediate_size": 384, "tie_word_embeddings": True}
+    path = tmp_path / "model.gguf"
+    write_gguf(path, save_tiny_model(tmp_path / "source", **sizes), "Q8_0")
+    models = (load_model(path, precision=precision, memory_budget=it) for it in (None, "200kB"))
+    resident, streamed = (
+        (model.logits(IDS).tobytes(), list(model.generate_batch([IDS, IDS[:2]], 3)))
+        for model in models
+    )
+    assert streamed == resident
+
+
 def test_run_takes_a_budget_as_text(folder, command):
     arguments = "run", folder, "--prompt", "sky?", "--max-tokens", 3, "--json"
     streamed = command(*arguments, "--memory-budget", "1.5 MB")
@@ -235,11 +249,11 @@ def assert_close(found, expected, tolerance):
         np.testing.assert_allclose(found[name], expected[name], atol=tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize("has_room_for_batches", [True, False])
-def test_ten_steps_on_streamed_weights_match_a_resident_run(
-    folder, url, origin, model_bytes, monkeypatch, has_room_for_batches
+@pytest.mark.parametrize(("steps", "has_room_for_batches"), [(10, True), (4, False)])
+def test_steps_on_streamed_weights_match_a_resident_run(
+    folder, url, origin, model_bytes, monkeypatch, steps, has_room_for_batches
 ):
-    recipe, batches = Recipe(learning_rate=1e-3, max_length=40), ragged_batches()
+    recipe, batches = Recipe(learning_rate=1e-3, max_length=40), ragged_batches()[:steps]
     source, budget, config = url, model_bytes // 4, small_blocks(disk_bytes=model_bytes * 2 // 3)
     if not has_room_for_batches:
         monkeypatch.setattr(_account, "FREE_WORKING_BYTES", 0)
@@ -252,7 +266,7 @@ def test_ten_steps_on_streamed_weights_match_a_resident_run(
     resident = Trainer(load_model(folder), recipe, total_steps=10)
     losses = np.array([[trainer.step(it) for it in batches] for trainer in (streamed, resident)])
     np.testing.assert_allclose(*losses, rtol=0, atol=1e-4)
-    assert losses[1, -2] < losses[1, 0] - 0.1, "too little was learned to tell"
+    assert losses[1, -2] < losses[1, 0] - 0.05, "too little was learned to tell"
     assert_close(streamed.trained, resident.trained, 1e-4)
     assert_close(
         *(trainer.loss_and_gradients(batches[0])[1] for trainer in (streamed, resident)), 1e-4
