@@ -3,6 +3,7 @@
 import ctypes
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -77,8 +78,7 @@ def export_capsule(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    if array.dtype not in _DTYPES.values():
-        raise DTypeError(f"{array.dtype} cannot be exchanged by DLPack; cast it first")
+    carrier = carrier_dtype(array.dtype)
     if dl_device is not None and tuple(dl_device) != HOST.dlpack_device:
         raise ValueError(f"a tensor on the CPU cannot go to DLPack device {dl_device}")
     # torch ignores the read-only flag, and a write to a read-only mapping would kill the process.
@@ -87,10 +87,21 @@ def export_capsule(
             raise BufferError("only a writable, aligned, row-major tensor is shared without a copy")
         array = array.copy()
     array = array.reshape(-1).reshape(array.shape)  # row-major strides on axes of size 1 too
-    stored = array.view(np.uint16) if array.dtype == bfloat16 else array
     versions = {} if max_version is None else {"max_version": max_version}
-    capsule = stored.__dlpack__(stream=stream, **versions)  # pyright: ignore
-    if array.dtype == bfloat16:
+    capsule = array.view(carrier).__dlpack__(stream=stream, **versions)  # pyright: ignore
+    return labelled(capsule, array.dtype)
+
+
+def carrier_dtype(dtype: DType) -> DType:
+    """What to call the dtype before a library that makes capsules, which may lack bfloat16."""
+    if dtype not in _DTYPES.values():
+        raise DTypeError(f"{dtype} cannot be exchanged by DLPack; cast it first")
+    return np.dtype(np.uint16) if dtype == bfloat16 else dtype
+
+
+def labelled(capsule: Any, dtype: DType) -> Any:
+    """A capsule of the carrier dtype, given its true one."""
+    if dtype == bfloat16:
         _header(capsule).code = _BFLOAT
     return capsule
 
@@ -149,17 +160,23 @@ def from_dlpack(x: Any) -> Tensor:
     return EagerTensor(backend_of(device).import_dlpack(x), device)
 
 
-def import_capsule(x: Any) -> np.ndarray:
-    capsule = _request_capsule(x) if hasattr(x, "__dlpack__") else x
+def unlabel(capsule: Any) -> tuple[DType, tuple[int, ...]]:
+    """Checks a capsule, leaves it with the carrier dtype, and gives its true dtype and shape."""
     header = _header(capsule)
     if header.lanes != 1 or (dtype := _DTYPES.get((header.code, header.bits))) is None:
         raise DTypeError(
             f"the DLPack dtype (code {header.code}, {header.bits} bits, {header.lanes} lanes) "
             "is not supported"
         )
-    shape, unversioned = _check_layout(header, dtype), _is_named(capsule, b"dltensor")
+    shape = _check_layout(header, dtype)
     if dtype == bfloat16:
         header.code = _UINT
+    return dtype, shape
+
+
+def import_capsule(x: Any) -> np.ndarray:
+    capsule = _request_capsule(x) if hasattr(x, "__dlpack__") else x
+    (dtype, shape), unversioned = unlabel(capsule), _is_named(capsule, b"dltensor")
     array = np.from_dlpack(_Capsule(capsule))  # pyright: ignore[reportArgumentType]
     if unversioned and array.size:
         array = np.asarray(_Writable(array))
@@ -168,13 +185,16 @@ def import_capsule(x: Any) -> np.ndarray:
 
 def _request_capsule(x: Any) -> Any:
     if isinstance(x, np.ndarray) and x.dtype == bfloat16:  # which NumPy itself cannot export
-        capsule = _request_capsule(x.view(np.uint16))
-        _header(capsule).code = _BFLOAT
-        return capsule
+        return labelled(_request_capsule(x.view(np.uint16)), bfloat16)
+    return negotiate(x, x.__dlpack__)
+
+
+def negotiate(x: Any, ask: Callable[..., Any]) -> Any:
+    """The capsule that `ask`, which stands for `x.__dlpack__`, gives in its newest version."""
     try:
         try:
-            return x.__dlpack__(max_version=(1, 0))  # pyright: ignore[reportCallIssue]
+            return ask(max_version=(1, 0))
         except TypeError:  # the protocol's way to find a producer from before versions
-            return x.__dlpack__()
+            return ask()
     except BufferError as cause:
         raise ValueError(f"this {type(x).__name__} cannot be shared by DLPack: {cause}") from cause

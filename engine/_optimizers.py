@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from . import _ops
+from ._devices import device_type
 from ._dtypes import FLOAT32, FLOAT64, INT64, accumulator, is_float, promote
 from ._errors import DTypeError
+from ._ops._adamw import adamw_step
 from ._tensor import Tensor, as_tensor
 from ._tree import flatten, flatten_like, tree_map, unflatten
 
@@ -130,10 +133,15 @@ class AdamW(_Optimizer):
         factors = [1 - rate * self.weight_decay, rate / (1 - first**count)]
         factors.append(_ops.rsqrt(1 - second**count))
         in_dtype = {dtype: [x.astype(dtype) for x in factors] for dtype in (FLOAT32, FLOAT64)}
+        stacked = cache(lambda dtype, device: _ops.stack(in_dtype[dtype]).to(device))
 
         def rule(
             parameter: Tensor, gradient: Tensor, mean: Tensor, variance: Tensor
         ) -> tuple[Tensor, ...]:
+            if device_type(parameter.device) == "cuda":
+                operands = parameter, gradient, mean, variance
+                shared = stacked(parameter.dtype, parameter.device)
+                return tuple(adamw_step(*operands, shared, betas=self.betas, eps=self.eps))
             decay, step_size, correction = in_dtype[parameter.dtype]
             mean = mean * first + gradient * (1 - first)
             variance = variance * second + gradient * gradient * (1 - second)

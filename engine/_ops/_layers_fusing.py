@@ -77,7 +77,7 @@ def fused_op(
 
 def _evaluate(formula: Formula, /, *arrays: np.ndarray, **attrs: Any) -> list[np.ndarray]:
     with building(None):
-        return [result.numpy() for result in formula(*map(EagerTensor, arrays), **attrs)]
+        return [result._storage() for result in formula(*map(EagerTensor, arrays), **attrs)]
 
 
 def _pull_back(formula: Formula, call: Call, *upstream: Tensor | None) -> list[Tensor | None]:

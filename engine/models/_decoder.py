@@ -23,6 +23,13 @@ def _empty_cache(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Tensor
     return tensor(np.ndarray(shape, dtype, memory))
 
 
+def _keep_freed_memory() -> None:
+    """Otherwise each layer's activations go back to the system and are faulted in again, which
+    takes a quarter of a long prompt's time. glibc keeps twice the largest block that was freed,
+    if that is below 32 MiB. This one is never touched."""
+    np.empty(30 * 2**20, np.uint8)
+
+
 class Decoder:
     """Has `slots` for sequences of up to `capacity` tokens each, which advance together."""
 
@@ -31,7 +38,7 @@ class Decoder:
     ) -> None:
         self.capacity, self.slots = capacity, slots
         self._architecture, self._parameters = architecture, parameters
-        device = next(iter(parameters.tensors.values())).device
+        device = self._device = next(iter(parameters.tensors.values())).device
         dtype = np.dtype(np.float16 if parameters.reduced and device == CPU else np.float32)
         shape = (2, slots, architecture.key_heads, capacity, architecture.head_size)
         self._cache = [_empty_cache(shape, dtype, device) for _ in range(architecture.layers)]
@@ -53,12 +60,13 @@ class Decoder:
 
         Ops run one by one here, so each waits only for its own weights to arrive.
         """
+        _keep_freed_memory()
         count, cache = len(ids), self._cache
         if count < self.slots:
             cache = [layer[:, first_slot : first_slot + count] for layer in cache]
         for start in range(0, ids.shape[1], CHUNK_TOKENS):
             inputs = self._inputs(ids[:, start : start + CHUNK_TOKENS], np.full(count, start))
-            chunk, positions, starts = map(tensor, inputs)
+            chunk, positions, starts = (tensor(each, self._device) for each in inputs)
             tokens = Tokens(chunk, positions, cache, starts)
             yield self._architecture.hidden_states(self._parameters, tokens)
 
@@ -77,8 +85,10 @@ class Decoder:
     def _trace_afresh(self) -> None:
         # The step must not refer to the decoder, whose memory should go when it does.
         architecture, parameters, cache = self._architecture, self._parameters, self._cache
+        device = self._device
 
         def step(ids: Tensor, positions: Tensor, starts: Tensor) -> Tensor:
+            ids, positions, starts = (each.to(device) for each in (ids, positions, starts))
             hidden = architecture.hidden_states(parameters, Tokens(ids, positions, cache, starts))
             return architecture.logits(parameters, hidden)
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tensor_io.checkpoints._checkpoint import Checkpoint
 from ...tensor_io.checkpoints._entries import Entry
 from .._devices import CPU
 from .._dtypes import FLOAT32, bfloat16
@@ -93,16 +92,13 @@ def open_weights(
     checkpoint, stored = folder.checkpoint, match_weights(folder, architecture)
     weights: dict[str, Tensor] = {}
     for name, each in stored.items():
-        load = functools.cache(functools.partial(_read, checkpoint, each))
-        weights[name] = each.weight(load, name=name, device=device)
+        load = functools.partial(checkpoint._read, each.key, dequantize=False)
+        # A GPU keeps a copy of its own, so there the mapping need not stay.
+        weights[name] = each.weight(
+            functools.cache(load) if device == CPU else load, name=name, device=device
+        )
     total = sum(each.entry.spec.nbytes for each in stored.values())
     # The checkpoint also counts the gaps that it fetches across, some of them twice.
     report = progress and (lambda done, planned: progress(done * total // planned, total))
     checkpoint._prefetch([each.key for each in stored.values()], progress=report)
     return weights
-
-
-def _read(checkpoint: Checkpoint, stored: StoredWeight) -> np.ndarray:
-    if stored.encoding:
-        return checkpoint.load(stored.key, dequantize=False)[stored.key]
-    return checkpoint[stored.key]

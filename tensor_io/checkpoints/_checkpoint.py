@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from ...fs._blob import Blob
 from ._access import COPY, PRIVATE, SHARED
 from ._contents import Contents
 from ._entries import Entry, whole
-from ._frameworks import exporter, floating_dtype, read_only
+from ._frameworks import exporter, floating_dtype, gpu_number, read_only
 from ._loading import Part, Reading, read_all, spans_of
 from ._read_ahead import ByteProgress, ReadAhead
 from ._slicing import rank_box, read_indexed
 from ._values import TensorSpec
+
+if TYPE_CHECKING:
+    from ._gpu_loading import GpuLoader
 
 Framework = Literal["numpy", "torch", "jax"]
 SplitAxis = int | Callable[[str], int | None]
@@ -62,13 +65,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         return self._contents.metadata()
 
     def __getitem__(self, name: str) -> np.ndarray:
-        entry = self._entries([name])[name]
-        box = whole(entry.spec.shape)
-        if self._ahead:
-            self._ahead.reach(name)
-        if len(spans := list(entry.spans(box))) > 1:
-            ReadAhead({name: spans}, window_bytes=self._prefetch_bytes)
-        return read_only(entry.read(box, self._access))
+        return self._read(name, dequantize=True)
 
     def slice(self, name: str) -> "TensorSlicer":
         """Index the result as an array, and only the blocks holding those elements are fetched."""
@@ -91,10 +88,14 @@ class Checkpoint(Mapping[str, np.ndarray]):
         `dtype` converts the floating-point tensors. Each of `world_size` ranks gets its part along
         `split_axis`, which may be a function from a name to an axis or None; a tensor without that
         axis comes whole. With `dequantize=False` a quantized tensor is its stored bytes.
+        On a `device` such as "cuda:0", CuPy's arrays stand for NumPy's.
         """
-        export, reading = exporter(framework, device), self._reading(framework, dtype)
+        gpu = gpu_number(framework, device)
+        export, reading = exporter(framework, gpu), self._reading(framework, dtype)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
         with self._cancelling_on_error():
+            if loader := _gpu_loader(gpu, framework, reading):
+                return loader.load(parts, window_bytes=self._prefetch_bytes)
             arrays = read_all(parts, reading, window_bytes=self._prefetch_bytes)
         # On this thread, since the frameworks' modes are per thread.
         return {name: export(arrays.pop(name), name) for name in parts}
@@ -112,7 +113,9 @@ class Checkpoint(Mapping[str, np.ndarray]):
         dequantize: bool = True,
     ) -> Generator[tuple[str, Any], None, None]:
         """As `load`, but yields (name, tensor) pairs, and fetches only a bounded way ahead."""
-        export, reading = exporter(framework, device), self._reading(framework, dtype)
+        gpu = gpu_number(framework, device)
+        export, reading = exporter(framework, gpu), self._reading(framework, dtype)
+        loader = _gpu_loader(gpu, framework, reading)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
         window_bytes = min(self._prefetch_bytes, _STREAM_AHEAD_BYTES)
 
@@ -122,7 +125,10 @@ class Checkpoint(Mapping[str, np.ndarray]):
                 for name, part in parts.items():
                     self._require_open()
                     ahead.reach(name)
-                    yield name, export(reading.read(part), name)
+                    if loader:
+                        yield name, loader.load({name: part}, window_bytes=window_bytes)[name]
+                    else:
+                        yield name, export(reading.read(part), name)
 
         return pairs()
 
@@ -158,6 +164,16 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_ahead": None}
+
+    def _read(self, name: str, *, dequantize: bool) -> np.ndarray:
+        entry = self._entries([name])[name]
+        entry = entry if dequantize else entry.packed()
+        box = whole(entry.spec.shape)
+        if self._ahead:
+            self._ahead.reach(name)
+        if len(spans := list(entry.spans(box))) > 1:
+            ReadAhead({name: spans}, window_bytes=self._prefetch_bytes)
+        return read_only(entry.read(box, self._access))
 
     def _prefetch(self, names: Iterable[str], *, progress: ByteProgress | None = None) -> int:
         """Start fetching tensors in the order that `self[name]` will read. Returns their bytes."""
@@ -214,6 +230,16 @@ class Checkpoint(Mapping[str, np.ndarray]):
         except BaseException:  # also Ctrl-C, or a stream that was left early
             self._cancel_prefetch()
             raise
+
+
+def _gpu_loader(gpu: int | None, framework: str, reading: Reading) -> "GpuLoader | None":
+    if gpu is None or framework == "jax":
+        return None
+    from ._gpu_loading import GpuLoader
+
+    return GpuLoader(
+        gpu, framework, Reading(COPY if reading.access.copy else SHARED, reading.floats)
+    )
 
 
 class TensorSlicer:

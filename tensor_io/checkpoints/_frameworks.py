@@ -1,9 +1,10 @@
 """Arrays to and from PyTorch and JAX, sharing memory where they can."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -12,18 +13,38 @@ import numpy as np
 from ._dtypes import dtype_named, is_floating
 
 
-def exporter(framework: str, device: object) -> Callable[[np.ndarray, str], Any]:
-    """A function from an array and its name to the framework's own tensor."""
-    exporters = {"numpy": _to_numpy, "torch": _to_torch, "jax": _to_jax}
-    if framework not in exporters:
+def gpu_number(framework: str, device: object) -> int | None:
+    """The GPU that a name, or a device of PyTorch or JAX, stands for; None for the CPU."""
+    if framework not in ("numpy", "torch", "jax"):
         raise ValueError(f'framework is {framework!r}; use "numpy", "torch" or "jax"')
-    if device is not None and str(getattr(device, "platform", device)).partition(":")[0] != "cpu":
+    module, name = _import(framework), "cpu" if device is None else str(device).lower()
+    if getattr(device, "platform", name.partition(":")[0]) == "cpu":
+        return None
+    if not (match := re.fullmatch(r"(?:cuda|gpu)(?::(\d{1,9}))?", name)):
         raise NotImplementedError(
-            f"loading to the device {device!s} is not supported; "
-            "load to the CPU and move the tensors with the framework"
+            f'loading to the device {device!s} is not supported; use "cuda:N", '
+            "or load to the CPU and move the tensors with the framework"
         )
-    _import(framework)
-    return exporters[framework]
+    if match[1] is None and framework == "torch" and module.cuda.is_available():
+        return module.cuda.current_device()  # as PyTorch reads that name
+    return int(match[1] or 0)
+
+
+def exporter(framework: str, gpu: int | None) -> Callable[[np.ndarray, str], Any]:
+    """A function from an array and its name to the framework's own tensor.
+
+    Only JAX, which has pinned buffers of its own, is given a GPU this way.
+    """
+    if framework != "jax":
+        return _to_torch if framework == "torch" else _to_numpy
+    try:
+        devices = _import("jax").local_devices(backend="cpu" if gpu is None else "cuda")
+        return partial(_to_jax, devices[gpu or 0])
+    except (IndexError, RuntimeError) as cause:
+        raise ValueError(
+            f"JAX has no device {'cpu' if gpu is None else f'cuda:{gpu}'} ({cause}); "
+            "choose one of jax.devices()"
+        ) from cause
 
 
 def floating_dtype(dtype: Any) -> np.dtype:
@@ -81,11 +102,20 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _to_torch(array: np.ndarray, name: str) -> Any:
+def torch_dtype(dtype: np.dtype, name: str) -> Any:
     torch = _import("torch")
-    dtype = getattr(torch, array.dtype.name, None)
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f'PyTorch has no dtype for {name!r} ({array.dtype}); use framework="numpy"')
+    if not isinstance(found := getattr(torch, dtype.name, None), torch.dtype):
+        raise TypeError(f'PyTorch has no dtype for {name!r} ({dtype}); use framework="numpy"')
+    return found
+
+
+def torch_from_bytes(capsule: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    stored = _import("torch").from_dlpack(capsule)
+    return stored.view(dtype).reshape(shape) if all(shape) else stored.new_empty(shape, dtype=dtype)
+
+
+def _to_torch(array: np.ndarray, name: str) -> Any:
+    torch, dtype = _import("torch"), torch_dtype(array.dtype, name)
     # Kernels load real numbers from any address, but may assume that complex ones are aligned.
     if array.dtype.kind == "c" and array.ctypes.data % array.itemsize:
         array = array.copy()
@@ -94,7 +124,7 @@ def _to_torch(array: np.ndarray, name: str) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
-def _to_jax(array: np.ndarray, name: str) -> Any:
+def _to_jax(device: Any, array: np.ndarray, name: str) -> Any:
     jax = _import("jax")
     target = jax.dtypes.canonicalize_dtype(array.dtype)
     if target != array.dtype and target.kind in "iu" and (array.astype(target) != array).any():
@@ -102,4 +132,4 @@ def _to_jax(array: np.ndarray, name: str) -> Any:
             f"{name!r} has {array.dtype} values that JAX would wrap to {target}; "
             "turn on jax_enable_x64, or leave the tensor out of `names`"
         )
-    return jax.device_put(array, jax.devices("cpu")[0], may_alias=True)
+    return jax.device_put(array, device, may_alias=True)

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,18 +48,22 @@ def spans_of(parts: Mapping[str, Part]) -> dict[str, list[Span]]:
 
 
 def read_all(
-    parts: Mapping[str, Part], reading: Reading, *, window_bytes: int
-) -> dict[str, np.ndarray]:
-    """Every part, in no particular order."""
+    parts: Mapping[str, Part],
+    reading: Reading,
+    *,
+    window_bytes: int,
+    finish: Callable[[str, np.ndarray], Any] = lambda name, array: array,
+) -> dict[str, Any]:
+    """Every part, in no particular order, or what `finish` makes of it on the reading thread."""
     spans = spans_of(parts)
     ahead = ReadAhead(spans, window_bytes=window_bytes)
 
-    def read_batch(names: list[str]) -> dict[str, np.ndarray]:
+    def read_batch(names: list[str]) -> dict[str, Any]:
         ahead.reach(names[0])
         in_place = [name for name in names if reading.keeps_bytes(parts[name], spans[name])]
         access = BatchAccess(reading.access, (span for name in in_place for span in spans[name]))
         together = Reading(access, reading.floats)
-        return {name: together.read(parts[name]) for name in names}
+        return {name: finish(name, together.read(parts[name])) for name in names}
 
     batches = list(_batches(spans))
     if len(batches) == 1:

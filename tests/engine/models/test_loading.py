@@ -98,11 +98,9 @@ def test_integer_weights_are_refused(edited):
         load_model(folder)
 
 
-def test_a_device_or_budget_that_cannot_be_honoured_is_refused(tiny):
-    with pytest.raises(ValueError, match="'cuda:0' is not available"):
-        load_model(tiny(), device="cuda:0")
-    with pytest.raises(NotImplementedError, match="memory budget"):
-        load_model(tiny(), memory_budget="1GB")
+def test_a_device_that_cannot_be_honoured_is_refused(tiny):
+    with pytest.raises(ValueError, match="'cuda:99' is not available"):
+        load_model(tiny(), device="cuda:99")
 
 
 def test_a_remote_model_is_fetched_once_with_progress(tiny, origin):

@@ -141,7 +141,7 @@ def test_dtype_rounds_floats_as_torch_does_and_leaves_integers(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("options", "error", "culprit"),
     [
-        ({"device": "cuda:0", "framework": "torch"}, NotImplementedError, "cuda:0"),
+        ({"device": "cuda:99", "framework": "torch"}, ValueError, "GPU|cuda:99"),
         ({"framework": "tf"}, ValueError, "tf"),
         ({"dtype": "int8"}, ValueError, "int8"),
         ({"dtype": "bf16"}, ValueError, "bf16"),

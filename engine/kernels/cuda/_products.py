@@ -1,0 +1,150 @@
+"""Matrix products through cuBLAS, never in less than float32's precision."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ....tensor_io._cuda import Matrices
+from ..._dtypes import FLOAT32, DType, accumulator, bfloat16, is_float
+from ._arguments import flat, strided
+from ._array import DeviceArray
+from ._matvec import Projection, bind_matvec
+from ._sources import enum
+from ._steps import Arrays, Steps, binds
+
+_MAX_WIDENED_BYTES = 64 * 2**20  # of a weight matrix at a time
+
+
+def _as_blas(x: DeviceArray) -> Matrices | None:
+    """BLAS reads a row-major stack [count, rows, columns] as the transposes of its matrices."""
+    _, rows, columns = x.shape
+    stride, down, across = (step // x.dtype.itemsize for step in x.strides)
+    if stride < 0:
+        return None
+    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+        return Matrices(x.pointer, x.dtype, False, columns if rows == 1 else down, stride)
+    if (down == 1 or rows == 1) and (across >= rows or columns == 1):
+        return Matrices(x.pointer, x.dtype, True, rows if columns == 1 else across, stride)
+    return None
+
+
+def _gemm(
+    steps: Steps, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, alpha: float, beta: float
+) -> None:
+    """Of stacks. BLAS computes the transpose of `out`, from the transposes of `b` and `a`."""
+    count, rows, columns = out.shape
+    described = [_as_blas(x) or _as_blas(steps.dense(x)) for x in (b, a, out)]
+    sizes = count, columns, rows, a.shape[2]
+    steps.then(steps.gpu.multiply, *described, sizes, alpha=alpha, beta=beta)
+
+
+@binds("matmul")
+def _matmul(steps: Steps, inputs: Arrays, outputs: Arrays) -> None:
+    (a, b), (out,) = inputs, outputs
+    depth, batch = a.shape[-1], out.shape[:-2]
+    if not depth:
+        steps.fill(out, 0)
+    elif not is_float(out.dtype):
+        views = strided(out, a[..., :1], b[..., :1, :])
+        steps.spread("whole_product", out.size, *views, depth, a.strides[-1], b.strides[-2])
+    else:
+        with steps.output(out, accumulator(out.dtype)) as wide:
+            stacks = [
+                steps.reshaped(
+                    x.broadcast_to(batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:])
+                )
+                for x in (a, b, wide)
+            ]
+            _gemm(steps, *stacks, alpha=1.0, beta=0.0)
+
+
+def _dequantize(
+    steps: Steps, table: DeviceArray, encoding: int, ids: DeviceArray | None, out: DeviceArray
+) -> None:
+    width = out.shape[-1]
+    matrix = table, table.shape[0], table.strides[0], encoding
+    steps.spread("dequantize", out.size // 8, *matrix, flat(ids), out, out.size // width, width)
+
+
+def _encoding_code(encoding: str) -> int:
+    return enum("quantized.cuh", "Encoding")[encoding.lower()]
+
+
+@binds("quantized_rows")
+def _quantized_rows(steps: Steps, inputs: Arrays, outputs: Arrays, *, encoding: str) -> None:
+    table, ids = (steps.dense(array, align=2) for array in inputs)
+    _dequantize(steps, table, _encoding_code(encoding), ids, outputs[0])
+
+
+def _project(steps: Steps, x: DeviceArray, projection: Projection) -> None:
+    if bind_matvec(steps, x, projection):
+        return
+    weight, encoding, out, addend, bias, scale = projection
+    terms = [term for term in (addend, bias) if term is not None]
+    if len(terms) == 2:
+        steps.map("add", out, *terms)
+    elif terms and terms[0] is not out:
+        steps.copy(out, terms[0])
+    beta = float(bool(terms))
+    if not x.shape[1]:
+        if not terms:
+            steps.fill(out, 0)
+    elif weight.dtype == bfloat16 and out.dtype == FLOAT32:
+        parts = steps.scratch([3, *x.shape], bfloat16)
+        steps.spread("split_bfloat", x.size, steps.dense(x, FLOAT32), parts, x.size)
+        for part in (2, 1, 0):  # the smallest first
+            operands = parts[part, None], weight.swapaxes(0, 1)[None], out[None]
+            _gemm(steps, *operands, alpha=scale, beta=beta if part == 2 else 1.0)
+    else:
+        x = x if x.dtype == out.dtype else steps.dense(x, out.dtype)
+        for columns, wide in _widened(steps, weight, encoding, x.shape[1], out.dtype):
+            operands = x[None], wide.swapaxes(0, 1)[None], out[None, :, columns]
+            _gemm(steps, *operands, alpha=scale, beta=beta)
+
+
+def _widened(
+    steps: Steps, weight: DeviceArray, encoding: int | None, depth: int, dtype: DType
+) -> Iterator[tuple[slice, DeviceArray]]:
+    """Runs of the weight's rows in `dtype`, each in the place of the one before."""
+    if weight.dtype == dtype:
+        yield slice(None), weight
+        return
+    at_once = min(max(1, _MAX_WIDENED_BYTES // (depth * dtype.itemsize)), weight.shape[0])
+    room = steps.scratch([at_once, depth], dtype)
+    for start in range(0, weight.shape[0], at_once):
+        rows = weight[start : start + at_once]
+        if encoding is None:
+            steps.copy(room[: rows.shape[0]], rows)
+        else:
+            with steps.output(room[: rows.shape[0]], FLOAT32) as floats:
+                _dequantize(steps, rows, encoding, None, floats)
+        yield slice(start, start + at_once), room[: rows.shape[0]]
+
+
+@binds("linear")
+def _linear(
+    steps: Steps,
+    inputs: Arrays,
+    outputs: Arrays,
+    *,
+    transposed: bool,
+    extras: Sequence[str],
+    scale: float,
+    encoding: str | None = None,
+    reduced: bool = False,
+) -> None:
+    rows = math.prod(outputs[0].shape[:-1])
+
+    def matrix(array: DeviceArray) -> DeviceArray:
+        return steps.reshaped(array, (rows, array.shape[-1]))
+
+    (x, weight, *others), out = inputs, matrix(outputs[0])
+    named = dict(zip(extras, others, strict=True))
+    addend = matrix(steps.dense(named["addend"], out.dtype)) if "addend" in named else None
+    bias = steps.dense(named["bias"]) if "bias" in named else None
+    if encoding:
+        weight, code = steps.dense(weight, align=2), _encoding_code(encoding)
+    else:
+        weight, code = weight if transposed else weight.swapaxes(0, 1), None
+    _project(steps, matrix(x), Projection(weight, code, out, addend, bias, float(scale)))
+    if "narrow" in named:
+        _project(steps, matrix(named["narrow"]), Projection(named["up"], None, out, out, None, 1.0))

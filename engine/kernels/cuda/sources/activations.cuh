@@ -1,0 +1,16 @@
+// An activation is x times a gate.
+#include "common.cuh"
+
+enum Activation { SILU, GELU, GELU_TANH, RELU };
+
+template <typename T> struct Gate { T value, slope; };
+
+template <typename T> DEVICE Gate<T> gate_at(T x, int kind) {
+    if (kind == RELU) return {T(x > 0), 0};
+    if (kind == GELU)
+        return {(1 + erf(x * T(0.7071067811865476))) / 2, exp(-x * x / 2) * T(0.3989422804014327)};
+    const T scale = T(1.5957691216057308), cubic = T(0.044715);
+    T inner = kind == SILU ? x : scale * (x + cubic * x * x * x);
+    T sigmoid = 1 / (1 + exp(-inner)), slope = sigmoid * (1 - sigmoid);
+    return {sigmoid, kind == SILU ? slope : slope * scale * (1 + 3 * cubic * x * x)};
+}

@@ -1,0 +1,215 @@
+"""Every call to CuPy.
+
+All work goes to each GPU's default stream. So it runs in the order given, memory can be reused as
+soon as it is let go, and PyTorch, whose default stream is the same, needs no waiting.
+"""
+
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+COMPILER_OPTIONS = ("--std=c++17",)
+_BLAS_TYPES = {
+    "bfloat16": "CUDA_R_16BF",
+    "float16": "CUDA_R_16F",
+    "float32": "CUDA_R_32F",
+    "float64": "CUDA_R_64F",
+}
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
+Call = tuple[Any, tuple[int, ...], tuple[int, ...], tuple[Any, ...]]  # kernel, grid, block, values
+
+
+class Memory(Protocol):
+    """Device memory, which is freed with its last reference."""
+
+    ptr: int
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Matrices(NamedTuple):
+    """A stack of column-major matrices, as BLAS describes it. Distances count elements."""
+
+    pointer: int
+    dtype: np.dtype
+    transposed: bool
+    leading: int
+    stride: int
+
+
+class Gpu:
+    def __init__(self, cupy: Any, number: int) -> None:
+        self.number, self.name = number, f"cuda:{number}"
+        self._cupy, self._cuda = cupy, cupy.cuda
+        self.multiprocessors: int = cupy.cuda.Device(number).attributes["MultiProcessorCount"]
+
+    @contextmanager
+    def _current(self) -> Iterator[Any]:
+        """Whatever device and stream the caller has chosen in CuPy, these are ours."""
+        with self._cuda.Device(self.number) as device, self._cuda.Stream.null:
+            yield device
+
+    def allocate(self, nbytes: int, *, pooled: bool = True) -> Memory:
+        """Memory that is not `pooled` goes back to the driver, for any library to use."""
+        cuda = self._cuda
+        with self._current() as device:
+            try:
+                return cuda.alloc(nbytes) if pooled else cuda.MemoryPointer(cuda.Memory(nbytes), 0)
+            except (MemoryError, cuda.runtime.CUDARuntimeError) as cause:
+                if getattr(cause, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
+                    raise
+                free, total = device.mem_info
+        raise MemoryError(
+            f"{self.name} is full: {nbytes:,} more bytes are needed, and {free:,} of its {total:,} "
+            "are free; use a smaller model or batch, or stop what else is using that GPU"
+        )
+
+    def pinned_buffer(self, nbytes: int) -> np.ndarray:
+        with self._current():
+            return np.frombuffer(self._cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy between any two addresses, of the host or of a GPU."""
+        runtime = self._cuda.runtime
+        with self._current():
+            runtime.memcpyAsync(
+                target, source, nbytes, runtime.memcpyDefault, self._cuda.Stream.null.ptr
+            )
+
+    def mark(self) -> Event:
+        """An event that is reached once all the work queued so far is done."""
+        with self._current():
+            event = self._cuda.Event(disable_timing=True)
+            event.record(self._cuda.Stream.null)
+        return event
+
+    def synchronize(self) -> None:
+        with self._current():
+            self._cuda.Stream.null.synchronize()
+
+    def compile(self, source: str, names: Sequence[str]) -> dict[str, Any]:
+        """The named kernels, built by NVRTC or found in CuPy's cache on disk."""
+        with self._current():
+            module = self._cupy.RawModule(
+                code=source, options=COMPILER_OPTIONS, name_expressions=tuple(names)
+            )
+            return {name: module.get_function(name) for name in names}
+
+    def launch(self, call: Call) -> None:
+        kernel, grid, block, values = call
+        with self._current():
+            kernel(grid, block, values)
+
+    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A function that launches all the calls as one CUDA graph. Nothing runs until then."""
+        with self._current(), self._cuda.Stream(non_blocking=True) as recorder:
+            recorder.begin_capture()
+            try:
+                for kernel, grid, block, values in calls:
+                    kernel(grid, block, values)
+            finally:
+                graph = recorder.end_capture()
+
+        def replay() -> None:
+            with self._current():
+                graph.launch(self._cuda.Stream.null)
+
+        return replay
+
+    def multiply(
+        self,
+        a: Matrices,
+        b: Matrices,
+        c: Matrices,
+        sizes: tuple[int, int, int, int],
+        *,
+        alpha: float,
+        beta: float,
+    ) -> None:
+        """c = alpha * a @ b + beta * c, for `sizes` (count, m, n, k), summed in the dtype of c."""
+        blas, runtime = self._cuda.cublas, self._cuda.runtime
+        count, m, n, k = sizes
+        factors = np.array([alpha, beta], c.dtype)
+
+        def described(x: Matrices) -> tuple[int, int, int, int]:
+            return x.pointer, getattr(runtime, _BLAS_TYPES[x.dtype.name]), x.leading, x.stride
+
+        with self._current() as device:
+            blas.gemmStridedBatchedEx(
+                device.cublas_handle,
+                *(blas.CUBLAS_OP_T if x.transposed else blas.CUBLAS_OP_N for x in (a, b)),
+                *(m, n, k),
+                factors.ctypes.data,
+                *described(a),
+                *described(b),
+                factors[1:].ctypes.data,
+                *described(c),
+                count,
+                blas.CUBLAS_COMPUTE_64F if c.dtype == np.float64 else blas.CUBLAS_COMPUTE_32F,
+                blas.CUBLAS_GEMM_DEFAULT,
+            )
+
+    def as_cupy(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype, *, owner: Any) -> Any:
+        """A row-major CuPy array of the memory at `pointer`, which keeps `owner` alive."""
+        nbytes = int(np.prod(shape)) * dtype.itemsize
+        with self._current():
+            memory = self._cuda.UnownedMemory(pointer, nbytes, owner, self.number)
+            return self._cupy.ndarray(shape, dtype, self._cuda.MemoryPointer(memory, 0))
+
+    def capsule_of(self, array: Any, **options: Any) -> Any:
+        """Any library's array on this GPU as a DLPack capsule."""
+        with self._current():
+            return array.__dlpack__(**options)
+
+    def open_capsule(self, capsule: Any) -> tuple[int, Any]:
+        """The address of a capsule's data, and an owner that keeps it alive."""
+        with self._current():
+            array = self._cupy.from_dlpack(capsule)
+        return array.data.ptr, array
+
+
+_found: list[Gpu] = []
+_finding = threading.Lock()
+
+
+def find_gpus() -> list[Gpu]:
+    """All of them. Having none is an error, which says why."""
+    with _finding:
+        if not _found:
+            _found.extend(_ask_driver())
+    return _found
+
+
+def _ask_driver() -> list[Gpu]:
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as cause:
+        found = "is not installed" if cause.name == "cupy" else "could not be imported"
+        raise ValueError(
+            f'a GPU needs CuPy, which {found}; run pip install "millpond[cuda]", or use the CPU'
+        ) from cause
+    try:
+        count, reason = cupy.cuda.runtime.getDeviceCount(), "there is none"
+    except cupy.cuda.runtime.CUDARuntimeError as cause:
+        count, reason = 0, str(cause)
+    if not count:
+        raise ValueError(
+            f"no GPU can be used ({reason}); check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+            "or use the CPU"
+        )
+    return [Gpu(cupy, number) for number in range(count)]
+
+
+def open_gpu(number: int) -> Gpu:
+    if not 0 <= number < len(gpus := find_gpus()):
+        raise ValueError(
+            f"there is no cuda:{number}; this machine has {', '.join(gpu.name for gpu in gpus)}"
+        )
+    return gpus[number]

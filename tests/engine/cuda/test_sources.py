@@ -1,0 +1,78 @@
+"""NVIDIA's own compilers take every source. Neither needs a GPU."""
+
+import ctypes
+import importlib.metadata
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from millpond.engine.kernels.cuda._elementwise import fused_source
+from millpond.engine.kernels.cuda._sources import KERNELS, source_of
+from millpond.tensor_io._cuda._driver import COMPILER_OPTIONS
+from tests.engine.cuda.cases import CASES
+
+_FUSED = CASES["fused"][0]
+SOURCES = {file: (source_of(file), names) for file, names in KERNELS.items()}
+SOURCES["fused.cu"] = (
+    fused_source(_FUSED.attrs["program"], tuple(x.dtype for x in _FUSED.inputs)),
+    ["fused"],
+)
+
+
+@pytest.mark.parametrize("file", SOURCES)
+def test_every_kernel_in_a_source_is_listed(file):
+    source, names = SOURCES[file]
+    defined = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)", source)
+    assert set(defined) == {name.partition("<")[0] for name in names}
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("file", SOURCES)
+def test_nvcc_builds_for_ampere_and_hopper_with_operands_in_registers(file, tmp_path):
+    source, names = SOURCES[file]
+    used = ", ".join(f"(void*){name}" for name in names)
+    (tmp_path / file).write_text(f"{source}\nvoid* kernels[] = {{{used}}};\n")
+    options = ["--fatbin", "-gencode=arch=compute_80,code=[sm_80,sm_90]", "--resource-usage"]
+    command = ["nvcc", *COMPILER_OPTIONS, *options, "--Werror=all-warnings", file]
+
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    for target in ("sm_80", "sm_90"):
+        assert done.stderr.count(f"' for '{target}'") == len(names)
+    # The math library's sine keeps 40 bytes there; an array indexed at run time would take more.
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", done.stderr))) <= 48
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc") or []
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs the package nvidia-cuda-nvrtc")
+    paths = {file.name.partition(".so")[0]: str(file.locate()) for file in files}
+    ctypes.CDLL(paths["libnvrtc-builtins"])
+    return ctypes.CDLL(paths["libnvrtc"])
+
+
+@pytest.mark.parametrize("file", SOURCES)
+def test_nvrtc_builds_as_cupy_asks_it_to_with_no_headers(file, nvrtc):
+    source, names = SOURCES[file]
+    program, size, lowered = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_char_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), file.encode(), 0, None, None)
+    for name in names:
+        nvrtc.nvrtcAddNameExpression(program, name.encode())
+    options = [*COMPILER_OPTIONS, "-ftz=true", "--device-as-default-execution-space"]
+    options += ["-arch=compute_90", "--Ofast-compile=max"]  # nvcc has tried the optimizer
+
+    given = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    status = nvrtc.nvrtcCompileProgram(program, len(options), given)
+
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
+    assert (status, log.value.decode()) == (0, "")
+    for name in names:
+        assert nvrtc.nvrtcGetLoweredName(program, name.encode(), ctypes.byref(lowered)) == 0
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
