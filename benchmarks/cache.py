@@ -35,11 +35,11 @@ class Bench:
         arguments = ("-m", "benchmarks.cache_readers", reader, pattern, url, folder, *settings)
         return run_python(*arguments, environment=self.store.environment)
 
-    def cold(self, reader: str, *settings: object) -> Callable[[], float]:
+    def cold(self, reader: str, *settings: object, pattern: object = MIB) -> Callable[[], float]:
         def measure() -> float:
             folder = self.work / "cold"
             folder.mkdir(parents=True, exist_ok=True)
-            finished = self.run(reader, MIB, folder, *settings)
+            finished = self.run(reader, pattern, folder, *settings)
             shutil.rmtree(folder)
             self.peaks += [finished.peak_bytes] * (reader == "millpond")
             return finished.result
@@ -63,11 +63,13 @@ def cold_wan(bench: Bench) -> None:
 def cold_s3(bench: Bench) -> None:
     bench.use_profile("s3")
     contenders = {"millpond": bench.cold("millpond")}
+    contenders["millpond, prefetch"] = bench.cold("millpond", pattern="whole")
     for threads, part in ((16, 16), (32, 8), (32, 16)):
         contenders[f"boto3 {threads} x {part} MiB"] = bench.cold("boto3", threads, part * MIB)
     seconds = medians(contenders, rounds=bench.rounds, prime_bytes=3 * 2**29)
-    ours = seconds.pop("millpond")
+    ours, whole = seconds.pop("millpond"), seconds.pop("millpond, prefetch")
     report("cold 1 GB on s3, times boto3's speed", min(seconds.values()) / ours, at_least=1)
+    report("the same with `fs.prefetch`, which asks for all at once", min(seconds.values()) / whole)
     report("its peak memory, MB", max(bench.peaks) / 1e6, at_most=256 * MIB / 1e6 + 250)
 
 
@@ -86,7 +88,7 @@ def warm_sequential(bench: Bench) -> None:
     ours, plain = bench.warmed("millpond", "max_staleness=inf"), bench.warmed("plain")
     for step in (2**16, MIB, 8 * MIB):
         contenders = {"millpond": partial(ours, step), "plain file": partial(plain, step)}
-        seconds = medians(contenders, rounds=bench.rounds)
+        seconds = medians(contenders, rounds=3 * bench.rounds)  # each is short, and so noisy
         claim = f"warm, in reads of {step // 1024} KiB, share of a plain file's speed"
         report(claim, seconds["plain file"] / seconds["millpond"], at_least=0.7)
 

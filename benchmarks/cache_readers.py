@@ -51,23 +51,26 @@ def open_with(reader: str, url: str, folder: str, settings: list[str]) -> Any:
 
 
 def measure(reader: str, pattern: str, url: str, folder: str, *settings: str) -> float:
-    """`pattern` is "randomCOUNT", "head", or the bytes in each read of a sequential pass."""
+    """`pattern` is "randomCOUNT", "head", "whole", or the size of each read in order."""
     if reader == "boto3":
         return download_with_boto3(url, folder, *settings)
+    import fsspec
     import s3fs  # noqa: F401
 
     import millpond.fs  # noqa: F401
 
     started = time.perf_counter()
+    if pattern == "whole":
+        fs, path = fsspec.url_to_fs(f"millpond::{url}", millpond={"cache_dir": folder})
+        fs.prefetch([path])
+        return time.perf_counter() - started
     with open_with(reader, url, folder, list(settings)) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if pattern.startswith("random"):
             dice, count = random.Random(0), int(pattern.removeprefix("random"))
             offsets = [dice.randrange(size - SMALL_READ_BYTES) for _ in range(count)]
-            started = (
-                time.perf_counter()
-            )  # blockcache's open asks the store, which is not the point
+            started = time.perf_counter()  # leaves out blockcache's request at opening
             read_at_random(file, offsets)
         elif pattern == "head":
             file.read(SMALL_READ_BYTES)

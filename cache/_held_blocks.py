@@ -36,13 +36,13 @@ class _OpenBlock:
 class _MappedBlock:
     """For scattered reads. Each piece is verified once, when it is first read."""
 
-    __slots__ = ("checked_at", "pages", "stamp", "trailer", "verified")
+    __slots__ = ("checked_at", "pages", "stamp", "trailer", "unverified")
     count = 0  # in this process
 
     def __init__(self, descriptor: int, trailer: Trailer) -> None:
         _MappedBlock.count += 1
         self.checked_at, self.stamp = 0.0, _stamp(os.fstat(descriptor))
-        self.trailer, self.verified = trailer, bytearray(trailer.length // PIECE_BYTES + 1)
+        self.trailer, self.unverified = trailer, set(_pieces(0, trailer.length))
         self.pages = Region(trailer.length)
         self.pages.place_file(0, descriptor, 0, trailer.length, populate=False)
 
@@ -50,12 +50,16 @@ class _MappedBlock:
         type(self).count -= 1
 
     def verify(self, start: int, stop: int) -> bool:
-        pages = memoryview(self.pages)
-        for piece in range(start // PIECE_BYTES, -(-stop // PIECE_BYTES)):
-            if not (self.verified[piece] or self.trailer.vouches_for(piece, pages)):
-                return False
-            self.verified[piece] = True
+        for piece in _pieces(start, stop):
+            if piece in self.unverified:
+                if not self.trailer.vouches_for(piece, memoryview(self.pages)):
+                    return False
+                self.unverified.discard(piece)
         return True
+
+
+def _pieces(start: int, stop: int) -> range:
+    return range(start // PIECE_BYTES, -(-stop // PIECE_BYTES))
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
@@ -86,11 +90,9 @@ class HeldBlocks:
         if now > self._awake_until or now > self._trusted_until:
             self._awake_since, self._trusted_until = now, now + _TRUST_SECONDS
         self._awake_until = now + _PAUSE_SECONDS
-        if block.checked_at >= self._awake_since or self._is_untouched(index, block, now):
-            piece = start // PIECE_BYTES
-            is_known = block.verified[piece] and stop <= (piece + 1) * PIECE_BYTES
-            if is_known or block.verify(start, stop):
-                return block.pages[start:stop]
+        is_trusted = block.checked_at >= self._awake_since or self._is_untouched(index, block, now)
+        if is_trusted and (not block.unverified or block.verify(start, stop)):
+            return block.pages[start:stop]
         del self._mapped[index]
         return None
 

@@ -3,8 +3,10 @@
 These are plain arithmetic, so that `millpond tune` replays a trace with the same rules.
 """
 
+import math
+
 # Neighbouring misses merge into requests that grow once every connection has work.
-_MIN_REQUEST_BYTES, _BULK_REQUEST_BYTES, _MAX_REQUEST_BYTES = 4 * 2**20, 8 * 2**20, 16 * 2**20
+_MIN_REQUEST_BYTES, _BULK_REQUEST_BYTES, _MAX_REQUEST_BYTES = 4 * 2**20, 8 * 2**20, 32 * 2**20
 MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
 _MAX_WINDOW_BYTES, _STEP_BYTES = 2**28, 2**23  # of an open file's read-ahead
 # A reader that began at the start is likely to go on to the end; one that jumped in is not.
@@ -29,10 +31,14 @@ def has_room_for(dataset_bytes: int, disk_bytes: int) -> bool:
 
 
 def blocks_per_request(backlog: int, block_size: int, concurrency: int, *, bulk: bool) -> int:
-    """`backlog` counts the blocks that are wanted or on their way."""
-    least = _BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES
-    request_bytes = min(max(backlog * block_size // concurrency, least), _MAX_REQUEST_BYTES)
-    return max(1, min(request_bytes // block_size, MAX_MERGED_BLOCKS))
+    """`backlog` counts the blocks that are wanted or on their way.
+
+    They are spread over whole waves of requests, since one left over would have the link to itself.
+    """
+    most = max(1, min(_MAX_REQUEST_BYTES // block_size, MAX_MERGED_BLOCKS))
+    least = (_BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES) // block_size
+    waves = max(1, math.ceil(backlog / (concurrency * most)))
+    return min(max(math.ceil(backlog / (concurrency * waves)), least, 1), most)
 
 
 def blocks_in_flight(block_size: int, concurrency: int) -> int:
