@@ -78,6 +78,7 @@ def finetune(
     Under mpiexec, the ranks divide each batch between them.
     """
     from ...engine.models import load_model
+    from ...engine.models._budget._account import CommandBudget
     from ...engine.models._finetune._recipe import Recipe
     from ...engine.models._finetune._run import Run, follow
 
@@ -109,7 +110,7 @@ def finetune(
             model = load_model(
                 url,
                 device=f"cuda:{local_rank}" if ranks and device == "cuda" else device,
-                memory_budget=memory_budget,
+                memory_budget=memory_budget and CommandBudget(memory_budget),
                 config=config,
                 progress=None if ranks and ranks.rank else progress,
                 comm=ranks,

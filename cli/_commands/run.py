@@ -65,13 +65,14 @@ def run(
     """Generate text from a model, fetching its weights through the cache."""
     started = time.perf_counter()
     from ...engine.models import load_model
+    from ...engine.models._budget._account import CommandBudget
     from ...engine.models._prompts import encode_prompt, stop_tokens_of
 
     with byte_progress("Loading weights") as progress:
         model = load_model(
             url,
             device=device,
-            memory_budget=memory_budget,
+            memory_budget=memory_budget and CommandBudget(memory_budget),
             config=config,
             adapter=adapter,
             precision=precision,

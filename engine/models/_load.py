@@ -11,6 +11,7 @@ from ...tensor_io.checkpoints._agreement import opening_together
 from .._devices import CPU, resolve_device
 from ._adapters import load_adapter
 from ._architecture import Architecture, Parameters, is_reduced
+from ._budget._account import CommandBudget
 from ._budget._streamed import StreamedParameters, Streaming, lean_config
 from ._folder import ModelFolder
 from ._gpt2 import GPT2
@@ -77,7 +78,10 @@ def load_model(
             weights = open_weights(folder, architecture, progress, device)
             parameters = Parameters(weights, adapters, reduced=reduced)
         else:
-            streaming = Streaming(folder, architecture, budget, adapters, progress)
+            checks = not isinstance(memory_budget, CommandBudget)
+            streaming = Streaming(
+                folder, architecture, budget, adapters, progress, checks_budget=checks
+            )
             parameters = StreamedParameters(
                 streaming.weights, adapters, reduced=reduced, streaming=streaming
             )

@@ -19,6 +19,11 @@ class BudgetError(ValueError):
     """A memory budget is too small for what was asked."""
 
 
+class CommandBudget(str):
+    """A budget that loading accepts whatever its size. The work that follows is refused instead,
+    so that a command's first refusal names a budget with which all of it runs."""
+
+
 def format_budget(size: int) -> str:
     """Rounded up to three digits, so that it can be typed back and works."""
     unit = 10 ** max(len(str(size)) - 3, 0)
@@ -51,7 +56,6 @@ class Account:
         *,
         favoured: Sequence[Piece],
         working_bytes: int,
-        url: str,
     ) -> None:
         """`working_bytes` are taken for good. The `favoured` pieces are the last to give way."""
         self.budget, self._weights = budget, weights
@@ -66,38 +70,42 @@ class Account:
         self._outdated: weakref.WeakSet[object] = weakref.WeakSet()
         for piece in weights.keys() - matrices:
             piece.is_resident = weights[piece].resident = True
-        self.claim(self, working_bytes, f"streaming {url}")
+        self._claims[self] = working_bytes
+        self._settle(working_bytes)
 
-    def smallest_budget(self, owner: object, size: int) -> int:
-        """With which `owner` could claim `size` bytes."""
-        working_bytes = self._claimed_by_others(owner) + size
-        return self._least_weight_bytes + max(working_bytes - FREE_WORKING_BYTES, 0)
+    def allows(self, owner: object, size: int) -> bool:
+        return self._smallest_budget(owner, size) <= self.budget
 
     def spare_bytes(self, owner: object) -> int:
         """The most that `owner` could claim."""
         taken = self._least_weight_bytes + self._claimed_by_others(owner)
         return self.budget + FREE_WORKING_BYTES - taken
 
-    def require(self, owner: object, size: int, purpose: str, *, advice: str = "") -> None:
-        if (smallest := self.smallest_budget(owner, size)) > self.budget:
+    def require(self, owner: object, size: int, purpose: str) -> None:
+        if (smallest := self._smallest_budget(owner, size)) > self.budget:
             raise BudgetError(
                 f"a memory budget of {format_size(self.budget)} is too small for {purpose}; "
-                f"the smallest that works is {format_budget(smallest)}{advice}"
+                f"the smallest that works is {format_budget(smallest)}"
             )
 
-    def claim(self, owner: object, size: int, purpose: str, *, advice: str = "") -> bool:
+    def claim(self, owner: object, size: int, purpose: str) -> bool:
         """Replaces `owner`'s claim, which ends with it.
 
         True if other weights are resident than when it last asked, since plans hold on to those.
         """
         with self._lock:
-            self.require(owner, size, purpose, advice=advice)
+            self.require(owner, size, purpose)
             if self._settle(self._claimed_by_others(owner) + size):
                 self._outdated.update(self._claims)
             self._claims[owner] = size
             is_outdated = owner in self._outdated
             self._outdated.discard(owner)
         return is_outdated
+
+    def _smallest_budget(self, owner: object, size: int) -> int:
+        """With which `owner` could claim `size` bytes."""
+        working_bytes = self._claimed_by_others(owner) + size
+        return self._least_weight_bytes + max(working_bytes - FREE_WORKING_BYTES, 0)
 
     def _claimed_by_others(self, owner: object) -> int:
         with self._lock:

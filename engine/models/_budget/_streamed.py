@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ....fs._settings import resolve_config
 from ....tensor_io.checkpoints._read_ahead import ByteProgress
 from ... import _ops
 from ..._ops._layers import linear
+from ..._ops._layers_quantized import decoded_shape, encoding_of
 from ..._tensor import Tensor, Weight
 from .._architecture import Architecture, LowRank, Parameters
 from .._folder import ModelFolder
@@ -42,7 +44,10 @@ class Streaming:
         budget: int,
         adapters: Mapping[str, LowRank],
         progress: ByteProgress | None,
+        *,
+        checks_budget: bool = True,
     ) -> None:
+        self.url = folder.url
         self._stored = stored = match_weights(folder, architecture)
         self._checkpoint = folder.checkpoint
         embedding = architecture.embedding_name
@@ -67,9 +72,10 @@ class Streaming:
 
         handles = {piece: self._handle(name, piece) for name, piece in named}
         adapter_bytes = sum(4 * (each.down.size + each.up.size) for each in adapters.values())
-        self.account = Account(
-            budget, handles, favoured=self._head, working_bytes=adapter_bytes, url=folder.url
-        )
+        self.account = Account(budget, handles, favoured=self._head, working_bytes=adapter_bytes)
+        if checks_budget:
+            self.account.require(None, 0, f"streaming {self.url}")
+        self.decoded_bytes = max(map(_decoded_bytes, handles.values()))
         self.tables = {
             name: Table(
                 stored[name],
@@ -83,7 +89,8 @@ class Streaming:
             name: handles[body[name]] if name in body else self._whole_table(name)
             for name in stored
         }
-        self._stream.start()
+        if self.account.allows(None, 0):
+            self._stream.start()
 
     def expect_training(self) -> None:
         """Going backward, each layer is computed again, and then differentiated from its end."""
@@ -121,6 +128,12 @@ class Streaming:
         return array
 
 
+def _decoded_bytes(weight: Weight) -> int:
+    """A quantized matrix is widened to float32 while a gradient passes through it."""
+    encoding = encoding_of(weight)
+    return 4 * math.prod(decoded_shape(weight.shape, encoding)) if encoding else 0
+
+
 def _read_once(piece: Piece) -> np.ndarray:
     piece.stays_on_disk = False
     return piece.read()
@@ -143,5 +156,5 @@ class StreamedParameters(Parameters):
         return _ops.concatenate([linear(x, part, reduced=self.reduced) for part in parts], axis=-1)
 
     def make_room(self, owner: object, size: int) -> bool:
-        purpose = "this many tokens, whose keys, values and activations count against it"
+        purpose = f"streaming {self.streaming.url} with these tokens' keys, values and activations"
         return self.streaming.account.claim(owner, size, purpose)

@@ -25,15 +25,15 @@ class ExampleMaker:
     def __init__(self, model: Model, *, field: str | None, max_length: int, source: str) -> None:
         self._model, self._tokenizer = model, model.tokenizer
         self._field, self._source = field, source
-        self._max_length = min(max_length, model.context_length)
+        self.max_length = min(max_length, model.context_length)
         end = self._tokenizer.eos_token_id
         self._end = list(model.stop_tokens[:1]) if end is None else [end]
         self.truncated = 0  # records so far that were cut to the length
 
     def batch(self, records: Sequence[Mapping[str, Any]]) -> Batch:
         examples = [self._example(record) for record in records]
-        self.truncated += sum(len(each.ids) > self._max_length for each in examples)
-        length = min(max(len(each.ids) for each in examples), self._max_length)
+        self.truncated += sum(len(each.ids) > self.max_length for each in examples)
+        length = min(max(len(each.ids) for each in examples), self.max_length)
         ids = np.zeros((len(examples), max(length, 2)), np.int64)
         learned = np.zeros(ids.shape, bool)
         for row, example in enumerate(examples):
@@ -84,7 +84,7 @@ class ExampleMaker:
             if messages[turn]["role"].lower() != "assistant":
                 continue
             start = _shared_length(encode(messages[:turn], add_generation_prompt=True), ids)
-            if start >= self._max_length:
+            if start >= self.max_length:
                 break
             stop = _shared_length(encode(messages[: turn + 1], add_generation_prompt=False), ids)
             learned[start:stop] = [True] * (stop - start)

@@ -1,5 +1,7 @@
 """A fine-tuning run, from its start or its last save to its end."""
 
+import functools
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -10,11 +12,15 @@ from ....fs._store import open_store
 from ....tensor_io import open_dataset
 from ....tensor_io._ranks import Ranks
 from .._budget._account import BudgetError
+from .._budget._streamed import StreamedParameters, lean_config
 from .._model import Model
 from ._examples import IGNORED, Batch, ExampleMaker
 from ._output import Output, Place
+from ._passes import labelled_length
 from ._recipe import Recipe
 from ._trainer import Trainer
+
+_SURVEYED_RECORDS = 2000
 
 
 class StepReport(NamedTuple):
@@ -48,12 +54,19 @@ class Run:
         for name, value in (("steps", steps), ("epochs", epochs), ("save-every", save_every)):
             if value is not None and value < 1:
                 raise ValueError(f"--{name} is {value}; set it to 1 or more")
+        if isinstance(model._parameters, StreamedParameters):
+            config = lean_config(config)
         dataset = open_dataset(data, format=format, config=config)
         store, path = open_store(data[0], config=config)
         self._source = store.describe(path) + (" and the other data" if len(data) > 1 else "")
-        self._loader = dataset.loader(
-            recipe.batch_size, shuffle=recipe.shuffle, seed=recipe.seed, collate=list
+        self._new_loader = functools.partial(
+            dataset.loader,
+            recipe.batch_size,
+            shuffle=recipe.shuffle,
+            seed=recipe.seed,
+            collate=list,
         )
+        self._loader = self._new_loader()
         self.total_steps = steps or epochs * math.ceil(len(dataset) / recipe.batch_size)
         if not self.total_steps:
             raise self._no_records()
@@ -63,7 +76,12 @@ class Run:
         self._ranks = ranks
         self._announce((recipe, self.total_steps))
         self._trainer = Trainer(
-            model, recipe, total_steps=self.total_steps, recomputes=recomputes, ranks=ranks
+            model,
+            recipe,
+            total_steps=self.total_steps,
+            recomputes=recomputes,
+            ranks=ranks,
+            longest_record=self._longest_record,
         )
         self._save_every = save_every
         self.output = Output(output, model, recipe, config=config)
@@ -109,6 +127,15 @@ class Run:
         if saves:
             self._save()
         return StepReport(step, loss, int((batch.labels != IGNORED).sum()), saves)
+
+    def _longest_record(self) -> int:
+        """In tokens. If the run has too many records to look through, the most that are allowed."""
+        longest, seen = 0, 0
+        for records in itertools.islice(self._new_loader(), self.total_steps):
+            longest = max(longest, labelled_length(self.examples.batch(records).labels) + 1)
+            if (seen := seen + len(records)) > _SURVEYED_RECORDS:
+                return self.examples.max_length
+        return longest
 
     def _save(self) -> None:
         self.output.save(self._trainer, self.place)

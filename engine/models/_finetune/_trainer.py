@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import math
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -40,8 +40,12 @@ class Trainer:
         total_steps: int,
         recomputes: bool = False,
         ranks: Ranks | None = None,
+        longest_record: Callable[[], int] | None = None,
     ) -> None:
-        """With `ranks`, all must take the same steps, on the same batches, which they divide."""
+        """With `ranks`, all must take the same steps, on the same batches, which they divide.
+
+        `longest_record` is for a budget's refusal, which otherwise assumes the most tokens allowed.
+        """
         if recipe.full and model._folder.is_gguf:
             raise ValueError(
                 f"{model._folder.url} is a GGUF file, whose weights cannot be updated; "
@@ -51,7 +55,9 @@ class Trainer:
         self._recipe, self._ranks = recipe, ranks
         self._device = self._base.tensors[self._architecture.embedding_name].device
         self.targets = {} if recipe.full else _targets(self._architecture, recipe)
-        self._workspace = self._claim_workspace()
+        self._workspace = self._claim_workspace(
+            longest_record or (lambda: min(recipe.max_length, model.context_length))
+        )
         self._recomputes = recomputes or self._workspace is not None
         self.trained = {
             name: tensor(array, self._device) for name, array in self._initial_values().items()
@@ -124,7 +130,7 @@ class Trainer:
                 ranks.copy_first(array := np.array(present.numpy(), order="C"))
                 tensors[name] = tensor(array, self._device)
 
-    def _claim_workspace(self) -> _passes.Workspace | None:
+    def _claim_workspace(self, longest_record: Callable[[], int]) -> _passes.Workspace | None:
         if not isinstance(self._base, StreamedParameters):
             _keep_freed_memory()
             return None
@@ -136,7 +142,7 @@ class Trainer:
             self._base.streaming,
             self._architecture,
             trained_values=values,
-            max_length=self._recipe.max_length,
+            longest_record=longest_record,
         )
 
     def _initial_values(self) -> dict[str, np.ndarray]:

@@ -17,6 +17,7 @@ from millpond.cache import CacheConfig
 from millpond.cache._units import parse_size
 from millpond.engine.models import load_model
 from millpond.engine.models._budget import _account
+from millpond.engine.models._finetune import _run
 from millpond.engine.models._finetune._examples import IGNORED, Batch
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
@@ -165,12 +166,19 @@ def test_weights_give_way_to_a_long_sequence_and_one_too_long_is_refused(
         assert list(model.generate(ids, 3)) == list(resident.generate(ids, 3))
 
 
-@pytest.mark.parametrize("precision", ["full", "reduced"])
-def test_a_quantized_file_streams_for_a_batch_of_prompts(tmp_path, precision):
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
     sizes = {"hidden_size": 192, "intermediate_size": 384, "tie_word_embeddings": True}
-    path = tmp_path / "model.gguf"
-    write_gguf(path, save_tiny_model(tmp_path / "source", **sizes), "Q8_0")
-    models = (load_model(path, precision=precision, memory_budget=it) for it in (None, "200kB"))
+    source = save_tiny_model(tmp_path_factory.mktemp("quantized"), **sizes)
+    write_gguf(source / "model.gguf", source, "Q8_0")
+    return source / "model.gguf"
+
+
+@pytest.mark.parametrize("precision", ["full", "reduced"])
+def test_a_quantized_file_streams_for_a_batch_of_prompts(quantized, precision):
+    models = (
+        load_model(quantized, precision=precision, memory_budget=it) for it in (None, "200kB")
+    )
     resident, streamed = (
         (model.logits(IDS).tobytes(), list(model.generate_batch([IDS, IDS[:2]], 3)))
         for model in models
@@ -184,6 +192,18 @@ def test_run_takes_a_budget_as_text(folder, command):
     assert streamed["token_ids"] == command(*arguments)["token_ids"]
     with pytest.raises(ValueError, match="memory_budget is 'lots'"):
         command(*arguments, "--memory-budget", "lots")
+
+
+def test_the_budget_that_run_names_is_enough_for_its_prompts_too(folder, command, monkeypatch):
+    monkeypatch.setattr(_account, "FREE_WORKING_BYTES", 0)
+    prompts = "--prompt", "sky? " * 30, "--prompt", "sun?"
+    arguments = "run", folder, *prompts, "--max-tokens", 3
+    with pytest.raises(ValueError, match="too small for streaming") as refusal:
+        command(*arguments, "--memory-budget", "1kB")
+    smallest = smallest_in(refusal.value)
+    assert command(*arguments, "--memory-budget", smallest) == command(*arguments)
+    with pytest.raises(ValueError, match="too small"):
+        command(*arguments, "--memory-budget", int(smallest * 0.99))
 
 
 PEAK_PROGRAM = """
@@ -257,9 +277,9 @@ def test_steps_on_streamed_weights_match_a_resident_run(
     source, budget, config = url, model_bytes // 4, small_blocks(disk_bytes=model_bytes * 2 // 3)
     if not has_room_for_batches:
         monkeypatch.setattr(_account, "FREE_WORKING_BYTES", 0)
-        with pytest.raises(ValueError, match="is enough for any record") as refusal:
+        with pytest.raises(ValueError, match="records of up to 40 tokens") as refusal:
             Trainer(load_model(folder, memory_budget=budget), recipe, total_steps=10)
-        source, budget = folder, re.search(r"and (\S+) is enough", str(refusal.value))[1]
+        source, budget = folder, smallest_in(refusal.value)
     streamed = Trainer(
         load_model(source, memory_budget=budget, config=config), recipe, total_steps=10
     )
@@ -281,8 +301,8 @@ def finetune(folder, tmp_path, command):
     texts = ["the sky is blue"] * 3 + ["red light " * 200]
     data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
-    def run(output, *options):
-        places = folder, "--data", data, "--output", tmp_path / output
+    def run(output, *options, model=folder):
+        places = model, "--data", data, "--output", tmp_path / output
         return command("finetune", *places, "--batch-size", 1, "--no-shuffle", "--json", *options)
 
     return run
@@ -293,15 +313,49 @@ def test_training_every_weight_needs_them_all_in_memory_and_says_so(finetune, mo
     options = "--full", "--steps", 3, "--max-length", 8, "--memory-budget"
     with pytest.raises(ValueError, match=r"too small for training [\d,]+ values") as refusal:
         finetune("streamed", *options, "2MB")
-    enough = re.search(r"and (\S+) is enough", str(refusal.value))[1]
-    losses = finetune("streamed", *options, enough)["losses"]
+    losses = finetune("streamed", *options, smallest_in(refusal.value))["losses"]
     assert losses[2] < losses[0]
     np.testing.assert_allclose(losses, finetune("resident", *options[:-1])["losses"], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("steps", "surveyed", "tokens"), [(3, 100, 7), (4, 100, 404), (3, 2, 512)], ids=str
+)
+def test_the_budget_that_finetune_names_is_enough_for_the_whole_run(
+    finetune, monkeypatch, steps, surveyed, tokens
+):
+    monkeypatch.setattr(_account, "FREE_WORKING_BYTES", 0)
+    monkeypatch.setattr(_run, "_SURVEYED_RECORDS", surveyed)
+    options = "--steps", steps, "--memory-budget"
+    with pytest.raises(ValueError, match=f"records of up to {tokens} tokens") as refusal:
+        finetune("out", *options, "1kB")
+    smallest = smallest_in(refusal.value)
+    assert finetune("out", *options, smallest)["steps"] == steps
+    if surveyed > steps:
+        with pytest.raises(ValueError, match="too small"):
+            finetune("less", *options, int(smallest * 0.99))
+
+
+def test_a_streamed_quantized_file_trains_an_adapter_but_never_its_own_weights(
+    quantized, finetune, tmp_path
+):
+    options = "--steps", 3, "--learning-rate", 0.01
+    streamed = finetune("out", *options, "--memory-budget", "200kB", model=quantized)["losses"]
+    assert streamed[2] < streamed[0] - 0.1
+    resident = finetune("resident", *options, model=quantized)["losses"]
+    np.testing.assert_allclose(streamed, resident, atol=1e-4)
+    adapted = [
+        outputs(load_model(quantized, adapter=tmp_path / "out", memory_budget=budget))
+        for budget in (None, "200kB")
+    ]
+    assert adapted[0] == adapted[1] != outputs(load_model(quantized))
+    with pytest.raises(ValueError, match="cannot be updated"):
+        finetune("full", "--full", "--memory-budget", "1GB", model=quantized)
+
+
 def test_a_record_too_long_for_the_budget_stops_the_run_where_it_can_resume(finetune, monkeypatch):
     monkeypatch.setattr(_account, "FREE_WORKING_BYTES", 0)
-    with pytest.raises(ValueError, match="on a record of 404 tokens"):
+    with pytest.raises(ValueError, match="records of up to 404 tokens"):
         finetune("out", "--memory-budget", "30MB")
     resumed = finetune("out")
     assert resumed["resumed_from"] == 3
