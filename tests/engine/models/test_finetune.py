@@ -1,11 +1,13 @@
 """Fine-tuning follows torch, resumes exactly, and writes what PEFT and transformers read."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 import tarfile
 import time
+from unittest import mock
 
 import numpy as np
 import peft
@@ -48,8 +50,11 @@ def finetune(tiny, chats, tmp_path, command):
     return run
 
 
-def assert_follows_torch(model, reference, recipe, batches, *, tolerance, recomputes=False):
-    trainer = _trainer.Trainer(model, recipe, total_steps=len(batches), recomputes=recomputes)
+def assert_follows_torch(
+    model, reference, recipe, batches, *, tolerance, recomputes=False, eps=1e-8
+):
+    with mock.patch.object(_trainer, "AdamW", functools.partial(_trainer.AdamW, eps=eps)):
+        trainer = _trainer.Trainer(model, recipe, total_steps=len(batches), recomputes=recomputes)
     if not recipe.full:
         transposed = reference.config.model_type == "gpt2"
         config = peft.LoraConfig(
@@ -63,7 +68,9 @@ def assert_follows_torch(model, reference, recipe, batches, *, tolerance, recomp
         assert start.keys() == peft.get_peft_model_state_dict(reference).keys()
         peft.set_peft_model_state_dict(reference, start)
     trained = [each for each in reference.parameters() if each.requires_grad]
-    optimizer = torch.optim.AdamW(trained, recipe.learning_rate, weight_decay=recipe.weight_decay)
+    optimizer = torch.optim.AdamW(
+        trained, recipe.learning_rate, eps=eps, weight_decay=recipe.weight_decay
+    )
     schedule = transformers.get_scheduler(
         recipe.schedule, optimizer, recipe.warmup_steps, num_training_steps=len(batches)
     )
@@ -82,7 +89,7 @@ def assert_follows_torch(model, reference, recipe, batches, *, tolerance, recomp
     losses = [trainer.step(batch) for batch in batches]
     print(f"largest difference in loss: {np.abs(np.subtract(losses, expected)).max():.2g}")
     np.testing.assert_allclose(losses, expected, rtol=0, atol=tolerance)
-    assert expected[-2] < expected[0] - 100 * tolerance, "too little was learned to tell"
+    assert expected[-2] < expected[0] - 0.1, "too little was learned to tell"
 
 
 def two_batches_five_times(ids):
@@ -92,6 +99,8 @@ def two_batches_five_times(ids):
 
 
 BATCHES = two_batches_five_times(np.random.default_rng(0).integers(320, size=(2, 3, 60)))
+# With the usual eps, a gradient that is within rounding of 0 takes a large step either way.
+CLOSELY = {"tolerance": 1e-5, "eps": 1e-5}
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
@@ -99,7 +108,7 @@ BATCHES = two_batches_five_times(np.random.default_rng(0).integers(320, size=(2,
 def test_ten_steps_follow_torch(tiny, family, full):
     recipe = Recipe(full=full, learning_rate=3e-3, weight_decay=0.1)
     model, reference = load_model(tiny(family)), reference_model(tiny(family))
-    assert_follows_torch(model, reference, recipe, BATCHES, tolerance=1e-4)
+    assert_follows_torch(model, reference, recipe, BATCHES, **CLOSELY)
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
@@ -107,7 +116,7 @@ def test_recomputing_and_a_schedule_follow_torch_too(tiny, monkeypatch, full):
     monkeypatch.setattr(_passes, "LOGITS_AT_ONCE", 20_000)
     recipe = Recipe(full=full, learning_rate=1e-2, schedule="cosine", warmup_steps=2)
     model, reference = load_model(tiny()), reference_model(tiny())
-    assert_follows_torch(model, reference, recipe, BATCHES, tolerance=1e-4, recomputes=True)
+    assert_follows_torch(model, reference, recipe, BATCHES, recomputes=True, **CLOSELY)
 
 
 @pytest.mark.hub
