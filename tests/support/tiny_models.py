@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 CHAT_TEMPLATE = """\
 {{ bos_token }}{% for message in messages %}
 <|{{ message.role }}|>{{ message.content | trim }}{{ eos_token }}
@@ -83,3 +85,21 @@ def reference_model(folder):
     import transformers
 
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def assert_agrees(model, reference, ids, *, tolerance=1e-4, tokens=32):
+    """In the logits, and in some greedy tokens."""
+    import torch
+
+    prompt = torch.tensor([ids])
+    with torch.no_grad():
+        expected = reference(prompt).logits[0].numpy()
+    found = model.logits(ids)
+    assert found.dtype == np.float32
+    assert found.shape == expected.shape
+    assert abs(found - expected).max() <= tolerance * abs(expected).max()
+
+    count = min(tokens, model.context_length - len(ids))
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
+    greedy = reference.generate(prompt, max_new_tokens=count, **options)[0, len(ids) :].tolist()
+    assert list(model.generate(ids, max_tokens=count, temperature=0)) == greedy

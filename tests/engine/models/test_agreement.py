@@ -9,24 +9,15 @@ import torch
 import transformers
 
 from millpond.engine.models import load_model
-from tests.support.tiny_models import FAMILIES, VOCABULARY, reference_model, save_tiny_model
+from tests.support.tiny_models import (
+    FAMILIES,
+    VOCABULARY,
+    assert_agrees,
+    reference_model,
+    save_tiny_model,
+)
 
 LONG_PROMPT = np.random.default_rng(0).integers(VOCABULARY, size=1000).tolist()
-
-
-def assert_agrees(model, reference, ids, *, tolerance=1e-4):
-    prompt = torch.tensor([ids])
-    with torch.no_grad():
-        expected = reference(prompt).logits[0].numpy()
-    found = model.logits(ids)
-    assert found.dtype == np.float32
-    assert found.shape == expected.shape
-    assert abs(found - expected).max() <= tolerance * abs(expected).max()
-
-    count = min(32, model.context_length - len(ids))
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
-    tokens = reference.generate(prompt, max_new_tokens=count, **options)[0, len(ids) :].tolist()
-    assert list(model.generate(ids, max_tokens=count, temperature=0)) == tokens
 
 
 @pytest.mark.parametrize("length", [1, 9, 1000])
