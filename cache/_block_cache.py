@@ -16,6 +16,7 @@ from ._forks import ForkSafeLock
 from ._freshness import OfflineError, is_fresh
 from ._records import Record, Topic
 from ._source import Reader, Source, digest
+from ._trace import Recorder
 
 Fetch = Callable[[str, int, int], bytes]
 
@@ -60,7 +61,7 @@ class BlockCache:
         self._fetcher, self._signature, self._clock = fetcher, signature, clock
         # Two fetchers may give the same path different bytes, so sharing is never assumed.
         self._namespace = os.urandom(16).hex() if namespace is None else namespace
-        self._blocks = Blocks(self._config)
+        self._blocks, self._recorder = Blocks(self._config), Recorder.of(self._config)
         self._lock = ForkSafeLock()  # guards the table of files
         self._files: LRUCache[str, _File] = LRUCache(_MAX_TRACKED_FILES)
         self._pruned_at = clock()
@@ -94,6 +95,11 @@ class BlockCache:
                 break
         if not any(parts):
             raise EOFError(f"offset {offset} is past the end of {path}")
+        if self._recorder:  # under a digest, since the path may hold anything
+            name, version = file.topic.subject, file.record.value
+            self._recorder.follow(
+                identity=name, version=version, url=name, size=None, block_size=None
+            ).read(offset, sum(map(len, parts)), offset)
         return b"".join(parts)
 
     def validate_signature(self, path: str, token: object) -> bool:

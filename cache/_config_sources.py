@@ -58,13 +58,17 @@ def _warn_if_misspelt(variable: str, names: tuple[str, ...]) -> None:
 
 
 def _nearest_project_file() -> Layer | None:
-    here = Path.cwd()
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # it has been removed
+        return None
     for folder in (here, *here.parents):
         if os.path.isfile(file := folder / FILE_NAME):
             return read_file(file)
         file = folder / "pyproject.toml"
         # Someone else's broken pyproject.toml is not our business unless it mentions us.
-        mentions_us = os.access(file, os.R_OK) and b"millpond" in file.read_bytes()
+        is_readable = os.path.isfile(file) and os.access(file, os.R_OK)
+        mentions_us = is_readable and b"millpond" in file.read_bytes().replace(b"\0", b"")  # UTF-16
         if mentions_us and (layer := read_file(file)).settings:
             return layer
     return None
@@ -101,13 +105,15 @@ def read_file(file: Path) -> Layer:
         ) from cause
     if is_pyproject(file, table):
         tools = table.get("tool", {})
+        if file.name == FILE_NAME and len(table) > 1:
+            raise ValueError(f"{file} has settings outside [tool.millpond]; remove that heading")
         table = tools.get("millpond", {}) if isinstance(tools, dict) else None
         if not isinstance(table, dict):
             raise ValueError(f"tool.millpond in {file} is no table; write it as [tool.millpond]")
     settings = _tidy(table, file)
-    if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := str(settings.pop("version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise ValueError(
-            f"{file} is in config format {version!r}, and this millpond reads format "
+            f"{file} is in config format {version}, and this millpond reads format "
             f"{FORMAT_VERSION}; upgrade millpond"
         )
     if isinstance(tables := settings.get("prefix"), dict):

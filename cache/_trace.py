@@ -10,7 +10,6 @@ import logging
 import mmap
 import os
 import stat
-import struct
 import threading
 import time
 import weakref
@@ -29,11 +28,13 @@ from ._source import digest
 
 REPLAYED_SETTINGS = ("block_size", "memory_bytes", "disk_bytes", "max_staleness", "concurrency")
 _FIRST_SEGMENT_EVENTS, _MAX_SEGMENT_EVENTS = 64, 2**14
+_BURST_BYTES, _MAX_SEGMENT_BURSTS = form.EVENT.size + 8 * form.BURST_READS, 128
+_READS_BEFORE_BURST, _BURST_INTERVAL_SECONDS = 64, 50e-6
+_NO_SLOTS, _NO_TURNS = memoryview(b""), iter(range(0))
 _MAX_COUNT = 2**31  # a longer range becomes several events
 _MAX_REMEMBERED_NOTES = 2**17
 
 _log = logging.getLogger("millpond.cache")
-_pack = form.EVENT.pack
 
 
 def _no_room(event: bytes) -> None:
@@ -70,13 +71,14 @@ class Recorder:
 
     def start_afresh(self) -> None:
         self._lock = threading.RLock()  # guards appending; a finalizer may come in while it is held
-        self.write: Callable[[bytes], object] = _no_room
-        self.began, self._began_at = monotonic(), time.time()
+        self._write: Callable[[bytes], object] = _no_room
+        self._began, self._began_at = monotonic(), time.time()
         self._process = int.from_bytes(os.urandom(8))
-        self._segment_events = _FIRST_SEGMENT_EVENTS
+        self._segment_events, self._segment_bursts = _FIRST_SEGMENT_EVENTS, 1
+        self._spare_bursts = _NO_SLOTS
 
     def follow(
-        self, *, identity: str, version: str, url: str, size: int, block_size: int | None
+        self, *, identity: str, version: str, url: str, size: int | None, block_size: int | None
     ) -> "ObjectTrace":
         key = (identity, version, size)
         note = self._note(key, lambda: ["object", digest(*key)[:16], url, size, block_size])
@@ -94,15 +96,15 @@ class Recorder:
         while count > _MAX_COUNT and tag & form.KIND_MASK < form.LOOP:
             self.add(tag, start, _MAX_COUNT, start)
             start, count, extra = start + _MAX_COUNT, count - _MAX_COUNT, start + _MAX_COUNT
-        event = _pack(start, count, extra, tag, monotonic() - self.began)
+        event = form.EVENT.pack(start, count, extra, tag, monotonic() - self._began)
         while not self._stopped:
-            write = self.write
+            write = self._write
             try:
                 write(event)
                 return
             except ValueError:
                 with self._lock:
-                    if self.write is write:
+                    if self._write is write:
                         self._start_segment()
 
     def _note(self, key: object, fields: Callable[[], list[object]]) -> int:
@@ -115,24 +117,46 @@ class Recorder:
                 self._notes[key] = offset = offset & ~form.KIND_MASK
         return offset
 
-    def _start_segment(self) -> None:
-        # The zeros are written, not left as a hole, so that a full volume cannot fault a store.
-        body = bytes(form.OWNER.size + self._segment_events * form.EVENT.size)
-        self._segment_events = min(2 * self._segment_events, _MAX_SEGMENT_EVENTS)
-        offset = self._append(form.EVENT_SEGMENT, body)
-        if self._stopped:
-            return
-        lead = offset % mmap.ALLOCATIONGRANULARITY + form.HEADER.size
-        try:
-            pages = mmap.mmap(
-                self._file.fileno(), lead + len(body), offset=offset + form.HEADER.size - lead
+    def burst(self, tag: int, count: int, run_start: int, interval: float) -> memoryview:
+        """Slots for the starts of reads that are otherwise alike. None are given once it stops."""
+        with self._lock:
+            if not self._spare_bursts:
+                size = self._segment_bursts * _BURST_BYTES
+                self._segment_bursts = min(2 * self._segment_bursts, _MAX_SEGMENT_BURSTS)
+                if not (pages := self._map_segment(form.BURST_SEGMENT, b"\xff" * size)):
+                    return _NO_SLOTS
+                self._spare_bursts = memoryview(pages)[pages.tell() :]
+            room, self._spare_bursts = (
+                self._spare_bursts[:_BURST_BYTES],
+                self._spare_bursts[_BURST_BYTES:],
             )
+        seconds = monotonic() - self._began
+        form.EVENT.pack_into(room, 0, int(interval * 1e9), count, run_start, tag, seconds)
+        return room[form.EVENT.size :].cast("Q")
+
+    def _start_segment(self) -> None:
+        room = bytes(self._segment_events * form.EVENT.size)
+        self._segment_events = min(2 * self._segment_events, _MAX_SEGMENT_EVENTS)
+        if pages := self._map_segment(form.EVENT_SEGMENT, room):
+            self._write = pages.write
+
+    def _map_segment(self, kind: int, room: bytes) -> mmap.mmap | None:
+        """A mapping whose position is at the room for events."""
+        # The room is written, not left as a hole, so that a full volume cannot fault a store.
+        body = bytes(form.OWNER.size) + room
+        offset = self._append(kind, body)
+        if self._stopped:
+            return None
+        base = offset - offset % mmap.ALLOCATIONGRANULARITY
+        lead = offset - base + form.HEADER.size
+        try:
+            pages = mmap.mmap(self._file.fileno(), lead + len(body), offset=base)
         except (OSError, ValueError) as error:
             self._stop(error)
-            return
+            return None
         pages.seek(lead)
         pages.write(form.OWNER.pack(offset, self._process, self._began_at))
-        self.write = pages.write
+        return pages
 
     def _append(self, kind: int, body: bytes) -> int:
         """Where the segment landed."""
@@ -157,7 +181,7 @@ class Recorder:
 
     def _stop(self, cause: Exception) -> None:
         _log.warning("no more reads are recorded in %s: %s", self._path, cause)
-        self._stopped, self.write = True, len
+        self._stopped, self._write = True, len
 
 
 def _open_for_appending(path: Path) -> io.FileIO:
@@ -182,34 +206,61 @@ def _open_for_appending(path: Path) -> io.FileIO:
 class ObjectTrace:
     """Records what happens to one version of one object."""
 
-    __slots__ = ("_read_tag", "_recorder", "note")
-
     def __init__(self, recorder: Recorder, note: int) -> None:
-        self._recorder, self.note, self._read_tag = recorder, note, note + form.READ
+        self.recorder, self.note = recorder, note
 
     def read(self, start: int, count: int, run_start: int) -> None:
-        recorder = self._recorder
-        try:  # `add`, spelled out for the one path on which a call's cost shows
-            recorder.write(
-                _pack(start, count, run_start, self._read_tag, monotonic() - recorder.began)
-            )
-        except (ValueError, struct.error):
-            recorder.add(self._read_tag, start, count, run_start)
+        self.recorder.add(self.note + form.READ, start, count, run_start)
 
     def map(self, start: int, view: memoryview) -> None:
         if not isinstance(view.obj, mmap.mmap):  # a copy pins nothing
             self.read(start, len(view), start)
             return
-        add = self._recorder.add
+        add = self.recorder.add
         add(self.note + form.MAP, start, len(view), start)
         release = weakref.finalize(view.obj, add, self.note + form.RELEASE, start, len(view), start)
         release.atexit = False
 
     def prefetch(self, start: int, stop: int) -> None:
         if start < stop:
-            self._recorder.add(self.note + form.PREFETCH, start, stop - start, start)
+            self.recorder.add(self.note + form.PREFETCH, start, stop - start, start)
 
     def fetch(self, count: int, *, began: float, answered: float) -> None:
         """One request has ended. The times are by `time.monotonic`."""
         microseconds = min(int((answered - began) * 1e6), _MAX_COUNT)
-        self._recorder.add(self.note + form.FETCH, count, microseconds, monotonic() - began)
+        self.recorder.add(self.note + form.FETCH, count, microseconds, monotonic() - began)
+
+
+class FileTrace:
+    """Records one open file's reads.
+
+    An event would add a tenth to a warm read, and even a call shows. So while reads come quickly
+    and differ only in their start, the file itself stores that in `slots[next(turns)]`. They are
+    alike if they have this `count` and this `run`: where their run began, or -1 if scattered.
+    """
+
+    __slots__ = ("__weakref__", "_alike", "_object", "_since", "count", "run", "slots", "turns")
+
+    def __init__(self, trace: ObjectTrace) -> None:
+        self._object = trace
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self.count, self.run, self._alike, self._since = -1, -1, 0, 0.0
+        self.slots, self.turns = _NO_SLOTS, _NO_TURNS
+
+    def read(self, start: int, count: int, run_start: int) -> None:
+        """For a read that no slot is ready for."""
+        trace, run = self._object, -1 if start == run_start else run_start
+        trace.read(start, count, run_start)
+        if count != self.count or run != self.run:
+            self.count, self.run, self._alike = count, run, 0
+            self.turns, self._since = _NO_TURNS, monotonic()
+        self._alike += 1
+        if self._alike >= _READS_BEFORE_BURST:
+            now = monotonic()
+            interval, self._alike, self._since = (now - self._since) / self._alike, 0, now
+            if interval < _BURST_INTERVAL_SECONDS and count <= _MAX_COUNT:
+                self.slots = trace.recorder.burst(trace.note + form.READ, count, run, interval)
+                self._alike = len(self.slots)
+                self.turns = iter(range(self._alike))

@@ -5,12 +5,16 @@
     events    u64 where in the file the segment was put, u64 a random name for the process,
               f64 Unix time at which the process began tracing; then 24-byte events, then zeros
     event     u64 start, u32 count, f32 extra, u32 tag, f32 seconds since the process began
+    bursts    as a segment of events, but with 2,048-byte bursts, and unused bytes are 0xFF
+    burst     reads of one file and one length in quick succession: an event with the nanoseconds
+              between reads for its start, and with an extra of -1 if they are scattered; then a
+              u64 start for each read
 
 Integers are little-endian. A tag is the file offset of the note that the event is about, plus the
 event's kind. That needs no table, so it holds across forks, and it limits a trace to 4 GiB.
 
     ["settings", {name: value}]
-    ["object", key, url, size, block size if a prefix table sets it]
+    ["object", key, url, size if known, block size if a prefix table sets it]
     ["topic", key]                            something that the store is asked about
     ["loop", [object note's offset, ...], [[bytes fetched ahead, bytes of window], ...]]
 """
@@ -22,7 +26,8 @@ MAX_TRACE_BYTES = 2**32
 HEADER = struct.Struct("<12sHHQ")
 OWNER = struct.Struct("<QQd")
 EVENT = struct.Struct("<QIfIf")
-NOTE_SEGMENT, EVENT_SEGMENT = 1, 2
+BURST_READS = 253
+NOTE_SEGMENT, EVENT_SEGMENT, BURST_SEGMENT = 1, 2, 3
 KIND_MASK = 7
 
 READ = 1  # extra: from where the file has been read in order, or `start` again

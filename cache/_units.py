@@ -4,6 +4,7 @@ import math
 import re
 from decimal import Decimal
 
+_MAX_CHARACTERS, _MAX_SIZE = 128, 2**63 - 1
 _NUMBER = r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)"
 _SIZE = re.compile(_NUMBER + r"\s*(?:(?P<prefix>[kmgtp])(?P<binary>i?))?(?:b|bytes?)?")
 _DURATION = re.compile(_NUMBER + r"\s*(?P<unit>[a-z]*)\s*")
@@ -22,7 +23,8 @@ _UNIT_SECONDS = {
 
 
 def _normalize(value: object) -> str:
-    return str(value).strip().lower().replace("_", "")
+    text = str(value).strip().lower().replace("_", "")
+    return text if len(text) <= _MAX_CHARACTERS else ""
 
 
 def parse_size(value: object, *, name: str) -> int:
@@ -31,6 +33,8 @@ def parse_size(value: object, *, name: str) -> int:
     if match:
         power = "kmgtp".index(match["prefix"]) + 1 if match["prefix"] else 0
         size = Decimal(match["number"]) * (1024 if match["binary"] else 1000) ** power
+        if size > _MAX_SIZE:
+            raise ValueError(f'{name} is {value!r}; set it to "9000PB" or less')
         if power or size == int(size):
             return int(size)
     raise ValueError(
@@ -61,3 +65,36 @@ def format_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 119.95:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+_EXACT_SIZES = {f"{it}iB": 1024 ** (at + 1) for at, it in enumerate("KMGT")}
+_EXACT_SIZES |= {f"{it}B": 1000 ** (at + 1) for at, it in enumerate("kMGT")}
+_EXACT_DURATIONS = {"d": 86400, "h": 3600, "m": 60}
+
+
+def format_setting(name: str, value: object) -> str:
+    """The shortest text that a config file would read back as exactly this value."""
+    if isinstance(value, bool) or value is None:
+        return "true" if value else "false"
+    if not isinstance(value, int | float):
+        return str(value)
+    if name == "max_staleness":
+        if value == math.inf:
+            return "inf"
+        unit = next(
+            (it for it, size in _EXACT_DURATIONS.items() if value and not value % size), "s"
+        )
+        return f"{Decimal(repr(value / _EXACT_DURATIONS.get(unit, 1))).normalize():f}{unit}"
+    spellings = [str(int(value))]
+    if value and name.endswith(("_bytes", "_size")):
+        exact = ((Decimal(int(value)) / size, unit) for unit, size in _EXACT_SIZES.items())
+        spellings = [f"{number:f}{unit}" for number, unit in exact if number >= 1] or spellings
+    return min(spellings, key=len)

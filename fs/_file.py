@@ -15,6 +15,7 @@ from ..cache._blocks import filled_bytes
 from ..cache._entry_file import PIECE_BYTES
 from ..cache._held_blocks import HeldBlocks
 from ..cache._pacing import BULK_DISTANCE_BYTES, IN_ORDER_PARTS, read_ahead_end
+from ..cache._trace import FileTrace
 from ._remote_blob import RemoteBlob
 
 _MAX_BUFFER_BYTES = 2**18
@@ -33,7 +34,8 @@ class CachedFile(io.BufferedIOBase):
         self._blob, self._local_copy = blob, local_copy
         disk_bytes = blob.source.catalog.config.disk_bytes if blob.caches else 0
         self._held = HeldBlocks(blob.blocks, blob.source, disk_bytes=disk_bytes)
-        self._stats, self._trace = blob.blocks.stats, blob.source.trace
+        self._stats = blob.blocks.stats
+        self._trace = blob.source.trace and FileTrace(blob.source.trace)
         self._position = 0
         self._buffer, self._buffer_start = b"", 0
         self._run_start = 0  # from where the file has been read in order
@@ -171,8 +173,12 @@ class CachedFile(io.BufferedIOBase):
         self._buffer, self._buffer_start = self._read_range(start, max(end - start, 0)), start
 
     def _read_range(self, start: int, count: int) -> bytes:
-        if self._trace is not None:
-            self._trace.read(start, count, self._run_start)
+        if (trace := self._trace) is not None:
+            run = -1 if start == self._run_start else self._run_start
+            if count == trace.count and run == trace.run and (at := next(trace.turns, -1)) >= 0:
+                trace.slots[at] = start
+            else:
+                trace.read(start, count, self._run_start)
         index, offset = start // self.blocksize, start % self.blocksize
         stop = offset + count
         if offset < stop <= self.blocksize:

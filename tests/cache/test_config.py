@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from millpond.cache import CacheConfig
+from millpond.cache._units import format_setting
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,8 @@ def test_durations_as_people_type_them(text, seconds):
         ("disk_bytes", -1),
         ("disk_bytes", "1,5 GB"),
         ("disk_bytes", True),
+        ("disk_bytes", "1e99 GB"),
+        ("trace", True),
         ("memory_bytes", 0.5),
         ("block_size", "2GiB"),
         ("concurrency", 0),
@@ -92,6 +95,26 @@ def test_any_text_is_a_quantity_or_a_clear_error(text):
             assert name in str(error)
 
 
+@given(
+    st.integers(0, 2**63 - 1) | st.builds(int.__lshift__, st.integers(0, 9999), st.integers(0, 48))
+)
+def test_a_size_that_we_print_reads_back_exactly(size):
+    assert CacheConfig(disk_bytes=format_setting("disk_bytes", size)).disk_bytes == size
+
+
+@given(st.floats(1e-6, 1e12) | st.integers(0, 10**5).map(lambda it: it * 60.0) | st.just(math.inf))
+def test_a_duration_that_we_print_reads_back_exactly(seconds):
+    text = format_setting("max_staleness", seconds)
+    assert CacheConfig(max_staleness=text).max_staleness == seconds
+
+
+@given(st.integers(0, 8000), st.sampled_from("kmgtp"), st.sampled_from(["", " "]), st.booleans())
+def test_a_unit_counts_in_thousands_unless_it_has_an_i(number, unit, gap, is_binary):
+    text = f"{number}{gap}{unit.upper()}{'i' * is_binary}B"
+    size = number * (1024 if is_binary else 1000) ** ("kmgtp".index(unit) + 1)
+    assert CacheConfig(disk_bytes=text).disk_bytes == size
+
+
 def test_each_source_overrides_the_one_before(project, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(project / "home"))
     (project / "home" / "millpond").mkdir(parents=True)
@@ -107,10 +130,60 @@ def test_each_source_overrides_the_one_before(project, monkeypatch):
     assert dataclasses.astuple(CacheConfig.load(concurrency=4))[1:6] == (1, 2, 3, 60, 4)
 
 
-def test_a_file_saved_on_windows_reads_like_any_other(project):
-    Path("mine.toml").write_bytes(b'\xef\xbb\xbf\r\nDisk_Bytes = "2 GB"\r\n\r\noffline = true')
-    config = CacheConfig.load("mine.toml")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["millpond.toml", "pyproject.toml"])
+def test_a_file_saved_on_windows_reads_like_any_other(name, encoding):
+    heading = "[tool.millpond]" * (name == "pyproject.toml")
+    text = f'{heading}\r\nDisk_Bytes = "2 GB" # café\r\n\r\noffline = true'
+    Path(name).write_bytes(text.encode(encoding))
+    config = CacheConfig.load()
     assert (config.disk_bytes, config.offline) == (2 * 10**9, True)
+
+
+def test_a_removed_working_folder_has_no_config(project, monkeypatch):
+    (project / "gone").mkdir()
+    monkeypatch.chdir(project / "gone")
+    (project / "gone").rmdir()
+    assert CacheConfig.load().concurrency == 32
+
+
+def test_a_misspelt_variable_is_pointed_out(monkeypatch, caplog):
+    monkeypatch.setenv("MILLPOND_DISK_BITES", "1")
+    assert CacheConfig.load().disk_bytes == CacheConfig().disk_bytes
+    assert "did you mean MILLPOND_DISK_BYTES" in caplog.text
+
+
+PREFIXES = """
+max_staleness = 1
+[prefix."s3://bucket/data"]
+max_staleness = 2
+block_size = "64KiB"
+[prefix."s3://bucket/data/frozen/"]
+max_staleness = "inf"
+"""
+
+
+@pytest.mark.parametrize(
+    ("url", "staleness", "block_size"),
+    [
+        ("s3://bucket/other", 1, 2**22),
+        ("s3://bucket/database/a", 1, 2**22),
+        ("s3://bucket/data/a", 2, 2**16),
+        ("millpond::s3a://bucket/data/a", 2, 2**16),
+        ("s3://bucket/data/frozen/a", math.inf, 2**16),
+    ],
+)
+def test_the_longest_prefix_that_gives_a_setting_wins(url, staleness, block_size):
+    Path("millpond.toml").write_text(PREFIXES)
+    config = CacheConfig.load().for_url(url)
+    assert (config.max_staleness, config.block_size) == (staleness, block_size)
+
+
+def test_a_variable_or_an_argument_outranks_a_files_prefixes(monkeypatch):
+    Path("millpond.toml").write_text(PREFIXES)
+    monkeypatch.setenv("MILLPOND_BLOCK_SIZE", "7")
+    config = CacheConfig.load(max_staleness=0).for_url("s3://bucket/data/frozen/a")
+    assert (config.max_staleness, config.block_size) == (0, 7)
 
 
 def test_a_folder_in_a_file_is_relative_to_that_file(project, monkeypatch):
@@ -127,6 +200,13 @@ def test_a_folder_in_a_file_is_relative_to_that_file(project, monkeypatch):
         (b'disk_bytes = "lots"', "disk_bytes in"),
         (b"disk_bytes = 20GB", "not valid TOML"),
         (b"version = 2", "upgrade millpond"),
+        (b'[prefix."s3://a/"]\nblocksize = 1', "s3://a/.*did you mean block_size"),
+        (b'[prefix."s3://a/"]\nblock_size = -1', "block_size for the prefix 's3://a/'"),
+        (b'[prefix."s3://a/"]\ndisk_bytes = 1', "applies to the whole cache"),
+        (b'[prefix."s3://a/*"]\noffline = true', "no wildcards"),
+        (b"offline = true\n[tool.millpond]\ndisk_bytes = 1", "settings outside"),
+        pytest.param(b"a = " + b"[" * 5000, "not valid TOML", id="deep"),
+        pytest.param(b"#" * (2**20 + 1), "over 1 MiB", id="long"),
         (b'cache_dir = "caf\xe9"', "save it as UTF-8"),
     ],
 )

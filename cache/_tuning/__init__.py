@@ -1,0 +1,1 @@
+"""From a trace of reads to what each setting would have cost."""

@@ -1,0 +1,1 @@
+"""A tuning report for people: in a terminal, or as a page."""
