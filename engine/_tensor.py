@@ -12,7 +12,7 @@ from . import _ops
 from ._backend import Array
 from ._devices import CPU, backend_of, from_host, resolve_device, to_host
 from ._dtypes import DType, as_dtype
-from ._shapes import Axes, Shape, TensorSpec, as_shape, is_static
+from ._shapes import Shape, TensorSpec, as_shape, is_static
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -23,6 +23,14 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], 
         function = getattr(_ops, name)
         return function(other, self) if reflected else function(self, other)
 
+    return method
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        return getattr(_ops, name)(self, *arguments, **options)
+
+    method.__name__, method.__doc__ = name, f"`mp.{name}` of this tensor."
     return method
 
 
@@ -101,17 +109,16 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         return _ops.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return _ops.sum(self, axis, keepdims=keepdims)
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return _ops.mean(self, axis, keepdims=keepdims)
-
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return _ops.max(self, axis, keepdims=keepdims)
-
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return _ops.min(self, axis, keepdims=keepdims)
+    flatten = ravel
+    sum, prod, cumsum = _method("sum"), _method("prod"), _method("cumsum")
+    mean, var, std = _method("mean"), _method("var"), _method("std")
+    max, min, clip = _method("max"), _method("min"), _method("clip")
+    any, all, dot = _method("any"), _method("all"), _method("dot")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype, copy=copy)

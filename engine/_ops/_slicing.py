@@ -154,10 +154,12 @@ def _bind_concatenate(inputs: Arrays, outputs: Arrays, *, axis: int) -> Step:
     return partial(np.concatenate, tuple(inputs), axis, outputs[0])
 
 
-def concatenate(tensors: Iterable[Any], axis: int = 0) -> Tensor:
-    """The tensors joined along an existing axis."""
+def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> Tensor:
+    """The tensors joined along an existing axis or, with None, flattened first."""
     if not (parts := [as_tensor(part) for part in tensors]):
         raise ValueError("concatenate needs at least one tensor")
+    if axis is None:
+        return concatenate([reshape(part, -1) for part in parts])
     return apply(CONCATENATE, *promoted(*parts), axis=normalize_axis_index(axis, parts[0].ndim))
 
 
@@ -275,10 +277,14 @@ def repeat(x: Any, repeats: int, axis: int | None = None) -> Tensor:
     return _repeat_axis(x, normalize_axis_index(axis, x.ndim), repeats, whole=False)
 
 
-def roll(x: Any, shift: int, axis: int | None = None) -> Tensor:
+def roll(x: Any, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     """`x` shifted along `axis`, with what falls off one end put back at the other."""
     x = as_tensor(x)
     if axis is None:
         return _ops.reshape_like(roll(reshape(x, -1), shift, 0), x)
+    if isinstance(shift, Sequence) or isinstance(axis, Sequence):
+        for steps, along in np.broadcast(shift, axis):
+            x = roll(x, int(steps), int(along))
+        return x
     size = extent(x, [normalize_axis_index(axis, x.ndim)])
     return _ops.take(x, (_ops.arange(size) - shift) % size, axis)
