@@ -1,21 +1,19 @@
 """Joins the MPI job that started this process, if one did."""
 
 import os
+import signal
 import socket
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._terminal import one_line
 
 if TYPE_CHECKING:
     from ..tensor_io._ranks import Ranks
 
-# From MPICH, Intel MPI and Slurm's PMI, and from Open MPI. PMIx gives only the rank.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-_PMIX_VARIABLE = "PMIX_RANK"
 _PATIENCE_SECONDS = 5.0
 
 
@@ -27,15 +25,13 @@ class Job(NamedTuple):
 @contextmanager
 def joined_job() -> Iterator[Job]:
     """An error on any rank ends them all, and is reported once."""
-    sizes = [size for name in _SIZE_VARIABLES if (size := os.environ.get(name))]
-    if sizes[:1] == ["1"] or not (sizes or _PMIX_VARIABLE in os.environ):
+    if _launched_ranks() <= 1:
         yield Job()
         return
-    from ..cache._extras import import_extra
     from ..tensor_io._ranks import Ranks
 
-    world = import_extra("mpi4py.MPI", extra="mpi", purpose="running under mpiexec").COMM_WORLD
-    if world.size == 1 and (sizes or os.environ[_PMIX_VARIABLE] != "0"):
+    world = _start_mpi()
+    if world.size == 1:
         raise ValueError(
             "this is one of several ranks, but mpi4py's MPI library sees no others; "
             "use the mpiexec that came with that library"
@@ -43,7 +39,7 @@ def joined_job() -> Iterator[Job]:
     ranks = Ranks(world, patience_seconds=_PATIENCE_SECONDS)
     try:
         with ranks.together():
-            yield Job(ranks if ranks.size > 1 else None, _share_host(ranks))
+            yield Job(ranks, _share_host(ranks))
     except BaseException as error:
         if error is not ranks.common_error:  # the others are busy, or stuck, and do not know
             _report(error, ranks.rank)
@@ -56,6 +52,26 @@ def joined_job() -> Iterator[Job]:
             traceback.print_exception(error.__cause__)
         # Rank 0 gives the job's status. Another here could have it killed before it has said why.
         sys.exit(0)
+
+
+def _start_mpi() -> Any:
+    from ..cache._extras import import_extra
+
+    try:
+        return import_extra("mpi4py.MPI", extra="mpi", purpose="running under mpiexec").COMM_WORLD
+    except (ImportError, RuntimeError) as error:  # the latter if there is no MPI library
+        # MPICH lets others wait forever for a rank that exits before it joins, unless by signal.
+        if (rank := os.environ.get("PMI_RANK", "")).isdecimal():
+            _report(error, int(rank))
+            signal.raise_signal(signal.SIGTERM)
+        raise
+
+
+def _launched_ranks() -> int:
+    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]  # from MPICH and its kin, and from Open MPI
+    if "PMIX_RANK" in os.environ:
+        names.append("SLURM_STEP_NUM_TASKS")
+    return next((int(size) for name in names if (size := os.environ.get(name, "")).isdecimal()), 1)
 
 
 def _report(error: BaseException, rank: int) -> None:

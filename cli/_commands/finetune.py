@@ -4,10 +4,11 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from .._launcher import joined_job
 from .._options import ConfigOption, JsonOption
@@ -18,8 +19,22 @@ if TYPE_CHECKING:
     from ...engine.models._finetune._run import Run
 
 
+class _JobCommand(TyperCommand):
+    """A rank whose options are refused tells the others, which would wait for it to start."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.Exit:  # after --help
+            raise
+        except Exception as error:
+            with suppress(ValueError, ImportError, SystemExit), joined_job():
+                raise ValueError(str(error)) from None
+            raise
+
+
 def register(app: typer.Typer) -> None:
-    app.command()(finetune)
+    app.command(cls=_JobCommand)(finetune)
 
 
 def finetune(

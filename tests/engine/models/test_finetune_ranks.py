@@ -1,6 +1,7 @@
 """Under mpiexec, fine-tuning takes the steps of one process, and a failing rank ends the job."""
 
 import json
+import re
 import shutil
 import sys
 from types import SimpleNamespace
@@ -104,6 +105,17 @@ def test_a_failing_rank_does_not_wait_for_one_that_is_stuck(arguments, launch):
     done = launch((*stuck, *options), (*failing, *options))
     assert done.returncode != 0
     assert "millpond: rank 1: the disk is gone\n" in done.stderr
+
+
+def test_a_rank_that_cannot_start_ends_the_job_with_its_error(arguments, launch):
+    options = arguments("out")
+    done = launch((*COMMAND, *options), (*COMMAND, *options, "--step", 1))
+    assert done.returncode != 0
+    assert "millpond: rank 1: No such option" in done.stderr
+    bare = "import sys; sys.modules['mpi4py'] = None; from millpond.cli import main; main()"
+    done = launch((*COMMAND, *options), ("-c", bare, *options))
+    assert done.returncode != 0
+    assert re.search(r"millpond: rank 1: .*\[mpi\] extra", done.stderr)
 
 
 def test_ranks_that_cannot_see_each_other_do_not_each_train_alone(arguments, command, monkeypatch):
