@@ -35,6 +35,9 @@ class Backend:
         start = -raw.ctypes.data % _ALIGNMENT
         return raw[start : start + nbytes]
 
+    def require_room(self, nbytes: int) -> None:
+        """Raises MemoryError if weights of this size would not fit. The host only maps them."""
+
     def carve(self, memory: Any, shape: tuple[int, ...], dtype: DType) -> Array:
         """A row-major array at the start of `memory`."""
         return np.ndarray(shape, dtype, memory)

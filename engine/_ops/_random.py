@@ -1,5 +1,6 @@
 """Random ops. Each is a pure function of a key, and only drawing a fresh key is an effect."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from .._backend import Array
 from .._context import building, context
 from .._devices import CPU, from_host
 from .._dispatch import apply
-from .._dtypes import FLOAT32, INT64, DType, accumulator, as_dtype, is_float, require_indices
+from .._dtypes import FLOAT32, INT64, DType, as_dtype, is_float, require_indices
 from .._errors import DTypeError
 from .._op import Op, no_gradient, register_op
 from .._tensor import Tensor, as_tensor
@@ -63,14 +64,22 @@ def _random_op(name: str, draw: Callable[..., np.ndarray], *, floats: bool) -> O
         generator = np.random.default_rng(key.astype(np.uint64).ravel().tolist())
         return draw(generator, like.shape, like.dtype, **attrs)
 
-    def dtype(key: DType, like: DType, **_: Any) -> DType:
+    def dtype(key: DType, like: DType, **bounds: int) -> DType:
         require_indices(key)
         if is_float(like) != floats:
             raise DTypeError(f"cannot draw {like} values")
+        if bounds:
+            _check_bounds(like, **bounds)
         return like
 
     shape = lambda key, like, **_: like  # noqa: E731
     return register_op(Op(name, reference, shape, dtype, no_gradient, ("key", "like")))
+
+
+def _check_bounds(dtype: DType, *, low: int, high: int) -> None:
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not least <= low < high <= most + 1:
+        raise ValueError(f"[{low}, {high}) must hold some integers, and only those of {dtype}")
 
 
 def _uniform(generator: Any, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
@@ -80,17 +89,35 @@ def _uniform(generator: Any, shape: tuple[int, ...], dtype: DType) -> np.ndarray
     return generator.random(shape, dtype)
 
 
+# NumPy's own methods for the next two reject some draws, so each number depends on all before it.
+# These take two draws for each, which lets a GPU compute the same numbers all at once.
+def _normal(generator: Any, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    pairs = generator.random((*shape, 2))  # for the Box-Muller transform
+    return np.sqrt(-2 * np.log1p(-pairs[..., 0])) * np.cos(2 * np.pi * pairs[..., 1])
+
+
+def _integers(
+    generator: Any, shape: tuple[int, ...], dtype: DType, *, low: int, high: int
+) -> np.ndarray:
+    """The whole part of the span times a fraction of 128 bits, so its bias is below 2**-64."""
+    offsets, finer = generator.bit_generator.random_raw((math.prod(shape), 2)).T
+    if (span := high - low) < 2**64:
+        fraction = offsets * np.uint64(span)
+        carries = fraction + _high_product(finer, span) < fraction
+        offsets = _high_product(offsets, span) + carries
+    return (offsets + np.uint64(low % 2**64)).astype(dtype).reshape(shape)
+
+
+def _high_product(values: np.ndarray, factor: int) -> np.ndarray:
+    """The upper 64 bits of each product."""
+    (a, b), (c, d) = divmod(values, 2**32), divmod(factor, 2**32)
+    middle = a * d + (b * d >> 32)
+    return a * c + (middle >> 32) + (b * c + middle % 2**32 >> 32)
+
+
 RANDOM_UNIFORM = _random_op("random_uniform", _uniform, floats=True)
-RANDOM_NORMAL = _random_op(
-    "random_normal",
-    lambda generator, shape, dtype: generator.standard_normal(shape, accumulator(dtype)),
-    floats=True,
-)
-RANDOM_INTEGERS = _random_op(
-    "random_integers",
-    lambda generator, shape, dtype, *, low, high: generator.integers(low, high, shape, dtype),
-    floats=False,
-)
+RANDOM_NORMAL = _random_op("random_normal", _normal, floats=True)
+RANDOM_INTEGERS = _random_op("random_integers", _integers, floats=False)
 
 
 def _draw(op: Op, shape: Any, dtype: Any, seed: Any, **attrs: Any) -> Tensor:

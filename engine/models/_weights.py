@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tensor_io.checkpoints._entries import Entry
-from .._devices import CPU
+from .._devices import CPU, backend_of
 from .._dtypes import FLOAT32, bfloat16
 from .._ops._layers_quantized import ENCODINGS, QuantizedWeight
 from .._shapes import format_shape
@@ -98,6 +98,7 @@ def open_weights(
             functools.cache(load) if device == CPU else load, name=name, device=device
         )
     total = sum(each.entry.spec.nbytes for each in stored.values())
+    backend_of(device).require_room(total)
     # The checkpoint also counts the gaps that it fetches across, some of them twice.
     report = progress and (lambda done, planned: progress(done * total // planned, total))
     checkpoint._prefetch([each.key for each in stored.values()], progress=report)

@@ -5,9 +5,10 @@ soon as it is let go, and PyTorch, whose default stream is the same, needs no wa
 """
 
 import importlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,7 +20,10 @@ _BLAS_TYPES = {
     "float32": "CUDA_R_32F",
     "float64": "CUDA_R_64F",
 }
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_INSTALL = 'run pip install "millpond[cuda]", or use the CPU'
+# By the class of CuPy's error and its status. cuBLAS fails to start when it cannot allocate.
+_FULL = {("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 1), ("CUBLASError", 3)}
+_TAKEN = ("CUDARuntimeError", 46)
 
 Call = tuple[Any, tuple[int, ...], tuple[int, ...], tuple[Any, ...]]  # kernel, grid, block, values
 
@@ -49,31 +53,79 @@ class Gpu:
         self.number, self.name = number, f"cuda:{number}"
         self._cupy, self._cuda = cupy, cupy.cuda
         self.multiprocessors: int = cupy.cuda.Device(number).attributes["MultiProcessorCount"]
+        # Not CuPy's handle, on which a caller may have allowed TF32 or changed the pointer mode.
+        self._blas_handle, self._multiplying = 0, threading.Lock()
 
     @contextmanager
-    def _current(self) -> Iterator[Any]:
+    def _current(self) -> Iterator[None]:
         """Whatever device and stream the caller has chosen in CuPy, these are ours."""
-        with self._cuda.Device(self.number) as device, self._cuda.Stream.null:
-            yield device
+        runtime = self._cuda.runtime
+        previous = runtime.getDevice()
+        goes_back = previous != self.number and self._has_chosen_a_device()
+        try:
+            runtime.setDevice(self.number)
+            with self._cuda.Stream.null:
+                yield
+        except RuntimeError as cause:
+            kind = type(cause).__name__, getattr(cause, "status", None)
+            if kind in _FULL:
+                raise self._full_error() from cause
+            if kind == _TAKEN:
+                raise ValueError(
+                    f"{self.name} cannot be used ({cause}); see in nvidia-smi what holds it"
+                ) from cause
+            raise
+        finally:
+            if goes_back:
+                runtime.setDevice(previous)
 
-    def allocate(self, nbytes: int, *, pooled: bool = True) -> Memory:
-        """Memory that is not `pooled` goes back to the driver, for any library to use."""
-        cuda = self._cuda
-        with self._current() as device:
-            try:
-                return cuda.alloc(nbytes) if pooled else cuda.MemoryPointer(cuda.Memory(nbytes), 0)
-            except (MemoryError, cuda.runtime.CUDARuntimeError) as cause:
-                if getattr(cause, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
-                    raise
-                free, total = device.mem_info
-        raise MemoryError(
-            f"{self.name} is full: {nbytes:,} more bytes are needed, and {free:,} of its {total:,} "
-            "are free; use a smaller model or batch, or stop what else is using that GPU"
+    def _has_chosen_a_device(self) -> bool:
+        """A new thread is said to be on GPU 0. Sending it back there would take hundreds of
+        megabytes of that GPU, in every process, or fail if it is full. But to PyTorch's users a
+        plain "cuda" must go on meaning the same."""
+        if self._cuda.driver.ctxGetCurrent():
+            return True
+        return "torch" in sys.modules and threading.current_thread() is threading.main_thread()
+
+    def _full_error(self, nbytes: int | None = None) -> MemoryError:
+        facts = [] if nbytes is None else [f"{nbytes:,} more bytes are needed"]
+        runtime = self._cuda.runtime
+        with suppress(RuntimeError):  # if it is too full even to be asked
+            runtime.setDevice(self.number)
+            facts.append("{:,} of its {:,} bytes are free".format(*runtime.memGetInfo()))
+        return MemoryError(
+            f"{self.name} is full{': ' * bool(facts)}{', and '.join(facts)}; "
+            "use a smaller model or batch, or stop what else is using that GPU"
         )
+
+    @contextmanager
+    def allocating(self, nbytes: int, failure: type[Exception] = MemoryError) -> Iterator[None]:
+        """For any library's allocator, which raises `failure` when this GPU is full."""
+        with self._current():
+            try:
+                yield
+            except failure as cause:
+                raise self._full_error(nbytes) from cause
+
+    def allocate(self, nbytes: int) -> Memory:
+        with self.allocating(nbytes):
+            return self._cuda.alloc(nbytes)
+
+    def require_room(self, nbytes: int) -> None:
+        """Only an allocation tells, since CuPy collects garbage and empties its pool for one."""
+        self.allocate(nbytes)
+        with self._current():  # or small arrays would be cut from it, and keep all of it
+            self._cupy.get_default_memory_pool().free_all_blocks()
 
     def pinned_buffer(self, nbytes: int) -> np.ndarray:
         with self._current():
-            return np.frombuffer(self._cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+            try:
+                return np.frombuffer(self._cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+            except self._cuda.runtime.CUDARuntimeError as cause:
+                raise MemoryError(
+                    f"{nbytes:,} bytes of the host's memory could not be pinned for {self.name} "
+                    f"({cause}); free some memory"
+                ) from cause
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Queue a copy between any two addresses, of the host or of a GPU."""
@@ -100,7 +152,12 @@ class Gpu:
             module = self._cupy.RawModule(
                 code=source, options=COMPILER_OPTIONS, name_expressions=tuple(names)
             )
-            return {name: module.get_function(name) for name in names}
+            try:
+                return {name: module.get_function(name) for name in names}
+            except RuntimeError as cause:
+                if hasattr(cause, "status"):
+                    raise
+                raise ImportError(f"a GPU needs NVRTC ({cause}); {_INSTALL}") from cause
 
     def launch(self, call: Call) -> None:
         kernel, grid, block, values = call
@@ -134,16 +191,20 @@ class Gpu:
         beta: float,
     ) -> None:
         """c = alpha * a @ b + beta * c, for `sizes` (count, m, n, k), summed in the dtype of c."""
-        blas, runtime = self._cuda.cublas, self._cuda.runtime
+        try:
+            blas, runtime = self._cuda.cublas, self._cuda.runtime
+        except ImportError as cause:
+            raise ImportError(f"a GPU needs cuBLAS ({cause}); {_INSTALL}") from cause
         count, m, n, k = sizes
         factors = np.array([alpha, beta], c.dtype)
 
         def described(x: Matrices) -> tuple[int, int, int, int]:
             return x.pointer, getattr(runtime, _BLAS_TYPES[x.dtype.name]), x.leading, x.stride
 
-        with self._current() as device:
+        with self._current(), self._multiplying:
+            self._blas_handle = self._blas_handle or blas.create()
             blas.gemmStridedBatchedEx(
-                device.cublas_handle,
+                self._blas_handle,
                 *(blas.CUBLAS_OP_T if x.transposed else blas.CUBLAS_OP_N for x in (a, b)),
                 *(m, n, k),
                 factors.ctypes.data,
@@ -192,9 +253,7 @@ def _ask_driver() -> list[Gpu]:
         cupy = importlib.import_module("cupy")
     except ImportError as cause:
         found = "is not installed" if cause.name == "cupy" else "could not be imported"
-        raise ValueError(
-            f'a GPU needs CuPy, which {found}; run pip install "millpond[cuda]", or use the CPU'
-        ) from cause
+        raise ValueError(f"a GPU needs CuPy, which {found}; {_INSTALL}") from cause
     try:
         count, reason = cupy.cuda.runtime.getDeviceCount(), "there is none"
     except cupy.cuda.runtime.CUDARuntimeError as cause:

@@ -109,9 +109,13 @@ def torch_dtype(dtype: np.dtype, name: str) -> Any:
     return found
 
 
-def torch_from_bytes(capsule: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    stored = _import("torch").from_dlpack(capsule)
-    return stored.view(dtype).reshape(shape) if all(shape) else stored.new_empty(shape, dtype=dtype)
+def torch_for_gpus() -> ModuleType:
+    if not (torch := _import("torch")).cuda.is_available():
+        raise ValueError(
+            f"PyTorch {torch.__version__} can use no GPU; install a build of it for CUDA, "
+            "or load to the CPU"
+        )
+    return torch
 
 
 def _to_torch(array: np.ndarray, name: str) -> Any:

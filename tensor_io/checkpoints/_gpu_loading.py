@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._cuda import Gpu, open_gpu, upload
+from .._cuda import open_gpu, upload
 from ._entries import box_shape
-from ._frameworks import torch_dtype, torch_from_bytes
+from ._frameworks import torch_dtype, torch_for_gpus
 from ._loading import Part, Reading, read_all
 
 _PIECE_BYTES = 32 * 2**20
+
+
+class _Target(NamedTuple):
+    result: Any
+    pointer: int
+    dtype: np.dtype
 
 
 class GpuLoader:
@@ -19,16 +25,13 @@ class GpuLoader:
 
     def __init__(self, number: int, framework: str, reading: Reading) -> None:
         self._gpu, self._reading = open_gpu(number), reading
-        self._is_torch = framework == "torch"
+        self._torch = torch_for_gpus() if framework == "torch" else None
 
     def load(self, parts: Mapping[str, Part], *, window_bytes: int) -> dict[str, Any]:
-        dtypes = {name: self._dtype(name, part) for name, part in parts.items()}
-        # All at once, so that a GPU that is too small says so before anything is fetched. PyTorch
-        # could not reuse memory that it gave back to CuPy's pool.
-        targets = {
-            name: _Target(self._gpu, part, dtypes[name], pooled=not self._is_torch)
-            for name, part in parts.items()
-        }
+        # All at once, so that a GPU that is too small says so before anything is fetched.
+        targets = {name: self._allocate(name, part) for name, part in parts.items()}
+        if self._torch:  # its allocator hands out memory that its own stream may still be using
+            self._torch.cuda.current_stream(self._gpu.name).synchronize()
         pieces, places = {}, {}
         for name, part in parts.items():
             for piece, first_element in _pieces(part):
@@ -37,38 +40,30 @@ class GpuLoader:
 
         def send(key: str, array: np.ndarray) -> None:
             target, first_element = places[key]
-            pointer = target.memory.ptr + first_element * target.dtype.itemsize
+            pointer = target.pointer + first_element * target.dtype.itemsize
             upload(self._gpu, array.astype(target.dtype, copy=False), pointer, owner=target)
 
-        read_all(pieces, self._reading, window_bytes=window_bytes, finish=send)
-        self._gpu.synchronize()  # so that they can be read on any stream
-        return {name: self._export(name, target) for name, target in targets.items()}
+        try:
+            read_all(pieces, self._reading, window_bytes=window_bytes, finish=send)
+        finally:
+            self._gpu.synchronize()  # so that any stream may read them, or reuse their memory
+        return {name: target.result for name, target in targets.items()}
 
-    def _dtype(self, name: str, part: Part) -> np.dtype:
-        dtype = np.dtype(
-            self._reading.floats if self._reading.casts(part[0]) else part[0].spec.dtype
-        )
-        if self._is_torch:
-            torch_dtype(dtype, name)
-        elif dtype.name != "bfloat16" and not (dtype.isbuiltin == 1 and dtype.kind in "biufc"):
+    def _allocate(self, name: str, part: Part) -> _Target:
+        (entry, box), gpu = part, self._gpu
+        dtype = np.dtype(self._reading.floats if self._reading.casts(entry) else entry.spec.dtype)
+        shape = box_shape(box)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if torch := self._torch:
+            with gpu.allocating(nbytes, torch.cuda.OutOfMemoryError):
+                tensor = torch.empty(shape, dtype=torch_dtype(dtype, name), device=gpu.name)
+            return _Target(tensor, tensor.data_ptr(), dtype)
+        if dtype.name != "bfloat16" and not (dtype.isbuiltin == 1 and dtype.kind in "biufc"):
             raise TypeError(
                 f'CuPy has no dtype for {name!r} ({dtype}); pass `dtype`, or use framework="torch"'
             )
-        return dtype
-
-    def _export(self, name: str, target: "_Target") -> Any:
-        shape, dtype, memory = target.shape, target.dtype, target.memory
-        if not self._is_torch:
-            return self._gpu.as_cupy(memory.ptr, shape, dtype, owner=memory)
-        stored = self._gpu.as_cupy(memory.ptr, (target.nbytes,), np.dtype(np.uint8), owner=memory)
-        return torch_from_bytes(self._gpu.capsule_of(stored), torch_dtype(dtype, name), shape)
-
-
-class _Target:
-    def __init__(self, gpu: Gpu, part: Part, dtype: np.dtype, *, pooled: bool) -> None:
-        self.shape, self.dtype = box_shape(part[1]), dtype
-        self.nbytes = math.prod(self.shape) * dtype.itemsize
-        self.memory = gpu.allocate(max(self.nbytes, 1), pooled=pooled)
+        memory = gpu.allocate(nbytes)
+        return _Target(gpu.as_cupy(memory.ptr, shape, dtype, owner=memory), memory.ptr, dtype)
 
 
 def _pieces(part: Part) -> Iterator[tuple[Part, int]]:

@@ -37,6 +37,9 @@ class CudaBackend(Backend):
     def allocate(self, nbytes: int) -> Any:
         return self._gpu.allocate(nbytes)
 
+    def require_room(self, nbytes: int) -> None:
+        self._gpu.require_room(nbytes)
+
     def carve(self, memory: Any, shape: tuple[int, ...], dtype: DType) -> Array:
         return DeviceArray(self._gpu, memory, memory.ptr, dtype, shape, None)
 

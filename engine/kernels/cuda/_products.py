@@ -1,10 +1,10 @@
-"""Matrix products through cuBLAS, never in less than float32's precision."""
+"""Matrix products through cuBLAS, in float32's precision or better unless asked for less."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ....tensor_io._cuda import Matrices
-from ..._dtypes import FLOAT32, DType, accumulator, bfloat16, is_float
+from ..._dtypes import FLOAT32, accumulator, bfloat16, is_float
 from ._arguments import flat, strided
 from ._array import DeviceArray
 from ._matvec import Projection, bind_matvec
@@ -75,7 +75,9 @@ def _quantized_rows(steps: Steps, inputs: Arrays, outputs: Arrays, *, encoding: 
     _dequantize(steps, table, _encoding_code(encoding), ids, outputs[0])
 
 
-def _project(steps: Steps, x: DeviceArray, projection: Projection) -> None:
+def _project(
+    steps: Steps, x: DeviceArray, projection: Projection, *, reduced: bool = False
+) -> None:
     if bind_matvec(steps, x, projection):
         return
     weight, encoding, out, addend, bias, scale = projection
@@ -89,35 +91,44 @@ def _project(steps: Steps, x: DeviceArray, projection: Projection) -> None:
         if not terms:
             steps.fill(out, 0)
     elif weight.dtype == bfloat16 and out.dtype == FLOAT32:
-        parts = steps.scratch([3, *x.shape], bfloat16)
-        steps.spread("split_bfloat", x.size, steps.dense(x, FLOAT32), parts, x.size)
-        for part in (2, 1, 0):  # the smallest first
-            operands = parts[part, None], weight.swapaxes(0, 1)[None], out[None]
-            _gemm(steps, *operands, alpha=scale, beta=beta if part == 2 else 1.0)
+        parts = [steps.dense(x, bfloat16)] if reduced else _exact_parts(steps, x)
+        for part in parts:
+            _gemm(steps, part[None], weight.swapaxes(0, 1)[None], out[None], alpha=scale, beta=beta)
+            beta = 1.0
     else:
         x = x if x.dtype == out.dtype else steps.dense(x, out.dtype)
-        for columns, wide in _widened(steps, weight, encoding, x.shape[1], out.dtype):
-            operands = x[None], wide.swapaxes(0, 1)[None], out[None, :, columns]
-            _gemm(steps, *operands, alpha=scale, beta=beta)
+        if weight.dtype == out.dtype:
+            _gemm(steps, x[None], weight.swapaxes(0, 1)[None], out[None], alpha=scale, beta=beta)
+        else:
+            steps.then(_multiply_widened, x, weight, encoding, out, alpha=scale, beta=beta)
 
 
-def _widened(
-    steps: Steps, weight: DeviceArray, encoding: int | None, depth: int, dtype: DType
-) -> Iterator[tuple[slice, DeviceArray]]:
-    """Runs of the weight's rows in `dtype`, each in the place of the one before."""
-    if weight.dtype == dtype:
-        yield slice(None), weight
-        return
-    at_once = min(max(1, _MAX_WIDENED_BYTES // (depth * dtype.itemsize)), weight.shape[0])
-    room = steps.scratch([at_once, depth], dtype)
+def _exact_parts(steps: Steps, x: DeviceArray) -> list[DeviceArray]:
+    """Three bfloat16 arrays that add up to `x`, the smallest first."""
+    parts = steps.scratch([3, *x.shape], bfloat16)
+    steps.spread("split_bfloat", x.size, steps.dense(x, FLOAT32), parts, x.size)
+    return [parts[2], parts[1], parts[0]]
+
+
+def _multiply_widened(
+    x: DeviceArray, weight: DeviceArray, encoding: int | None, out: DeviceArray, **factors: float
+) -> None:
+    """Widens a run of the weight's rows at a time. It takes the room for them anew in each call,
+    or a plan would keep some for every weight of a model."""
+    steps, depth = Steps(x.gpu), x.shape[1]
+    at_once = min(max(1, _MAX_WIDENED_BYTES // (depth * out.dtype.itemsize)), weight.shape[0])
+    room = steps.scratch([at_once, depth], out.dtype)
     for start in range(0, weight.shape[0], at_once):
         rows = weight[start : start + at_once]
+        wide = room[: rows.shape[0]]
         if encoding is None:
-            steps.copy(room[: rows.shape[0]], rows)
+            steps.copy(wide, rows)
         else:
-            with steps.output(room[: rows.shape[0]], FLOAT32) as floats:
+            with steps.output(wide, FLOAT32) as floats:
                 _dequantize(steps, rows, encoding, None, floats)
-        yield slice(start, start + at_once), room[: rows.shape[0]]
+        columns = out[None, :, start : start + at_once]
+        _gemm(steps, x[None], wide.swapaxes(0, 1)[None], columns, **factors)
+    steps()
 
 
 @binds("linear")
@@ -145,6 +156,7 @@ def _linear(
         weight, code = steps.dense(weight, align=2), _encoding_code(encoding)
     else:
         weight, code = weight if transposed else weight.swapaxes(0, 1), None
-    _project(steps, matrix(x), Projection(weight, code, out, addend, bias, float(scale)))
+    projection = Projection(weight, code, out, addend, bias, float(scale))
+    _project(steps, matrix(x), projection, reduced=reduced)
     if "narrow" in named:
         _project(steps, matrix(named["narrow"]), Projection(named["up"], None, out, out, None, 1.0))

@@ -21,7 +21,7 @@ def _instances(names: str, arguments: tuple[Any, ...]) -> list[str]:
 KERNELS = {
     "arrays.cu": [
         *_instances("map reduce scan merge_runs scatter", _NUMBERS),
-        *("gather", "compact", "whole_product", "random_uniform"),
+        *("gather", "compact", "whole_product"),
     ],
     "attention.cu": [
         *_instances("attend query_gradient key_value_gradients decode finish_decode", HEAD_SIZES),
@@ -36,6 +36,7 @@ KERNELS = {
         *_instances("vecmat", _WEIGHTS),
         *("split_bfloat", "dequantize"),
     ],
+    "random.cu": ["random_uniform", "random_normal", "random_integers"],
 }
 _FILES = {name: file for file, names in KERNELS.items() for name in names}
 

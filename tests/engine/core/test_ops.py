@@ -449,3 +449,16 @@ def test_random_ops_have_their_distributions():
     assert dropped.mean() == pytest.approx(1, abs=0.02)
     for dtype, step in ((mp.bfloat16, 2**-8), (np.float16, 2**-11)):
         assert mp.random_uniform((50_000,), dtype=dtype, seed=0).numpy().max() == 1 - step
+
+
+@pytest.mark.parametrize(("low", "high"), [(-3, 4), (5, 6), (-(2**62), 2**63 - 99)])
+def test_random_integers_scale_a_fraction_of_128_bits(low, high):
+    pairs = np.random.PCG64([7]).random_raw((200, 2)).tolist()
+    expected = [low + ((a * 2**64 + b) * (high - low) >> 128) for a, b in pairs]
+    assert mp.random_integers((200,), low, high, seed=7).tolist() == expected
+
+
+@pytest.mark.parametrize(("low", "high"), [(3, 3), (-1, 5), (0, 257)])
+def test_random_integers_need_a_range_that_their_dtype_holds(low, high):
+    with pytest.raises(ValueError, match="must hold some integers, and only those of uint8"):
+        mp.random_integers((2,), low, high, dtype=np.uint8)

@@ -156,8 +156,12 @@ def _indexing():
 def _random_numbers():
     for dtype, count in [(F16, 5), (BF16, 6), (F32, 1), (F32, 50_001), (F64, 300)]:
         add("random_uniform", [7, -3], np.zeros(count, dtype))
-    add("random_normal", 5, np.zeros((3, 4), BF16))
-    add("random_integers", 5, np.zeros(9, np.int16), low=-3, high=1000)
+    for dtype, count in [(BF16, 12), (F32, 25_001), (F64, 300)]:
+        add("random_normal", 5, np.zeros(count, dtype))
+    add("random_integers", 5, np.zeros((5, 5001), np.int16), low=-3, high=1000)
+    add("random_integers", 5, np.zeros(9, BOOL), low=0, high=2)
+    add("random_integers", 5, np.zeros(99, I64), low=-(2**63), high=2**63)
+    add("random_integers", 5, np.zeros(99, np.uint64), low=2**61, high=2**64 - 12345)
 
 
 def quantized(rows, depth, encoding):

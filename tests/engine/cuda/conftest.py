@@ -1,4 +1,7 @@
-"""The GPUs that these tests run on: emulated ones, and with REQUIRE_GPU=1 the real ones."""
+"""The GPUs that these tests run on: emulated ones, and a real one if there is one.
+
+With REQUIRE_GPU=1, having no real one is a failure.
+"""
 
 import contextlib
 import os
@@ -7,13 +10,13 @@ import sys
 
 import pytest
 
-from millpond.engine._devices import install_backends
+from millpond.engine._devices import install_backends, list_devices
 from millpond.engine.kernels.cuda._backend import CudaBackend
 from millpond.tensor_io._cuda import _driver
 from tests.engine.cuda.emulator import stand_in
 from tests.engine.cuda.emulator.machine import Machine
 
-GPUS = ["hardware" if os.environ.get("REQUIRE_GPU") else "emulated"]
+GPUS = ["emulated"] + ["hardware"] * bool(os.environ.get("REQUIRE_GPU") or list_devices("cuda"))
 
 
 @contextlib.contextmanager

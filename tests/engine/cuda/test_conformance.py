@@ -44,7 +44,8 @@ def assert_matches(found, expected, label, *, is_summed):
         return
     found, expected = found.astype(F64), expected.astype(F64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) if is_summed else 0
-    np.testing.assert_allclose(found, expected, tolerance, tolerance * scale, err_msg=label)
+    slack = max(tolerance * scale, np.finfo(np.float32).tiny)  # a GPU flushes subnormals to zero
+    np.testing.assert_allclose(found, expected, tolerance, slack, err_msg=label)
 
 
 def check(name, device, arrange):
@@ -65,6 +66,12 @@ def check(name, device, arrange):
 def test_kernel_agrees_with_the_reference(name, device):
     check(name, device, plain)
     check(name, device, scattered)
+
+
+@pytest.mark.parametrize("name", ["sum", "cached_attention", "random_normal"])
+def test_work_divided_for_a_large_gpu_agrees_too(name, emulator, emulated_gpus, monkeypatch):
+    monkeypatch.setattr(emulated_gpus[0], "multiprocessors", 132)  # an H100's
+    check(name, "cuda:0", plain)
 
 
 def computing_ops():

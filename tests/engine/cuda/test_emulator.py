@@ -8,6 +8,7 @@ import pytest
 
 from millpond.engine.kernels.cuda._array import DeviceArray
 from millpond.engine.kernels.cuda._steps import prepare
+from millpond.tensor_io._cuda._driver import _FULL
 from tests.engine.cuda.emulator import stand_in
 from tests.engine.cuda.emulator.machine import KernelFault
 
@@ -20,6 +21,7 @@ __global__ void rotate(float* x, long long waits) {
 }
 __global__ void overrun(float* x) { x[threadIdx.x + 1] = 0; }
 __global__ void misalign(float* x) { x[0] = __ldg((float4*)(x + 1)).x; }
+__global__ void misalign_store(float* x) { *(float4*)(x + 2) = {1, 2, 3, 4}; }
 __global__ void skip_barrier(float* x) { if (threadIdx.x < 32) __syncthreads(); }
 __global__ void skip_shuffle(float* x) { if (threadIdx.x) x[0] = __shfl_sync(~0u, x[1], 0); }
 """
@@ -51,6 +53,7 @@ def test_a_missing_barrier_gives_wrong_numbers(run):
     [
         ("overrun", "outside this device's allocations, in thread 63"),
         ("misalign", "misaligned"),
+        ("misalign_store", "misaligned"),
         ("skip_barrier", "diverged"),
         ("skip_shuffle", "diverged"),
     ],
@@ -72,17 +75,22 @@ def members(namespace):
 
 
 def test_the_stand_in_has_cupys_names_constants_and_parameters():
-    cupy = pytest.importorskip("cupy")
-    pairs = [(stand_in.cuda, cupy.cuda), (stand_in.cuda.runtime, cupy.cuda.runtime)]
-    pairs += [(stand_in.cuda.cublas, cupy.cuda.cublas)]
-    pairs += [(getattr(stand_in, x), getattr(cupy.cuda, x)) for x in ("Stream", "Event", "Graph")]
-    pairs += [(getattr(stand_in, x), getattr(cupy, x)) for x in ("RawModule",)]
+    cupy = pytest.importorskip("cupy")  # and cuBLAS, but no GPU
+    pairs = [(stand_in.cuda, cupy.cuda), (stand_in.RawModule, cupy.RawModule)]
+    pairs += [(stand_in.Stream, cupy.cuda.Stream.null)]
+    for part in ("driver", "runtime", "cublas", "Event", "Graph"):
+        pairs += [(getattr(stand_in.cuda, part), getattr(cupy.cuda, part))]
     for ours, theirs in pairs:
         for name, value in members(ours).items():
             real = getattr(theirs, name)
-            if isinstance(value, int) and name != "ptr":
+            if isinstance(value, int):
                 assert value == real, name
             elif inspect.isfunction(value):  # Cython writes the signature into the docstring
                 declared = re.search(r"\((.*?)\)", real.__doc__)[1]
                 names = [x.partition("=")[0].split()[-1] for x in declared.split(",") if x]
                 assert list(inspect.signature(value).parameters) == names, name
+    assert cupy.get_default_memory_pool().free_all_blocks
+    errors = cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
+    assert {name for name, _ in _FULL} == {
+        error.__name__ for error in (*errors, cupy.cuda.cublas.CUBLASError)
+    }

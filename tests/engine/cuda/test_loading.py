@@ -1,5 +1,7 @@
 """Checkpoints arrive on a GPU whole, through a bounded amount of the host's memory."""
 
+import gc
+import math
 import threading
 import weakref
 
@@ -13,6 +15,7 @@ from millpond.tensor_io import open_checkpoint, save_checkpoint
 from millpond.tensor_io._cuda import _staging
 from millpond.tensor_io.checkpoints import _gpu_loading, _loading
 from tests.engine.cuda.cases import BF16, draw
+from tests.engine.cuda.emulator import stand_in
 
 TENSORS = {
     "large": draw(301, 50),
@@ -70,9 +73,29 @@ def test_the_engine_takes_loaded_arrays_in_place(gpu, url):
     np.testing.assert_array_equal((shared * 2).numpy(), TENSORS["large"] * 2)
 
 
-def test_torch_gets_every_dtype(gpu, tmp_path, monkeypatch, request):
-    if request.node.callspec.params["gpu"] == "emulated":
-        monkeypatch.setattr(request.getfixturevalue("emulator"), "dlpack_type", 1)
+@pytest.fixture
+def cuda_torch(gpu, request, monkeypatch):
+    """On an emulated GPU, PyTorch's allocator gives CPU tensors that lie in that GPU's memory."""
+    if request.node.callspec.params["gpu"] != "emulated":
+        return
+
+    def empty(shape, *, dtype, device):
+        assert device == gpu
+        if not (nbytes := math.prod(shape) * dtype.itemsize):
+            return torch.zeros(shape, dtype=dtype)
+        try:
+            memory = stand_in.alloc(nbytes)
+        except MemoryError:
+            raise torch.cuda.OutOfMemoryError from None
+        stored = stand_in.ndarray((nbytes,), np.uint8, memory)._shared()
+        return torch.from_numpy(stored).view(dtype).reshape(shape)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stand_in.Stream.null)
+
+
+def test_torch_gets_every_dtype(gpu, cuda_torch, tmp_path):
     tensors = TENSORS | {"tiny": draw(5).astype(ml_dtypes.float8_e4m3fn)}
     save_checkpoint(tmp_path / "model.safetensors", tensors)
     checkpoint = open_checkpoint(tmp_path / "model.safetensors")
@@ -120,18 +143,24 @@ def test_uploads_start_before_the_fetch_ends(emulator, origin, monkeypatch):
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
-def test_a_full_gpu_is_found_before_the_fetch(emulator, origin, url, monkeypatch, framework):
-    monkeypatch.setattr(emulator, "capacity_bytes", emulator.machine.used_bytes[0] + 70_000)
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
+def test_a_full_gpu_is_found_before_the_fetch(gpu, cuda_torch, emulator, origin, url, framework):
     checkpoint = open_checkpoint(url, block_size=4096)
-    with pytest.raises(MemoryError, match="cuda:0 is full"):
-        checkpoint.load(framework=framework, device="cuda:0")
+    gc.collect()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(emulator, "capacity_bytes", emulator.machine.used_bytes[0] + 70_000)
+        with pytest.raises(MemoryError, match="cuda:0 is full: 12,600 more bytes are needed"):
+            checkpoint.load(["large", "narrow"], framework=framework, device=gpu)
     assert not emulator.counts["uploads"]
 
 
-def test_a_missing_or_unknown_device_is_an_error(emulator, url):
+def test_a_missing_or_unknown_device_is_an_error(emulator, url, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     checkpoint = open_checkpoint(url)
     with pytest.raises(ValueError, match="there is no cuda:2; this machine has cuda:0, cuda:1"):
         checkpoint.stream(device="cuda:2")
+    with pytest.raises(ValueError, match="can use no GPU; install a build of it for CUDA"):
+        checkpoint.load(framework="torch", device="cuda:0")
     with pytest.raises(ValueError, match="JAX has no device cuda:0"):
         checkpoint.load(framework="jax", device="cuda")
     with pytest.raises(NotImplementedError, match="mps"):

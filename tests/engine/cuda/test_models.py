@@ -1,6 +1,7 @@
 """Models generate and train on a GPU as they do in transformers and on the CPU."""
 
 import functools
+import gc
 import json
 
 import numpy as np
@@ -111,7 +112,8 @@ def test_finetuning_and_resuming_match_the_cpu(gpu, saved, tmp_path, family, opt
     assert abs(results[gpu][1] - load_model(saved(family)).logits(PROMPT)).max() > 0.1
 
 
-def test_a_model_too_large_for_the_gpu_is_an_error(emulator, saved, monkeypatch):
+def test_a_model_too_large_for_the_gpu_is_refused_when_it_opens(emulator, saved, monkeypatch):
+    gc.collect()
     monkeypatch.setattr(emulator, "capacity_bytes", emulator.machine.used_bytes[0] + 100_000)
-    with pytest.raises(MemoryError, match="cuda:0 is full"):
-        generate(load_model(saved("llama"), device="cuda:0"))
+    with pytest.raises(MemoryError, match=r"cuda:0 is full: .* needed, and 100,000 of its"):
+        load_model(saved("llama"), device="cuda:0")

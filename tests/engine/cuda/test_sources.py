@@ -35,7 +35,7 @@ def test_nvcc_builds_for_ampere_and_hopper_with_operands_in_registers(file, tmp_
     used = ", ".join(f"(void*){name}" for name in names)
     (tmp_path / file).write_text(f"{source}\nvoid* kernels[] = {{{used}}};\n")
     options = ["--fatbin", "-gencode=arch=compute_80,code=[sm_80,sm_90]", "--resource-usage"]
-    command = ["nvcc", *COMPILER_OPTIONS, *options, "--Werror=all-warnings", file]
+    command = ["nvcc", *COMPILER_OPTIONS, *options, "-ftz=true", "--Werror=all-warnings", file]
 
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
@@ -76,3 +76,14 @@ def test_nvrtc_builds_as_cupy_asks_it_to_with_no_headers(file, nvrtc):
     for name in names:
         assert nvrtc.nvrtcGetLoweredName(program, name.encode(), ctypes.byref(lowered)) == 0
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+@pytest.mark.parametrize("file", SOURCES)
+def test_cupy_builds_machine_code_and_finds_every_kernel_in_it(file, monkeypatch):
+    compiler = pytest.importorskip("cupy.cuda.compiler")
+    name = "_get_arch_for_options_for_nvrtc"  # whose cache is all that would ask for a GPU
+    monkeypatch.setattr(compiler, name, getattr(compiler, name).__wrapped__)
+    source, names = SOURCES[file]
+    options = (*COMPILER_OPTIONS, "-ftz=true")
+    cubin, symbols = compiler.compile_using_nvrtc(source, options, "90", name_expressions=names)
+    assert [name for name in names if f".text.{symbols[name]}".encode() not in cubin] == []

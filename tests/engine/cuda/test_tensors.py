@@ -124,6 +124,21 @@ def test_a_product_with_bfloat16_weights_rounds_no_activation(gpu):
     np.testing.assert_array_equal(mp.linear(mp.tensor(x, gpu), np.eye(8, dtype=BF16)).numpy(), x)
 
 
+def test_reduced_precision_rounds_the_activations_once(gpu):
+    x = draw(32, 8)
+    found = mp.linear(mp.tensor(x, gpu), np.eye(8, dtype=BF16), reduced=True)
+    np.testing.assert_array_equal(found.numpy(), x.astype(BF16).astype(np.float32))
+
+
+def test_a_plan_keeps_no_widened_weight(emulator):
+    weight = mp.tensor(draw(256, 256, dtype=np.dtype(np.float16)), "cuda:0")
+    traced, x = mp.function(lambda x: mp.linear(x, weight)), mp.tensor(draw(17, 256), "cuda:0")
+    gc.collect()
+    before = emulator.machine.used_bytes[0]
+    close(traced(x), traced(x))
+    assert emulator.machine.used_bytes[0] - before < 2 * weight.size
+
+
 def test_a_large_weight_is_widened_in_parts(gpu, monkeypatch):
     monkeypatch.setattr(_products, "_MAX_WIDENED_BYTES", 3 * 8 * 4)
     x, weight, bias = draw(20, 8), draw(10, 8, dtype=np.dtype(np.float16)), draw(10)
@@ -211,6 +226,49 @@ def test_memory_goes_back_when_tensors_and_plans_do(emulator):
     del traced
     gc.collect()
     assert emulator.machine.used_bytes[0] == before
+
+
+def in_a_new_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_using_one_gpu_leaves_the_others_and_a_threads_own_choice_alone(emulator):
+    def work():
+        x = mp.ones((2, 2), device="cuda:1")
+        return float((x @ x).sum()), stand_in.getDevice()
+
+    assert in_a_new_thread(work) == (8, 1)
+    assert not emulator.counts["chose 0"]
+    assert in_a_new_thread(lambda: stand_in.setDevice(0) or work()) == (8, 0)
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "message"),
+    [(2, MemoryError, "cuda:0 is full; use a"), (46, ValueError, "cuda:0 cannot be used")],
+)
+def test_a_gpu_that_another_process_fills_or_holds_says_so(emulator, status, error, message):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(emulator, "refusals", {0: status})
+        with pytest.raises(error, match=message):
+            in_a_new_thread(lambda: mp.tensor([1.0], "cuda:0"))
+
+
+def test_missing_cuda_libraries_name_the_extra(emulator, emulated_gpus, monkeypatch):
+    def get_function(*_):
+        raise RuntimeError("Failure finding libnvrtc.so")
+
+    def cublas(_):
+        raise ImportError("Failure finding libcublas.so")
+
+    x = mp.tensor(np.eye(2), "cuda:0")
+    broken = type("Cuda", (SimpleNamespace,), {"cublas": property(cublas)})(**vars(stand_in.cuda))
+    monkeypatch.setattr(emulated_gpus[0], "_cuda", broken)
+    monkeypatch.setattr(stand_in.RawModule, "get_function", get_function)
+    with pytest.raises(ImportError, match=r"needs cuBLAS .*millpond\[cuda\]"):
+        x @ x
+    with pytest.raises(ImportError, match=r"needs NVRTC .*millpond\[cuda\]"):
+        emulated_gpus[0].compile("__global__ void idle(float*) {}", ["idle"])
 
 
 def _no_driver():

@@ -15,9 +15,13 @@ extern "C" {
 extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 void wait_for_block(int line);
 unsigned long long exchange(unsigned mask, unsigned long long bits, int source_lane, int line);
-void require_alignment(const void* address, unsigned long size);
+void misaligned(void*, void*);
 float from_half(unsigned short bits);
 unsigned short to_half(float value);
+// Defined here, so that the sanitizer's own library is not the one to be called.
+__attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void* what, void* where) {
+    misaligned(what, where);
+}
 }
 
 #define __syncthreads() wait_for_block(__LINE__)
@@ -33,10 +37,7 @@ template <typename T> T shuffle(unsigned mask, T value, int lane, int line) {
     return both.value;
 }
 
-template <typename T> T __ldg(const T* address) {
-    require_alignment(address, sizeof(T));
-    return *address;
-}
+template <typename T> T __ldg(const T* address) { return *address; }
 #define __ldcs __ldg
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 HOST, INVALID = -2, -1
 _GRANULE_BYTES = 256
 _CHECKED_ACCESSES = (
-    "-fsanitize=kernel-address",
+    "-fsanitize=kernel-address,alignment",
     "--param=asan-instrumentation-with-call-threshold=0",
     "--param=asan-stack=0",
     "--param=asan-globals=0",

@@ -2,7 +2,7 @@
 //
 // Each warp runs as far ahead of the others as the barriers allow, and every other block runs its
 // warps and lanes backwards, so that a missing barrier gives wrong numbers. Kernels are compiled to
-// call the `__asan_` functions below, which check each access to device memory.
+// call the sanitizers' functions below, which check the place and alignment of each access.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #include <setjmp.h>
 #include <stdio.h>
@@ -117,11 +117,21 @@ static bool run_block() {
     return true;
 }
 
+// CuPy compiles with -ftz=true, so subnormal floats count as zero. Here doubles do too.
+struct FlushingToZero {
+#ifdef __SSE__
+    unsigned before = __builtin_ia32_stmxcsr();
+    FlushingToZero() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~FlushingToZero() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 extern "C" {
 // Gives what went wrong, or null.
 const char* launch(void (*call)(void**), void** given, const uint3* grid, unsigned threads, int on) {
     kernel = call, arguments = given, gridDim = *grid, blockDim = {threads, 1, 1}, device = on;
     fault[0] = 0;
+    FlushingToZero flushing;
     const unsigned long count = (unsigned long)grid->x * grid->y * grid->z;
     const bool from_the_end = !backwards;
     for (unsigned long n = 0; n < count; ++n) {
@@ -147,29 +157,23 @@ unsigned long long exchange(unsigned mask, unsigned long long bits, int source_l
     return source_lane < 0 ? bits : slots[source_lane];
 }
 
-void require_alignment(const void* address, unsigned long size) {
-    if ((unsigned long)address % size) fail("a misaligned address");
-}
-
 float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 
-static inline void check(unsigned long address, unsigned long size, unsigned long alignment) {
+static inline void check(unsigned long address, unsigned long size) {
     if (address - (unsigned long)heap >= HEAP_BYTES) {  // a local or shared variable
         if (address < 1 << 20) fail("a null pointer");
     } else if (owner_of(address, size) != device) {
         fail("an address outside this device's allocations");
-    } else if (address % alignment) {
-        fail("a misaligned address");
     }
 }
 
-// A host compiler may join neighbouring floats in one access, so 4 bytes is all that is asked.
 #define CHECKS(size) \
-    void __asan_load##size##_noabort(unsigned long at) { check(at, size, size < 4 ? size : 4); } \
-    void __asan_store##size##_noabort(unsigned long at) { check(at, size, size < 4 ? size : 4); }
+    void __asan_load##size##_noabort(unsigned long at) { check(at, size); } \
+    void __asan_store##size##_noabort(unsigned long at) { check(at, size); }
 CHECKS(1) CHECKS(2) CHECKS(4) CHECKS(8) CHECKS(16)
-void __asan_loadN_noabort(unsigned long at, unsigned long size) { check(at, size, 1); }
-void __asan_storeN_noabort(unsigned long at, unsigned long size) { check(at, size, 1); }
+void __asan_loadN_noabort(unsigned long at, unsigned long size) { check(at, size); }
+void __asan_storeN_noabort(unsigned long at, unsigned long size) { check(at, size); }
+void misaligned(void*, void*) { fail("a misaligned address"); }
 void __asan_handle_no_return() {}
 }

@@ -20,7 +20,7 @@ _DLPACK_HOST, _DLPACK_CUDA = 1, 2
 
 
 class _Current(threading.local):
-    device = None  # CUDA would say 0, which would hide a call that forgot to choose
+    device = None  # until this thread has a context
     stream = None
 
 
@@ -30,7 +30,7 @@ class _State:
     multiprocessors = 3
     pinned = {}  # noqa: RUF012
     counts = collections.Counter()  # noqa: RUF012
-    dlpack_type = _DLPACK_CUDA  # the host's lets a PyTorch without CUDA take the capsules
+    refusals = {}  # noqa: RUF012  # by device, the status with which choosing it fails
 
 
 state, _current = _State(), _Current()
@@ -49,25 +49,37 @@ class CUDARuntimeError(RuntimeError):
 
 class Device:
     def __init__(self, device=None):
-        self.id = self.cublas_handle = device
         self.attributes = {"MultiProcessorCount": state.multiprocessors}
 
-    @property
-    def mem_info(self):
-        return state.capacity_bytes - state.machine.used_bytes[self.id], state.capacity_bytes
 
-    def __enter__(self):
-        self._before, _current.device = _current.device, self.id
-        return self
+def getDevice():
+    return _current.device or 0
 
-    def __exit__(self, *_):
-        _current.device = self._before
+
+def setDevice(device):
+    if device in state.refusals:
+        raise CUDARuntimeError(state.refusals[device])
+    state.counts[f"chose {device}"] += 1  # which makes a context there
+    _current.device = device
+
+
+def ctxGetCurrent():
+    return 0 if _current.device is None else 1 + _current.device
+
+
+def memGetInfo():
+    setDevice(device := getDevice())
+    return state.capacity_bytes - state.machine.used_bytes[device], state.capacity_bytes
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(free_all_blocks=lambda: None)
 
 
 class Stream:
     ptr = 0
 
-    def __init__(self, null=False, ptds=False, non_blocking=False):
+    def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
         assert null or non_blocking, "recording a blocking stream would break other threads' work"
         self.recorded = None
 
@@ -120,7 +132,7 @@ class Event:
 class Memory:
     def __init__(self, size):
         self.ptr, self.size, self.device_id = 0, size, _current.device
-        if size > Device(self.device_id).mem_info[0]:
+        if size > memGetInfo()[0]:
             raise CUDARuntimeError(2)
         if size:
             self.ptr = state.machine.allocate(self.device_id, size)
@@ -205,11 +217,16 @@ class RawKernel:
             _enqueue(work)
 
 
+def create():
+    return ctxGetCurrent()
+
+
 def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
-    assert (handle, algo, Atype) == (_current.device, -1, Btype)
+    assert (handle, algo, Atype) == (ctxGetCurrent(), -1, Btype)
+    device = _current.device
     assert (Atype, Ctype, computeType) in _BLAS_COMBINATIONS
     assert max(m, n, k, lda, ldb, ldc, batchCount) < 2**31
     assert batchCount == 1 or strideC >= ldc * (n - 1) + m, "the results overlap"
@@ -222,7 +239,7 @@ def gemmStridedBatchedEx(
         assert leading >= max(1, rows) and stride >= 0
         item = np.dtype(_BLAS_DTYPES[code]).itemsize
         size = ((batchCount - 1) * stride + (columns - 1) * leading + rows) * item
-        assert state.machine.owner_of(address, size) == handle and not address % item
+        assert state.machine.owner_of(address, size) == device and not address % item
         layout = (batchCount, rows, columns), _BLAS_DTYPES[code], bytes_at(address, size)
         found = np.ndarray(*layout, strides=(stride * item, item, leading * item))
         return found.swapaxes(1, 2) if transposed else found
@@ -255,7 +272,7 @@ class ndarray:
         return self._shared().copy()
 
     def __dlpack_device__(self):
-        return state.dlpack_type, self._device
+        return _DLPACK_CUDA, self._device
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         assert not copy
@@ -278,10 +295,11 @@ def _namespace(*members, **constants):
 
 
 cuda = _namespace(
-    *(Device, Stream, Graph, Event, Memory, UnownedMemory, MemoryPointer),
+    *(Device, Stream, Graph, Event, UnownedMemory, MemoryPointer),
     *(alloc, alloc_pinned_memory),
+    driver=_namespace(ctxGetCurrent),
     runtime=_namespace(
-        *(CUDARuntimeError, getDeviceCount, memcpyAsync),
+        *(CUDARuntimeError, getDeviceCount, getDevice, setDevice, memGetInfo, memcpyAsync),
         memcpyDefault=4,
         CUDA_R_32F=0,
         CUDA_R_64F=1,
@@ -289,7 +307,7 @@ cuda = _namespace(
         CUDA_R_16BF=14,
     ),
     cublas=_namespace(
-        gemmStridedBatchedEx,
+        *(create, gemmStridedBatchedEx),
         CUBLAS_OP_N=0,
         CUBLAS_OP_T=1,
         CUBLAS_COMPUTE_32F=68,
