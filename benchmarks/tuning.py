@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import medians, parse_arguments, report, run_python
+from millpond.cache._units import format_setting
 from tests.support.store import LoopbackStore, serve
 
 WORKLOADS = ("checkpoints", "epochs", "skewed", "parquet")
-CASES = [f"{kind}-{name}" for kind in ("predict", "advise") for name in WORKLOADS]
-CASES += ["analysis", "overhead"]
+CASES = ["predict", "advise", "probe", "analysis", "overhead"]
 # The inputs are small, so the default memory tier would hold them whatever the disk's size.
 SMALL_MEMORY = {"memory_bytes": 2**24}
 READ_BYTES = 2**16
@@ -73,9 +73,8 @@ def predict(data: Path, workload: str) -> None:
 
 
 def advise(data: Path, workload: str, rounds: int) -> None:
-    program = "skewed-sparse" if workload == "skewed" else workload
     with serve(data, profile="wan") as store, scratch(data) as folder:
-        run_cold(store, program, {"trace": folder / "trace"})
+        run_cold(store, workload, {"trace": folder / "trace"})
         found = tune(folder / "trace")
         changes = {
             it["setting"]: it["value"]
@@ -84,20 +83,30 @@ def advise(data: Path, workload: str, rounds: int) -> None:
         }
         waits = [found[name]["wait_seconds"] for name in ("current", "recommended")]
         print(f"  advice: {changes}; estimated wait {waits[0]:.2f} s, then {waits[1]:.2f} s")
-        if not changes and workload != "skewed":
-            print(f"{workload}: the recommended settings are the defaults")
+        if not changes and workload != "skewed-sparse":  # there is nothing to compare
+            report(f"{workload}: settings that the advice changes", 0)
             return
 
         def seconds(settings: Mapping[str, object]) -> float:
-            return run_cold(store, program, settings)["seconds"]
+            return run_cold(store, workload, settings)["seconds"]
 
-        contenders = {"defaults": partial(seconds, {}), "advice": partial(seconds, changes)}
+        advice = ", ".join(f"{name} {format_setting(name, it)}" for name, it in changes.items())
+        contenders = {"defaults": partial(seconds, {}), f"{advice}:": partial(seconds, changes)}
         took = medians(contenders, rounds=rounds)
-    target = 2 if workload == "skewed" else 0.95
-    report(f"{workload}: speed-up on wan", took["defaults"] / took["advice"], at_least=target)
+    target = 2 if workload == "skewed-sparse" else 0.95
+    report(f"{workload}: speed-up on wan", took["defaults"] / took[f"{advice}:"], at_least=target)
 
 
-def write_long_trace(path: Path) -> None:
+def probe(data: Path) -> None:
+    with serve(data, profile="wan") as store:
+        command = ("-m", "millpond.cli", "tune", "--json", "--probe", store.s3("skewed/small"))
+        link = run_python(*command, environment=store.environment).result["link"]
+    report("probe of wan: latency, ms", link["latency_seconds"] * 1e3)
+    report("probe of wan: one request, MB/s", link["stream_bytes_per_second"] / 1e6)
+    report("probe of wan: the whole link, MB/s", link["total_bytes_per_second"] / 1e6)
+
+
+def write_long_trace(path: Path, reopens: bool) -> None:
     """Eight processes read 100 GB: half of the reads are skewed, and half uniform."""
     import numpy as np
 
@@ -109,18 +118,20 @@ def write_long_trace(path: Path) -> None:
     rank[::2] = dice.integers(records, size=reads // 2)
     objects, places = np.divmod(rank * 1_000_003 % records, per_object)
     sizes = [per_object * READ_BYTES] * 100
-    write_trace(path, sizes, objects, places * READ_BYTES, 4096, processes=8, memory_bytes=2**28)
+    options = {"processes": 8, "reopens": reopens, "memory_bytes": 2**28}
+    write_trace(path, sizes, objects, places * READ_BYTES, 4096, **options)
 
 
 def analysis(data: Path) -> None:
-    if not (trace := data / "long.trace").exists():
-        writer = multiprocessing.Process(target=write_long_trace, args=(trace,))  # to stay small
-        writer.start()
-        writer.join()
-    done = run_python("-m", "millpond.cli", "tune", trace, "--json", "--max-disk", "20GB")
-    assert done.result["trace"]["reads"] == 10**7
-    report("ten million reads: seconds", done.seconds, at_most=30)
-    report("ten million reads: peak GB", done.peak_bytes / 1e9, at_most=1)
+    for reopens, reads in enumerate(("reads of open files", "calls of cat_file")):
+        if not (trace := data / f"long-{reopens}.trace").exists():  # in a child, to stay small
+            writer = multiprocessing.Process(target=write_long_trace, args=(trace, reopens))
+            writer.start()
+            writer.join()
+        done = run_python("-m", "millpond.cli", "tune", trace, "--json", "--max-disk", "20GB")
+        assert done.result["trace"]["reads"] == 10**7
+        report(f"ten million {reads}: seconds", done.seconds, at_most=30)
+        report(f"ten million {reads}: peak GB", done.peak_bytes / 1e9, at_most=1)
 
 
 def overhead(data: Path) -> None:
@@ -163,13 +174,14 @@ def main() -> None:
         run_python("-m", "benchmarks.tuning_workloads", "make", data / "bucket")
         made.touch()
     for case in arguments.cases:
-        kind, _, workload = case.partition("-")
-        if kind == "predict":
-            predict(data, workload)
-        elif kind == "advise":
-            advise(data, workload, arguments.rounds)
+        if case == "predict":
+            for workload in WORKLOADS:
+                predict(data, workload)
+        elif case == "advise":
+            for workload in (*WORKLOADS, "skewed-sparse"):
+                advise(data, workload, arguments.rounds)
         else:
-            {"analysis": analysis, "overhead": overhead}[kind](data)
+            {"probe": probe, "analysis": analysis, "overhead": overhead}[case](data)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def parquet() -> None:
 WORKLOADS = {
     "checkpoints": checkpoints,
     "epochs": epochs,
-    "skewed": partial(skewed, "skewed/small", 4000),
+    "skewed": partial(skewed, "skewed/small", 2000),
     "skewed-sparse": partial(skewed, "skewed/large", 60),
     "parquet": parquet,
 }
@@ -82,7 +82,7 @@ def make_inputs(bucket: Path) -> None:
     for shard in range(8):
         members = [(f"{shard}-{at:04}.bin", dice.bytes(100_000)) for at in range(320)]
         (bucket / "epochs" / f"{shard}.tar").write_bytes(tar_bytes(members))
-    for name, size in (("small", 256 * MIB), ("large", 4096 * MIB)):
+    for name, size in (("small", 128 * MIB), ("large", 4096 * MIB)):
         with open(bucket / "skewed" / name, "wb") as file:
             file.truncate(size)
     for part in range(3):

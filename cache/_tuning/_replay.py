@@ -58,6 +58,7 @@ class _Process:
     ahead: dict[str, int] = field(default_factory=dict)  # bytes prefetched and yet to be read
     unpriced: list[tuple[Step, float]] = field(default_factory=list)  # fetches, with their weights
     ahead_bytes: int = 0
+    renewed: tuple[int, int, int] = (-1, 0, 0)  # an object, and blocks of it, from and up to
 
 
 @dataclass
@@ -140,6 +141,7 @@ class Replay:
             in_memory = action == POINT or (
                 action != IN_ORDER and self._room(process) < window_bytes
             )
+            self._renew_rest(process, step, window)
             weight = self._fetch(process, block, step.weight, in_memory=in_memory)
             counts.first_reads += weight
             self._price(block, weight, span=step.span, backlog=min(step.span, window))
@@ -155,8 +157,22 @@ class Replay:
         """Whether the block is cached."""
         if block.name not in self._on_disk:
             return process.memory.has(block.name)
+        self._now += 1
         self._book.touch([(self._now, self._is_passing(block), block.name)])
         return True
+
+    def _renew_rest(self, process: _Process, step: Step, window: int) -> None:
+        """The cache looks a range up before it fetches, so its gaps do not evict the rest of it."""
+        if step.span == 1:
+            return
+        subject, first = step.block.subject, step.block.number + 1
+        stop = min(first - 1 + window, -(-step.stop // self._layout.block_sizes[subject]))
+        known, since, until = process.renewed
+        process.renewed = subject, first, stop
+        if known == subject and since < first <= until:
+            first = until
+        for block in self._layout.followed(subject, first, stop, self._stride):
+            self._renew(process, block)
 
     def _is_passing(self, block: Block) -> bool:
         mark = self._marks.get(block.subject)
@@ -259,12 +275,11 @@ class Replay:
         first, stop = since // unit, -(-until // unit)
         span, backlog = min(stop - first, stop - step.block.number), stop - step.block.number
         bulk = since - start >= _pacing.BULK_DISTANCE_BYTES
-        for block in layout.followed(subject, first, stop, self._stride):
-            self._now += 1
-            if not self._renew(process, block):
-                weight = self._fetch(process, block, step.weight, in_memory=False)
-                self._unread[block.name] = process, weight
-                self._price(block, weight, span=span, backlog=backlog, bulk=bulk)
+        blocks = layout.followed(subject, first, stop, self._stride)
+        for block in [it for it in blocks if not self._renew(process, it)]:
+            weight = self._fetch(process, block, step.weight, in_memory=False)
+            self._unread[block.name] = process, weight
+            self._price(block, weight, span=span, backlog=backlog, bulk=bulk)
 
     def _hint(self, process: _Process, step: Step) -> None:
         name = step.block.name
@@ -286,8 +301,8 @@ class Replay:
             ):
                 return
             del process.waiting[block.name]
-            self._now += 1
             if not self._renew(process, block):
+                self._renew_rest(process, step, room // self._layout.block_sizes[block.subject])
                 weight = self._fetch(process, block, step.weight, in_memory=False)
                 self._unread[block.name] = process, weight
                 process.unpriced.append((step, weight))

@@ -13,8 +13,13 @@ def _segment(kind, body):
     return form.HEADER.pack(form.MAGIC, form.FORMAT_VERSION, kind, length) + body
 
 
-def write_trace(path, sizes, objects, starts, counts, *, processes=1, urls=None, **settings):
-    """Read number n is of `objects[n]`, a millisecond after the last, by the processes in turn."""
+def write_trace(
+    path, sizes, objects, starts, counts, *, processes=1, urls=None, reopens=False, **settings
+):
+    """Read number n is of `objects[n]`, a millisecond after the last, by the processes in turn.
+
+    With `reopens`, each read first asks for its object's version, as `cat_file` does.
+    """
     objects, starts, counts = np.broadcast_arrays(objects, starts, counts)
     with open(path, "wb") as file:
 
@@ -29,6 +34,7 @@ def write_trace(path, sizes, objects, starts, counts, *, processes=1, urls=None,
         notes = np.array(
             [note("object", url, url, size, None) for url, size in zip(urls, sizes, strict=True)]
         )
+        topics = np.array([note("topic", url) for url in urls])
         step = 2**14 * processes
         for since in range(0, len(starts), step):
             for process in range(processes):
@@ -37,6 +43,11 @@ def write_trace(path, sizes, objects, starts, counts, *, processes=1, urls=None,
                 events["start"] = events["extra"] = starts[turn]
                 events["count"], events["seconds"] = counts[turn], turn / 1000
                 events["tag"] = notes[objects[turn]] + form.READ
+                if reopens:
+                    events = events.repeat(2)
+                    for field in ("start", "count", "extra"):
+                        events[field][::2] = 0
+                    events["tag"][::2] = topics[objects[turn]] + form.QUESTION
                 owner = form.OWNER.pack(file.tell(), process, 1e9)
                 file.write(_segment(form.EVENT_SEGMENT, owner + events.tobytes()))
     return path
