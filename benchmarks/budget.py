@@ -1,10 +1,10 @@
 """A 4 GB model in a 1 GB budget, beside accelerate's disk offload: logits, memory and speed."""
 
 import shutil
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Finished, medians, parse_arguments, report, run_python
@@ -14,6 +14,7 @@ BUDGET_BYTES = 10**9
 OVERHEAD_MB = 350
 TOKENS = 6
 SMALL_CACHE_BYTES = 2 * 10**9
+KEEP_FREED_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**30))
 
 # Llama 3.2 3B's layers, 18 of them, with weights of either sign between 1/128 and 1/64.
 MAKE_MODEL = """
@@ -60,16 +61,28 @@ index = {"metadata": {}, "weight_map": homes}
 }))
 """
 
-# Arguments: the model, the budget (0 for none) and how many tokens to time. The first two tokens
-# are not timed on either side: one reads the prompt, and the next sets decoding up.
+# Arguments: the model, the budget (0 for none), how many tokens to time, and any folder whose files
+# are to leave the page cache before each token. The first two tokens are not timed on either side:
+# one reads the prompt, and the next sets decoding up.
 SHARED = """
-import hashlib, json, sys, time
+import hashlib, json, os, pathlib, sys, time
 source, budget, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]) + 2
 prompt = [1, 500, 9000, 31000]
 
-def measure(tokens, **more):
-    times = [time.perf_counter() for _ in tokens]
-    print(json.dumps({"tokens_per_second": (count - 2) / (times[-1] - times[1]), **more}))
+def evict():
+    for file in (it for top in sys.argv[4:] for it in pathlib.Path(top).rglob("*") if it.is_file()):
+        with open(file) as opened:  # what a process has in its memory stays
+            os.fsync(opened)
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+def measure(tokens):
+    seconds, started = [], time.perf_counter()
+    for _ in tokens:
+        seconds.append(time.perf_counter() - started)
+        if 2 <= len(seconds) < count:
+            evict()
+        started = time.perf_counter()
+    print(json.dumps({"tokens_per_second": (count - 2) / sum(seconds[2:])}))
 """
 
 OURS = """
@@ -86,11 +99,25 @@ assert np.isfinite(logits).all() and logits.std() > 0.1
 print(json.dumps(hashlib.sha256(logits).hexdigest()))
 """
 
-# In the weights' own type it maps them from their files, with no copy: its fastest setting.
+TRAINING = """
+import numpy as np
+from millpond.engine.models import load_model
+from millpond.engine.models._finetune._examples import Batch
+from millpond.engine.models._finetune._recipe import Recipe
+from millpond.engine.models._finetune._trainer import Trainer
+trainer = Trainer(load_model(source, memory_budget=budget), Recipe(), total_steps=1)
+ids, started = np.random.default_rng(0).integers(32000, size=(1, 129)), time.perf_counter()
+trainer.step(Batch(ids[:, :-1], ids[:, 1:]))
+print(time.perf_counter() - started)
+"""
+
+# Its fastest settings: the weights' own type, in which it maps them from their files with no copy;
+# no oneDNN, which nearly halves the speed of these one-row products; and KEEP_FREED_MEMORY.
 PEER = """
 import inspect, tempfile, torch, transformers
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+torch.backends.mkldnn.enabled = False
 
 @torch.inference_mode()
 def generate():  # a bare loop, without generate()'s bookkeeping
@@ -124,10 +151,13 @@ def run(
     *,
     budget: int = BUDGET_BYTES,
     tokens: int = TOKENS,
+    evicted: Sequence[Path] = (),
     **settings: object,
 ) -> Finished:
     environment = {f"MILLPOND_{name.upper()}": str(value) for name, value in settings.items()}
-    return run_python("-c", SHARED + program, source, budget, tokens, environment=environment)
+    environment |= KEEP_FREED_MEMORY if program is PEER else {}
+    arguments = source, budget, tokens, *evicted
+    return run_python("-c", SHARED + program, *arguments, environment=environment)
 
 
 def check_logits(folder: Path, url: str, cache: Path) -> None:
@@ -136,33 +166,58 @@ def check_logits(folder: Path, url: str, cache: Path) -> None:
         finished = run(LOGITS, source, cache_dir=cache)
         if finished.result != resident:
             sys.exit(f"the logits from {place} differ from a resident run's")
-        print(f"logits from {place}: the same bytes as when resident")
-        report_overhead(f"Logits from {place}", finished.peak_bytes)
+        report_overhead(
+            f"The resident run's logits, bit for bit, from {place}", finished.peak_bytes
+        )
 
 
-def compare_decoding(folder: Path, url: str, cache: Path, rounds: int) -> None:
-    run(LOGITS, url, cache_dir=cache)  # the peer's files are on the local disk too
-    peaks: dict[str, list[int]] = {}
+def compare(
+    starts: Mapping[str, Callable[[], Finished]], rounds: int
+) -> tuple[dict[str, float], dict[str, int]]:
+    """Each contender's median tokens per second, and its highest peak."""
+    peaks = dict.fromkeys(starts, 0)
 
-    def contender(name: str, start: Callable[[], Finished]) -> Callable[[], float]:
-        def rate() -> float:
-            peaks.setdefault(name, []).append((finished := start()).peak_bytes)
-            return finished.result["tokens_per_second"]
+    def rate(name: str) -> float:
+        finished = starts[name]()
+        peaks[name] = max(peaks[name], finished.peak_bytes)
+        return finished.result["tokens_per_second"]
 
-        return rate
+    return medians({name: partial(rate, name) for name in starts}, rounds=rounds), peaks
 
+
+def decode_from_page_cache(folder: Path, url: str, cache: Path, rounds: int) -> None:
+    run("evict()", folder, evicted=[folder])
+    run(LOGITS, folder)  # back in huge pages, which are the fastest for both sides
+    run(LOGITS, url, cache_dir=cache)
     starts = {
         "local": lambda: run(OURS, folder),
-        "cached": lambda: run(OURS, url, cache_dir=cache),
+        "cached URL": lambda: run(OURS, url, cache_dir=cache),
         "resident": lambda: run(OURS, folder, budget=0),
         "accelerate": lambda: run(PEER, folder),
     }
-    rates = medians({name: contender(name, start) for name, start in starts.items()}, rounds=rounds)
-    print(f"  accelerate's peak MB: {statistics.median(peaks['accelerate']) / 1e6:.0f}")
-    for name in ("local", "cached"):
+    rates, peaks = compare(starts, rounds)
+    for name in ("local", "cached URL"):
         report(f"Decoding, {name}: times accelerate", rates[name] / rates["accelerate"], at_least=3)
-        report(f"Decoding, {name}: share of resident speed", rates[name] / rates["resident"])
-        report_overhead(f"Decoding, {name}", max(peaks[name]))
+        report_overhead(f"Decoding, {name}", peaks[name])
+    report("Decoding with no budget: times accelerate", rates["resident"] / rates["accelerate"])
+    report("Decoding, accelerate: peak MB over the budget", overhead_mb(peaks["accelerate"]))
+
+
+def decode_from_disk(folder: Path, rounds: int) -> None:
+    """As on a machine that has no memory to spare for the page cache."""
+    starts = {
+        name: partial(run, program, folder, tokens=3, evicted=[folder])
+        for name, program in (("local", OURS), ("accelerate", PEER))
+    }
+    rates, peaks = compare(starts, rounds)
+    report("Decoding from disk: times accelerate", rates["local"] / rates["accelerate"], at_least=3)
+    report_overhead("Decoding from disk", peaks["local"])
+
+
+def train(folder: Path) -> None:
+    finished = run(TRAINING, folder)
+    report("A LoRA step on 128 tokens: seconds", finished.result)
+    report_overhead("A LoRA step on 128 tokens", finished.peak_bytes)
 
 
 def stream_from_store(folder: Path, store: LoopbackStore, cache: Path) -> None:
@@ -178,13 +233,16 @@ def stream_from_store(folder: Path, store: LoopbackStore, cache: Path) -> None:
     report_overhead("Small cache", finished.peak_bytes)
 
 
+def overhead_mb(peak_bytes: int) -> float:
+    return (peak_bytes - BUDGET_BYTES) / 1e6
+
+
 def report_overhead(what: str, peak_bytes: int) -> None:
-    overhead_mb = (peak_bytes - BUDGET_BYTES) / 1e6
-    report(f"{what}: peak MB over the budget", overhead_mb, at_most=OVERHEAD_MB)
+    report(f"{what}: peak MB over the budget", overhead_mb(peak_bytes), at_most=OVERHEAD_MB)
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, ["logits", "decoding", "small-cache"])
+    arguments = parse_arguments(__doc__, ["logits", "decoding", "disk", "training", "small-cache"])
     folder = make_model(arguments.data)
     cache = Path(tempfile.mkdtemp(prefix="cache-", dir=arguments.data))
     try:
@@ -192,7 +250,11 @@ def main() -> None:
             if "logits" in arguments.cases:
                 check_logits(folder, store.http("model"), cache)
             if "decoding" in arguments.cases:
-                compare_decoding(folder, store.http("model"), cache, arguments.rounds)
+                decode_from_page_cache(folder, store.http("model"), cache, arguments.rounds)
+            if "disk" in arguments.cases:
+                decode_from_disk(folder, arguments.rounds)
+            if "training" in arguments.cases:
+                train(folder)
             if "small-cache" in arguments.cases:
                 shutil.rmtree(cache)
                 stream_from_store(folder, store, cache)

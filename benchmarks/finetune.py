@@ -1,7 +1,8 @@
 """A LoRA step on SmolLM2-135M, 4 x 128 tokens in float32, beside PEFT: time and peak memory."""
 
-import statistics
 import sys
+from functools import partial
+from pathlib import Path
 
 from benchmarks.harness import medians, parse_arguments, report, run_python
 from benchmarks.models import REPOSITORY, download_model
@@ -10,7 +11,7 @@ from benchmarks.models import REPOSITORY, download_model
 SHARED = """
 import json, sys, time
 import numpy as np
-folder = sys.argv[1]
+folder, recomputes = sys.argv[1], sys.argv[2] == "True"
 batches = np.random.default_rng(0).integers(49152, size=(3, 4, 129))
 
 def measure(step):
@@ -26,7 +27,7 @@ from millpond.engine.models import load_model
 from millpond.engine.models._finetune._examples import Batch
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
-trainer = Trainer(load_model(folder), Recipe(), total_steps=len(batches))
+trainer = Trainer(load_model(folder), Recipe(), total_steps=len(batches), recomputes=recomputes)
 measure(lambda ids, labels: trainer.step(Batch(ids, labels)))
 """
 
@@ -34,6 +35,8 @@ PEER = """
 import peft, torch, transformers
 transformers.logging.disable_progress_bar()
 model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+if recomputes:
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
 trained = [each for each in model.parameters() if each.requires_grad]
 optimizer = torch.optim.AdamW(trained, lr=2e-4, weight_decay=0, fused=True)
@@ -53,26 +56,33 @@ measure(step)
 """
 
 
-def main() -> None:
-    arguments = parse_arguments(__doc__, ["lora"])
-    folder = download_model(REPOSITORY, arguments.data)
-    peaks: dict[str, list[int]] = {OURS: [], PEER: []}
+def compare(folder: Path, rounds: int, *, recomputes: bool) -> None:
+    programs = {"millpond": OURS, "PEFT": PEER}
+    peaks_mb: dict[str, list[float]] = {name: [] for name in programs}
     losses = []
 
-    def seconds(program: str) -> float:
-        finished = run_python("-c", SHARED + program, folder)
-        peaks[program].append(finished.peak_bytes)
+    def seconds(name: str) -> float:
+        finished = run_python("-c", SHARED + programs[name], folder, recomputes)
+        peaks_mb[name].append(finished.peak_bytes / 1e6)
         losses.append(finished.result["loss"])
         return finished.result["seconds"]
 
-    contenders = {"millpond": lambda: seconds(OURS), "PEFT": lambda: seconds(PEER)}
-    times = medians(contenders, rounds=arguments.rounds)
+    times = medians({name: partial(seconds, name) for name in programs}, rounds=rounds)
     if max(losses) - min(losses) > 1e-3:
         sys.exit(f"the contenders disagree on the first loss: {losses}")
-    our_peak, peer_peak = (statistics.median(peaks[program]) / 1e6 for program in (OURS, PEER))
-    print(f"  peak MB: millpond {our_peak:.0f}, PEFT {peer_peak:.0f}")
-    report("LoRA step: times faster", times["PEFT"] / times["millpond"], at_least=1)
-    report("LoRA step: share of PEFT's peak memory", our_peak / peer_peak, at_most=0.6)
+    what = "LoRA step, both recomputing" if recomputes else "LoRA step"
+    least, most = (None, None) if recomputes else (1, 0.6)
+    report(f"{what}: times PEFT's speed", times["PEFT"] / times["millpond"], at_least=least)
+    peaks = medians({f"{name} (MB)": peaks_mb[name].pop for name in programs}, rounds=rounds)
+    share = peaks["millpond (MB)"] / peaks["PEFT (MB)"]
+    report(f"{what}: share of PEFT's peak memory", share, at_most=most)
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, ["lora", "recompute"])
+    folder = download_model(REPOSITORY, arguments.data)
+    for case in arguments.cases:
+        compare(folder, arguments.rounds, recomputes=case == "recompute")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,299 @@
+"""Decoding and reading prompts with SmolLM2-135M-Instruct, beside llama.cpp and transformers.
+
+Needs llama.cpp compiled for this processor, which `pip install llama-cpp-python` does. All run in
+this process on the same number of threads, and take turns.
+"""
+
+import ctypes
+import functools
+import itertools
+import mmap
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from benchmarks.harness import medians, parse_arguments, report
+from benchmarks.models import REPOSITORY, download_model
+from millpond.engine.kernels.cpu._launch import launch
+from millpond.engine.kernels.cpu._pool import thread_count
+from millpond.engine.models import Model, load_model
+from tests.support.gguf_files import write_gguf
+
+SIXTEEN_BITS = ("F16", "BF16")
+PRECISIONS = ("full", "reduced")
+PROMPT_TOKENS = 512
+TOKENS_PER_ROUND = 8
+BATCH = 8
+
+
+@llama_cpp.llama_log_callback
+def _silence(*_: object) -> None:
+    pass
+
+
+class LlamaCpp:
+    """Its C interface, with no more Python around it than ours has."""
+
+    def __init__(self, path: Path, *, flash_attention: bool, sequences: int = 1) -> None:
+        self._model = self._load(path)
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx, options.n_seq_max = 2048, sequences
+        options.n_threads = options.n_threads_batch = thread_count()
+        options.flash_attn_type = int(flash_attention)
+        self._context = llama_cpp.llama_init_from_model(self._model, options)
+        self._batch, self._sequences = llama_cpp.llama_batch_init(2048, 0, 1), sequences
+        self._size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+
+    @staticmethod
+    @functools.cache
+    def _load(path: Path) -> Any:
+        options = llama_cpp.llama_model_default_params()
+        return llama_cpp.llama_model_load_from_file(bytes(path), options)
+
+    def logits(self, rows: Sequence[Sequence[int]], start: int, *, every: bool = False) -> Any:
+        """For the last token of each row, or for `every` token."""
+        if not start:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        batch, count = self._batch, 0
+        for sequence, ids in enumerate(rows):
+            for position, token in enumerate(ids):
+                batch.token[count], batch.pos[count] = token, start + position
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
+                batch.logits[count] = every or position == len(ids) - 1
+                count += 1
+        batch.n_tokens = count
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp failed to decode")
+        shape = (count if every else len(rows), self._size)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+
+    def generate(self, ids: Sequence[int]) -> Iterator[int]:
+        tokens = self.logits([ids] * self._sequences, 0).argmax(-1).tolist()
+        for position in itertools.count(len(ids)):
+            yield from tokens
+            tokens = self.logits([[each] for each in tokens], position).argmax(-1).tolist()
+
+
+def _emit_read(code: Any, streams: int) -> None:
+    """Only reads memory, a task being a mebibyte."""
+    data, out = code.pointer("int32"), code.pointer("int32")
+    part = (code.stop - code.start) * (2**18 // streams)
+    total = code.variable(code.vector([0] * 16))
+    with code.loop(0, part, 16) as index:
+        for stream in range(streams):
+            at = code.start * 2**18 + stream * part + index
+            data.prefetch(at + 512)
+            total.set(total.get() ^ data.load(at, 16))
+    out.store(code.start, code.fold(total.get()))
+
+
+def rate(count: float, work: Callable[[], object]) -> float:
+    time.sleep(0.02)  # the threads of whoever ran last stop spinning
+    started = time.perf_counter()
+    work()
+    return count / (time.perf_counter() - started)
+
+
+def decoding(tokens: Iterator[object], sequences: int = 1) -> Callable[[], float]:
+    """Measures the next few tokens each time, after the prompt and some steps to warm up."""
+
+    def take(steps: int) -> None:
+        assert len(list(itertools.islice(tokens, steps * sequences))) == steps * sequences
+
+    take(3)
+    return lambda: rate(TOKENS_PER_ROUND * sequences, lambda: take(TOKENS_PER_ROUND))
+
+
+class Bench:
+    def __init__(self, folder: Path, data: Path, rounds: int) -> None:
+        self.folder, self.data, self.rounds = folder, data, rounds
+        self.ids = load_model(folder).tokenizer.encode(np.ndarray.__doc__ + np.einsum.__doc__)
+
+    def file(self, kind: str) -> Path:
+        path = self.data / f"{self.folder.name}-{kind}.gguf"
+        if not path.exists():
+            draft = path.with_suffix(".draft")
+            if kind in ("F32", *SIXTEEN_BITS):
+                write_gguf(draft, self.folder, kind)
+            else:
+                options = llama_cpp.llama_model_quantize_default_params()
+                options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+                paths = bytes(self.file("BF16")), bytes(draft)
+                if llama_cpp.llama_model_quantize(*paths, ctypes.byref(options)):
+                    raise RuntimeError(f"llama.cpp failed to make {path}")
+            draft.rename(path)
+        return path
+
+    @functools.cache  # noqa: B019
+    def ours(self, kind: str, precision: str) -> Model:
+        return load_model(self.file(kind), precision=precision)
+
+    def peers(self, kind: str, sequences: int = 1) -> dict[str, LlamaCpp]:
+        return {
+            f"llama.cpp {kind}{' flash' * flash}": LlamaCpp(
+                self.file(kind), flash_attention=flash, sequences=sequences
+            )
+            for flash in (False, True)
+        }
+
+    def bandwidth(self) -> dict[str, Callable[[], float]]:
+        """Bytes a second that the same threads read from a mapped file, in two patterns."""
+        with self.file("F32").open("rb") as file:
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+        tasks, contenders = data.size // 2**20, {}
+        for streams in (1, 4):
+            arguments = [data, np.empty(tasks, np.int32)]
+            step = launch((_emit_read, streams), arguments, tasks=tasks, work=data.size)
+            step()
+            contenders[f"GB/s read as {streams}"] = functools.partial(
+                rate, tasks * 2**20 / 1e9, step
+            )
+        return contenders
+
+    def _decode(self, label: str, context: int, kinds: Sequence[str]) -> None:
+        ids, contenders = self.ids[:context], self.bandwidth()
+        for kind in kinds:
+            for name, peer in self.peers(kind).items():
+                contenders[name] = decoding(peer.generate(ids))
+            for precision in PRECISIONS if kind != "F16" else ():
+                tokens = self.ours(kind, precision).generate(ids, 1000, stop_tokens=())
+                contenders[f"millpond {kind} {precision}"] = decoding(tokens)
+        rounds = 3 * self.rounds
+        rates = medians(contenders, rounds=rounds)
+        read = best(rates, "GB/s")
+        report(f"{label}: GB/s that memory reads at", read)
+        for kind in (kind for kind in kinds if kind != "F16"):
+            peer = best(
+                rates, *(f"llama.cpp {k}" for k in (SIXTEEN_BITS if kind == "BF16" else [kind]))
+            )
+            report(f"{label}, {kind}: llama.cpp's tokens/s", peer)
+            has_target = kind in ("BF16", "Q8_0")
+            for precision in PRECISIONS:
+                claim, ours = f"{label}, {kind}, {precision}", rates[f"millpond {kind} {precision}"]
+                report(f"{claim}: tokens/s", ours)
+                report(f"{claim}: times llama.cpp", ours / peer, at_least=1 if has_target else None)
+                model = self.ours(kind, precision)
+                step_bytes = _bytes_read(model, context + TOKENS_PER_ROUND * rounds // 2)
+                share = ours * step_bytes / 1e7 / read
+                report(f"{claim}: % of bandwidth", share, at_least=70 if has_target else None)
+
+    def decode(self) -> None:
+        self._decode("decoding", 16, (*SIXTEEN_BITS, "Q8_0", "Q4_0", "Q4_K_M"))
+
+    def context(self) -> None:
+        self._decode("decoding after 1,000 tokens", 1000, (*SIXTEEN_BITS, "Q8_0"))
+
+    def batch(self) -> None:
+        ids, contenders = self.ids[:16], {}
+        for kind in ("BF16", "Q8_0"):
+            for name, peer in self.peers(kind, BATCH).items():
+                contenders[name] = decoding(peer.generate(ids), BATCH)
+            for precision in PRECISIONS:
+                model = self.ours(kind, precision)
+                pairs = model.generate_batch([ids] * BATCH, 1000, stop_tokens=())
+                contenders[f"millpond {kind} {precision}"] = decoding(pairs, BATCH)
+        rates = medians(contenders, rounds=2 * self.rounds)
+        for kind, precision in itertools.product(("BF16", "Q8_0"), PRECISIONS):
+            claim, ours = (
+                f"batch of {BATCH}, {kind}, {precision}",
+                rates[f"millpond {kind} {precision}"],
+            )
+            report(f"{claim}: tokens/s", ours)
+            report(f"{claim}: times llama.cpp", ours / best(rates, f"llama.cpp {kind}"))
+
+    def prompt(self) -> None:
+        ids = self.ids[:PROMPT_TOKENS]
+        arithmetics = {  # our weights and precision, llama.cpp's weights, and transformers'
+            "float32": ("BF16", "full", "F32", "float32"),
+            "bfloat16": ("BF16", "reduced", "BF16", "bfloat16"),
+            "int8": ("Q8_0", "reduced", "Q8_0", None),
+        }
+        work: dict[str, Callable[[], object]] = {}
+        for label, (kind, precision, peer_kind, dtype) in arithmetics.items():
+            model = self.ours(kind, precision)
+            work[f"{label}: millpond"] = lambda model=model: list(model.generate(ids, 1))
+            for name, peer in self.peers(peer_kind).items():
+                work[f"{label}: peer {name}"] = functools.partial(peer.logits, [ids], 0)
+            if dtype:
+                work[f"{label}: peer transformers"] = _transformers(self.folder, dtype, ids)
+        for each in work.values():
+            each()
+        contenders = {name: functools.partial(rate, len(ids), each) for name, each in work.items()}
+        rates = medians(contenders, rounds=self.rounds)
+        for label in arithmetics:
+            claim, ours = f"prompt in {label}", rates[f"{label}: millpond"]
+            peer = best(rates, f"{label}: peer")
+            report(f"{claim}: tokens/s", ours)
+            report(f"{claim}: the faster peer's tokens/s", peer)
+            report(f"{claim}: times the faster peer", ours / peer, at_least=1)
+
+    def error(self) -> None:
+        """What rounding costs, against float32 arithmetic on the same weights."""
+        ids = self.ids[:PROMPT_TOKENS]
+        for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M"):
+            exact = self.ours(kind, "full").logits(ids)
+            rounded = {
+                "reduced": self.ours(kind, "reduced").logits(ids),
+                "llama.cpp": LlamaCpp(self.file(kind), flash_attention=True).logits(
+                    [ids], 0, every=True
+                ),
+            }
+            chances = _log_softmax(exact)
+            for name, logits in rounded.items():
+                claim = f"error, {kind}, {name}"
+                divergence = (np.exp(chances) * (chances - _log_softmax(logits))).sum(-1).mean()
+                report(
+                    f"{claim}: % of the largest logit",
+                    100 * abs(logits - exact).max() / abs(exact).max(),
+                )
+                report(f"{claim}: mean KL divergence", divergence)
+                report(
+                    f"{claim}: % same best token",
+                    100 * (logits.argmax(-1) == exact.argmax(-1)).mean(),
+                )
+
+
+def best(rates: dict[str, float], *prefixes: str) -> float:
+    return max(figure for name, figure in rates.items() if name.startswith(prefixes))
+
+
+def _bytes_read(model: Model, context: int) -> int:
+    """For one token: every weight, since the embedding is the head too, and the cache."""
+    sizes, parameters = model._architecture, model._parameters
+    weights = sum(each.size * each.dtype.itemsize for each in parameters.tensors.values())
+    cached = 2 * sizes.layers * sizes.key_heads * sizes.head_size * context
+    return weights + cached * (2 if parameters.reduced else 4)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _transformers(folder: Path, dtype: str, ids: Sequence[int]) -> Callable[[], object]:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(thread_count())
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    forward = torch.inference_mode()(model.forward)
+    return lambda: forward(torch.tensor([ids]), use_cache=True, logits_to_keep=1)
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, ["decode", "context", "batch", "prompt", "error"])
+    llama_cpp.llama_log_set(_silence, None)
+    llama_cpp.llama_backend_init()
+    bench = Bench(download_model(REPOSITORY, arguments.data), arguments.data, arguments.rounds)
+    for case in arguments.cases:
+        print(f"{case}:")
+        getattr(bench, case)()
+
+
+if __name__ == "__main__":
+    main()
