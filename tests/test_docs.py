@@ -13,6 +13,7 @@ from shutil import copytree
 
 import pytest
 
+from tests.support.gguf_files import write_gguf
 from tests.support.store import serve
 from tests.support.tiny_models import save_tiny_model
 
@@ -37,6 +38,7 @@ def examples(page, *, hub):
 def samples(tmp_path_factory):
     bucket = tmp_path_factory.mktemp("samples")
     save_tiny_model(bucket / "model")
+    write_gguf(bucket / "model.gguf", bucket / "model", "F16")
     (bucket / "data").mkdir()
     for shard in range(4):
         with tarfile.open(bucket / "data" / f"train-{shard:03}.tar", "w") as archive:
