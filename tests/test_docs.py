@@ -20,6 +20,7 @@ from tests.support.tiny_models import save_tiny_model
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"((?:\w+=\S+ )*)millpond (.*)")
 
 
 def examples(page, *, hub):
@@ -28,7 +29,7 @@ def examples(page, *, hub):
     for language, text in FENCE.findall(page.read_text()):
         if language == "sh":
             lines = text.replace("\\\n", " ").splitlines()
-            found += [("sh", line) for line in lines if line.startswith("millpond ")]
+            found += [("sh", line) for line in lines if COMMAND.match(line)]
         elif language in ("python", "toml"):
             found.append((language, text))
     return [(kind, text) for kind, text in found if ("hf://" in text) == hub]
@@ -55,6 +56,7 @@ def samples(tmp_path_factory):
         "".join(json.dumps({"messages": it}) + "\n" for it in chats)
     )
     (bucket / "table.csv").write_text("name,score\na,1\nb,2\n")
+    (bucket / "large.bin").write_bytes(bytes(2**23))
     return bucket
 
 
@@ -67,7 +69,9 @@ def run_page(steps, folder):
         elif kind == "toml":
             lines.append(f"open('example.toml', 'w').write({text!r}); _Config.load('example.toml')")
         else:
-            command = [sys.executable, "-m", "millpond.cli", *shlex.split(text, comments=True)[1:]]
+            variables, arguments = COMMAND.match(text).groups()
+            command = ["env", *variables.split(), sys.executable, "-m", "millpond.cli"]
+            command += shlex.split(arguments, comments=True)
             lines.append(f"subprocess.run({command!r}, check=True)")
     (folder / "page.py").write_text("\n".join(lines))
     done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
