@@ -24,7 +24,7 @@ SETS = {"100kb": (20, 500, 100_000), "1kb": (16, 1000, 1000)}
 # What each peer is tried with. Cold, webdataset may either stream or fill its cache as it goes.
 SWEEPS = {
     ("webdataset", "cold"): [
-        *({"workers": count, "keeps": False} for count in (4, 7, 10, 20)),
+        *({"workers": count, "keeps": False} for count in (4, 7, 10, 16, 20)),
         *({"workers": count, "keeps": True} for count in (7, 10)),
     ],
     ("webdataset", "warm"): [{"workers": count, "keeps": True} for count in (0, 2, 4)],
@@ -72,7 +72,8 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
     print(f"{name}, {state}: samples per second", flush=True)
     best: dict[str, dict[str, Any]] = {"millpond": {}}
     for peer in peers:
-        sweep = list(zip(rates(peer, SWEEPS[peer, state]), SWEEPS[peer, state], strict=True))
+        tried = [it for it in SWEEPS[peer, state] if it["workers"] <= SETS[name][0]]  # a shard each
+        sweep = list(zip(rates(peer, tried), tried, strict=True))
         best[peer] = max(sweep, key=lambda pair: pair[0])[1]
         for rate, settings in sweep:
             print(f"  {peer} with {settings}: {rate:.0f}", flush=True)

@@ -130,6 +130,18 @@ class Bench:
         for name in ("versions trusted", "versions confirmed"):
             report(f"warm, {name}: times faster", best / seconds[name], at_least=5)
 
+    def startup(self) -> None:
+        trusting = {**self.warm_cache, "MILLPOND_MAX_STALENESS": "1h"}
+        contenders = {
+            "--help": lambda: run_python("-m", "millpond.cli", "--help").seconds,
+            "run": lambda: self.seconds(ours(self.url, 1, trusting)),
+            "imports": lambda: run_python("-c", "import numba, tokenizers").seconds,
+        }
+        seconds = medians(contenders, rounds=3 * self.rounds)
+        claim = "warm first token, over the time to import Numba and tokenizers"
+        report(claim, seconds["run"] / seconds["imports"], at_most=2)
+        report("millpond --help, seconds", seconds["--help"], at_most=0.2)
+
     def decode(self) -> None:
         key = "tokens_per_second"
         contenders = {
@@ -158,7 +170,7 @@ class Bench:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, ["cold", "warm", "decode", "memory"])
+    arguments = parse_arguments(__doc__, ["cold", "warm", "startup", "decode", "memory"])
     folder = download_model(REPOSITORY, arguments.data)
     compile_sources()
     with (

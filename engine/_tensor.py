@@ -185,7 +185,8 @@ class Tensor:
     __xor__ = __rxor__ = _operator("bitwise_xor")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # pyright: ignore[reportAssignmentType]
+    __eq__: Any = _operator("equal")  # Any, since object's own give a bool
+    __ne__: Any = _operator("not_equal")
     __hash__ = object.__hash__
 
 
