@@ -86,7 +86,7 @@ def _emit_read(code: Any, streams: int) -> None:
     with code.loop(0, part, 16) as index:
         for stream in range(streams):
             at = code.start * 2**18 + stream * part + index
-            data.prefetch(at + 512)
+            data.prefetch(at + 256, level=2)
             total.set(total.get() ^ data.load(at, 16))
     out.store(code.start, code.fold(total.get()))
 
@@ -162,24 +162,19 @@ class Bench:
             for precision in PRECISIONS if kind != "F16" else ():
                 tokens = self.ours(kind, precision).generate(ids, 1000, stop_tokens=())
                 contenders[f"millpond {kind} {precision}"] = decoding(tokens)
-        rounds = 3 * self.rounds
+        rounds = 7 * self.rounds
         rates = medians(contenders, rounds=rounds)
-        read = best(rates, "GB/s")
-        report(f"{label}: GB/s that memory reads at", read)
-        for kind in (kind for kind in kinds if kind != "F16"):
-            peer = best(
-                rates, *(f"llama.cpp {k}" for k in (SIXTEEN_BITS if kind == "BF16" else [kind]))
-            )
-            report(f"{label}, {kind}: llama.cpp's tokens/s", peer)
+        (read,) = best(rates, "GB/s").values()
+        for kind, precision in itertools.product([it for it in kinds if it != "F16"], PRECISIONS):
+            peers = (f"llama.cpp {it}" for it in (SIXTEEN_BITS if kind == "BF16" else [kind]))
+            claim, ours = f"{label}, {kind}, {precision}", rates[f"millpond {kind} {precision}"]
             has_target = kind in ("BF16", "Q8_0")
-            for precision in PRECISIONS:
-                claim, ours = f"{label}, {kind}, {precision}", rates[f"millpond {kind} {precision}"]
-                report(f"{claim}: tokens/s", ours)
-                report(f"{claim}: times llama.cpp", ours / peer, at_least=1 if has_target else None)
-                model = self.ours(kind, precision)
-                step_bytes = _bytes_read(model, context + TOKENS_PER_ROUND * rounds // 2)
-                share = ours * step_bytes / 1e7 / read
-                report(f"{claim}: % of bandwidth", share, at_least=70 if has_target else None)
+            compare(f"{claim}: times llama.cpp", ours, best(rates, *peers), has_target=has_target)
+            if has_target:
+                length = context + TOKENS_PER_ROUND * rounds // 2
+                moved = ours * _bytes_read(self.ours(kind, precision), length) / 1e9
+                behind = {"GB/s": moved, "a bare read's": read}
+                report(f"{claim}: % of bandwidth", 100 * moved / read, at_least=70, behind=behind)
 
     def decode(self) -> None:
         self._decode("decoding", 16, (*SIXTEEN_BITS, "Q8_0", "Q4_0", "Q4_K_M"))
@@ -198,12 +193,8 @@ class Bench:
                 contenders[f"millpond {kind} {precision}"] = decoding(pairs, BATCH)
         rates = medians(contenders, rounds=2 * self.rounds)
         for kind, precision in itertools.product(("BF16", "Q8_0"), PRECISIONS):
-            claim, ours = (
-                f"batch of {BATCH}, {kind}, {precision}",
-                rates[f"millpond {kind} {precision}"],
-            )
-            report(f"{claim}: tokens/s", ours)
-            report(f"{claim}: times llama.cpp", ours / best(rates, f"llama.cpp {kind}"))
+            claim = f"batch of {BATCH}, {kind}, {precision}: times llama.cpp"
+            compare(claim, rates[f"millpond {kind} {precision}"], best(rates, f"llama.cpp {kind}"))
 
     def prompt(self) -> None:
         ids = self.ids[:PROMPT_TOKENS]
@@ -223,13 +214,10 @@ class Bench:
         for each in work.values():
             each()
         contenders = {name: functools.partial(rate, len(ids), each) for name, each in work.items()}
-        rates = medians(contenders, rounds=self.rounds)
+        rates = medians(contenders, rounds=self.rounds + 2)
         for label in arithmetics:
-            claim, ours = f"prompt in {label}", rates[f"{label}: millpond"]
-            peer = best(rates, f"{label}: peer")
-            report(f"{claim}: tokens/s", ours)
-            report(f"{claim}: the faster peer's tokens/s", peer)
-            report(f"{claim}: times the faster peer", ours / peer, at_least=1)
+            claim, ours = f"prompt in {label}: times the faster peer", rates[f"{label}: millpond"]
+            compare(claim, ours, best(rates, f"{label}: peer"), has_target=True)
 
     def error(self) -> None:
         """What rounding costs, against float32 arithmetic on the same weights."""
@@ -243,22 +231,26 @@ class Bench:
                 ),
             }
             chances = _log_softmax(exact)
+            divergences, same = {}, {}
             for name, logits in rounded.items():
-                claim = f"error, {kind}, {name}"
-                divergence = (np.exp(chances) * (chances - _log_softmax(logits))).sum(-1).mean()
-                report(
-                    f"{claim}: % of the largest logit",
-                    100 * abs(logits - exact).max() / abs(exact).max(),
-                )
-                report(f"{claim}: mean KL divergence", divergence)
-                report(
-                    f"{claim}: % same best token",
-                    100 * (logits.argmax(-1) == exact.argmax(-1)).mean(),
-                )
+                divergences[name] = (np.exp(chances) * (chances - _log_softmax(logits))).sum(-1)
+                same[name] = 100 * (logits.argmax(-1) == exact.argmax(-1))
+            for measure, found in (("KL divergence", divergences), ("% same best token", same)):
+                means = {name: float(each.mean()) for name, each in found.items()}
+                report(f"error, {kind}, reduced: {measure}", means.pop("reduced"), behind=means)
 
 
-def best(rates: dict[str, float], *prefixes: str) -> float:
-    return max(figure for name, figure in rates.items() if name.startswith(prefixes))
+def best(rates: dict[str, float], *prefixes: str) -> dict[str, float]:
+    """The one fastest of those whose names start so."""
+    name = max((name for name in rates if name.startswith(prefixes)), key=rates.__getitem__)
+    return {name.rpartition(": peer ")[2]: rates[name]}
+
+
+def compare(claim: str, ours: float, peer: dict[str, float], *, has_target: bool = False) -> None:
+    (theirs,) = peer.values()
+    report(
+        claim, ours / theirs, at_least=1 if has_target else None, behind={"millpond": ours} | peer
+    )
 
 
 def _bytes_read(model: Model, context: int) -> int:

@@ -96,9 +96,14 @@ def run_python(*arguments: object, environment: Mapping[str, str] | None = None)
 
 
 def report(
-    claim: str, figure: float, *, at_least: float | None = None, at_most: float | None = None
+    claim: str,
+    figure: float,
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    behind: Mapping[str, float] | None = None,
 ) -> None:
-    """Print a figure beside its target."""
+    """Print a figure beside its target. It rests on `behind`, or else on the latest medians."""
     if at_least is not None:
         verdict = f" (target >= {at_least:g}: {'met' if figure >= at_least else 'MISSED'})"
     elif at_most is not None:
@@ -109,5 +114,5 @@ def report(
     if path := os.environ.get(FIGURES_VARIABLE):
         row = {"claim": claim, "figure": float(figure), "at_least": at_least, "at_most": at_most}
         with open(path, "a") as figures:
-            print(json.dumps(row | {"medians": _unreported_medians}), file=figures)
+            print(json.dumps(row | {"medians": behind or _unreported_medians}), file=figures)
     _unreported_medians.clear()

@@ -121,14 +121,12 @@ def for_each_run(
     *,
     ahead: Value | None = None,
 ) -> None:
-    """Emits `body(run's number, row's number, run)`, prefetching `ahead` bytes further on."""
+    """Emits `body(run's number, row's number, run)`, prefetching from `ahead` bytes further on."""
     values, size = ENCODINGS[encoding]
     with code.loop(0, depth // values) as index:
         blocks = [row + index * size for row in rows]
         if ahead is not None:
-            for block in blocks:
-                for line in range(0, size, 64):
-                    block.prefetch(ahead + line)
+            (rows[0] + ahead).prefetch_stream(index * size, size, rows=len(rows))
         readers = [READERS[encoding].read(block) for block in blocks]
         for run in range(values // RUN):
             for row, reader in enumerate(readers):

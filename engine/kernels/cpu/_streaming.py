@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _MAX_TILE_ROWS = 4
 _STREAMS = 4  # rows of `right` that are read at once
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 
 
 def streaming_kernel(types: Types, rows: int) -> Kernel:
@@ -34,6 +34,9 @@ class _Dots(NamedTuple):
     rights: Sequence[Pointer]
     depth: Value
     ahead: Value  # how far on, in elements of `right`, to prefetch
+
+    def _prefetch(self, offset: Value, count: int) -> None:
+        (self.rights[0] + self.ahead).prefetch_stream(offset, count, rows=len(self.rights))
 
     def _zeros(self, lanes: int) -> list[list[Variable]]:
         return [[self.code.variable(0.0, lanes) for _ in self.rights] for _ in self.lefts]
@@ -54,8 +57,7 @@ class _Dots(NamedTuple):
                     row[column].add(x * weights)
 
         with code.loop(0, whole, span) as k:
-            for right in self.rights:
-                right.prefetch(k + self.ahead)
+            self._prefetch(k, span)
             for offset in range(0, span, lanes):
                 add(sums, k + offset, lanes)
         totals = [code.variable(total) for total in self._folded(sums)]
@@ -69,8 +71,8 @@ class _Dots(NamedTuple):
         lanes = self.code.lanes
         sums = self._zeros(lanes)
         with self.code.loop(0, self.depth // 2, lanes) as k:
+            self._prefetch(2 * k, 2 * lanes)
             for column, right in enumerate(self.rights):
-                right.prefetch(2 * k + self.ahead)
                 weights = right.view("float32").load(k, lanes)
                 for row, left in zip(sums, self.lefts, strict=True):
                     total = row[column]
@@ -125,10 +127,7 @@ def _emit_dots(code: Code, types: Types, tile_rows: int) -> None:
     streams = _STREAMS if 2 * _STREAMS * tile_rows <= code.target.registers else _STREAMS // 2
 
     def compute(p: Product) -> None:
-        # Neighbouring rows make one sequential read, of which whole tiles are prefetched.
-        stride = streams * p.right_stride
-        tile_bytes = code.maximum(stride * p.right.itemsize, 1)
-        ahead = (_PREFETCH_BYTES + tile_bytes - 1) // tile_bytes * stride
+        ahead = streams * p.right_stride + _PREFETCH_BYTES // p.right.itemsize
         with code.loop(0, p.columns, streams) as column, code.loop(0, p.rows, tile_rows) as row:
             q = p.skip(types, rows=row, columns=column)
             lefts = q.left.rows(tile_rows, q.left_stride, q.rows)
@@ -158,7 +157,7 @@ def _emit_weighted_rows(code: Code, types: Types) -> None:
                 total = out.load(column, lanes)
                 for factor, stream in zip(factors, streams, strict=True):
                     for line in range(0, lanes if lanes > 1 else 0, 64 // stream.itemsize):
-                        stream.prefetch(column + ahead + line)
+                        stream.prefetch(column + ahead + line, level=2)
                     total = total + factor * stream.load(column, lanes)
                 out.store(column, total)
 

@@ -183,10 +183,19 @@ class Pointer:
             value = self._narrow_to_half(value)
         self.code.builder.store(value.ir, (self + offset).typed(value.lanes), align=1)
 
-    def prefetch(self, offset: Operand) -> None:
-        """Asks for a cache line. Any address is allowed."""
+    def prefetch(self, offset: Operand, *, level: int = 1) -> None:
+        """Asks for a line in that level of the cache. Any address is allowed."""
         address = (self + offset).ir
-        self.code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
+        self.code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(4 - level), I32(1))
+
+    def prefetch_stream(self, offset: Operand, count: int, *, rows: int = 1) -> None:
+        """Called while reading `count` elements at `offset` in some rows: asks for as many here.
+
+        It asks in order of address, and for the second level. Following each row by itself, or
+        filling the first level's few slots for misses, can halve the speed of reading memory.
+        """
+        for line in range(0, rows * count, 64 // self.itemsize):
+            self.prefetch(rows * offset + line, level=2)
 
     def _narrow_to_half(self, value: Value) -> Value:
         code = self.code
