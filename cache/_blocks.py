@@ -184,7 +184,8 @@ class Blocks:
         A bounded window of the blocks after it is on its way meanwhile.
         """
         window = blocks_in_flight(source.block_size, self._concurrency)
-        streams_to_disk = self.tiers.disk and self.prefetch_bytes >= window * source.block_size
+        coming_bytes = min(window, len(indexes)) * source.block_size
+        streams_to_disk = self.tiers.disk and self.prefetch_bytes >= coming_bytes
         flights: dict[int, tuple[Flight, bool]] = {}
         upcoming, looked_at = iter(indexes), 0
         for done, index in enumerate(indexes):

@@ -137,7 +137,7 @@ class Replay:
                 process.memory.get(name)
         else:
             window = self._blocks_in_flight(block) if action != POINT else 1
-            window_bytes = window * self._layout.block_sizes[block.subject]
+            window_bytes = min(window, step.span) * self._layout.block_sizes[block.subject]
             in_memory = action == POINT or (
                 action != IN_ORDER and self._room(process) < window_bytes
             )

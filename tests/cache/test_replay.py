@@ -88,6 +88,17 @@ def test_a_prediction_is_within_three_points_of_a_real_rerun(workload, inputs, t
         assert predicted.optimal_bytes_fetched <= real.bytes_fetched
 
 
+def test_a_short_range_in_a_small_cache_leaves_the_memory_tier_alone(inputs, tmp_path):
+    """Otherwise it displaces what is there, and its blocks age in the order that they arrived."""
+    options = {"cache_dir": tmp_path, "disk_bytes": 5 * MIB, "memory_bytes": 4 * BLOCK}
+    fs, path = cached(inputs / "records", block_size=BLOCK, **options)
+    first = fs.cat_file(path, 0, 100)
+    assert fs.cat_file(path, MIB, 2 * MIB) == (inputs / "records").read_bytes()[MIB : 2 * MIB]
+    before = fs.stats().memory_hits
+    assert fs.cat_file(path, 0, 100) == first
+    assert fs.stats().memory_hits == before + 1
+
+
 def trace_of(folder, blocks, **options):
     blocks = np.asarray(blocks)
     size = (int(blocks.max()) + 1) * BLOCK
