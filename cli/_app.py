@@ -1,5 +1,7 @@
 """Assembles the commands, and turns expected failures into one line."""
 
+import atexit
+import gc
 import importlib
 import pkgutil
 import sys
@@ -30,6 +32,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # the last collections would add a tenth to a warm `run`
     try:
         build_app()(prog_name="millpond")
     except _EXPECTED_FAILURES as error:
