@@ -9,7 +9,8 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -52,6 +53,20 @@ os.register_at_fork(
     after_in_parent=lambda: _using_sqlite.release(),
     after_in_child=_renew_in_child,
 )
+
+_unclosed: list[sqlite3.Connection] = []
+
+
+def _close_between_forks(connection: sqlite3.Connection) -> None:
+    """The collector calls this under any lock, so it never waits: a later call finishes the job."""
+    _unclosed.append(connection)
+    if _using_sqlite.acquire(blocking=False):
+        try:
+            with suppress(IndexError):
+                while True:
+                    _unclosed.pop().close()
+        finally:
+            _using_sqlite.release()
 
 
 class Row(NamedTuple):
@@ -136,6 +151,7 @@ class Ledger:
     def __init__(self, path: str, locks: Locks) -> None:
         self.path, self._locks = path, locks
         self._connection: sqlite3.Connection | None = None
+        self._close: Callable[[], object] = lambda: None
         self._inode: int | None = None
         start_afresh_after_forks(self)
 
@@ -143,9 +159,6 @@ class Ledger:
         self._turn = threading.Lock()
         self._holder_is_frozen = False
         self._inode = None  # makes the next transaction reconnect
-
-    def __del__(self) -> None:
-        self._disconnect()
 
     @contextmanager
     def transaction(self) -> Iterator[Book]:
@@ -190,6 +203,8 @@ class Ledger:
         escaped = self.path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
         uri = f"file:{escaped}?nolock=1"
         self._connection = connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        self._close = closer = weakref.finalize(self, _close_between_forks, connection)
+        closer.atexit = False  # the last uses are written at exit
         connection.execute("PRAGMA synchronous = OFF")
         if not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
             connection.executescript(_SCHEMA)
@@ -197,8 +212,7 @@ class Ledger:
         return connection
 
     def _disconnect(self) -> None:
-        if self._connection:
-            self._connection.close()
+        self._close()
         self._connection = None
 
 
