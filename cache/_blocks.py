@@ -16,7 +16,7 @@ from ._counters import CacheStats, Waiting
 from ._entry_file import PIECE_BYTES
 from ._fetcher import Fetcher, Flight
 from ._forks import ForkSafeLock, start_afresh_after_forks
-from ._pacing import blocks_in_flight, prefetch_room
+from ._pacing import blocks_in_flight, prefetch_room, streams_to_disk
 from ._pages import Region
 from ._records import Records, Topic
 from ._source import Source
@@ -184,8 +184,9 @@ class Blocks:
         A bounded window of the blocks after it is on its way meanwhile.
         """
         window = blocks_in_flight(source.block_size, self._concurrency)
-        coming_bytes = min(window, len(indexes)) * source.block_size
-        streams_to_disk = self.tiers.disk and self.prefetch_bytes >= coming_bytes
+        via_disk = self.tiers.disk and streams_to_disk(
+            len(indexes), window=window, block_size=source.block_size, room=self.prefetch_bytes
+        )
         flights: dict[int, tuple[Flight, bool]] = {}
         upcoming, looked_at = iter(indexes), 0
         for done, index in enumerate(indexes):
@@ -194,7 +195,7 @@ class Blocks:
                 looked_at += len(batch)
                 if missing := [ahead for ahead in batch if not self.renew(source, ahead)]:
                     flights |= self._fetcher.request(
-                        source, missing, urgent=True, wants_bytes=not streams_to_disk
+                        source, missing, urgent=True, wants_bytes=not via_disk
                     )
             flight, is_ours = flights.pop(index, (None, False))
             usable = flight and (not self._await(flight) or is_ours)

@@ -46,6 +46,11 @@ def blocks_in_flight(block_size: int, concurrency: int) -> int:
     return min(max(concurrency, concurrency * _MIN_REQUEST_BYTES // block_size), 1024)
 
 
+def streams_to_disk(blocks: int, *, window: int, block_size: int, room: int) -> bool:
+    """Whether a read's blocks can wait for it on disk. If not, they come through memory."""
+    return min(blocks, window) * block_size <= room
+
+
 def read_ahead_end(start: int, stop: int, *, run_start: int, block_size: int, room: int) -> int:
     """Up to where to fetch for a read in a file that has been read in order since `run_start`."""
     growth = _GROWTH_AFTER_SEEK if run_start else _GROWTH_FROM_START

@@ -137,9 +137,12 @@ class Replay:
                 process.memory.get(name)
         else:
             window = self._blocks_in_flight(block) if action != POINT else 1
-            window_bytes = min(window, step.span) * self._layout.block_sizes[block.subject]
+            unit = self._layout.block_sizes[block.subject]
             in_memory = action == POINT or (
-                action != IN_ORDER and self._room(process) < window_bytes
+                action != IN_ORDER
+                and not _pacing.streams_to_disk(
+                    step.span, window=window, block_size=unit, room=self._room(process)
+                )
             )
             self._renew_rest(process, step, window)
             weight = self._fetch(process, block, step.weight, in_memory=in_memory)
