@@ -31,14 +31,15 @@ def url(store, name):
     return store.http(f"{name}/shard-{{000..{31 if name == 'small' else 3:03}}}.tar")
 
 
-def test_the_first_batch_does_not_wait_for_the_whole_dataset(shelf):
-    shelf.reset()
-    loader = open_dataset(url(shelf, "small")).loader()
-    assert shelf.stats()["bytes"] == 0
+def test_the_first_batch_does_not_wait_for_the_whole_dataset(origin):
+    """In a store of its own, since the fetches that it abandons would count in the next test."""
+    total = write_shards(origin.bucket / "small", "tar", [40] * 32, sample_bytes=20_000)
+    loader = open_dataset(url(origin, "small")).loader()
+    assert origin.stats()["bytes"] == 0
     with pytest.raises(TypeError, match="not known until"):
         len(loader)
     next(iter(loader))
-    assert shelf.stats()["bytes"] < shelf.sizes["small"] / 2
+    assert origin.stats()["bytes"] < total / 2
 
 
 @pytest.mark.parametrize("name", ["small", "large"])
