@@ -101,15 +101,16 @@ def test_a_cache_that_holds_the_model_is_filled_once(url, origin, model_bytes, c
 def test_a_smaller_cache_serves_its_share_of_every_pass(url, origin, model_bytes, cache_dir):
     disk_bytes, budget = model_bytes * 2 // 3, model_bytes // 5
     model = load_model(url, memory_budget=budget, config=small_blocks(disk_bytes=disk_bytes))
-    tokens = model.generate(IDS, 8, stop_tokens=())
+    passes = 40  # read-ahead crosses from one pass into the next, so only a long mean is steady
+    tokens = model.generate(IDS, 3 + passes, stop_tokens=())
     for _ in range(3):
         next(tokens)
     origin.reset()
-    for _ in range(5):
+    for _ in range(passes):
         next(tokens)
     wait_until(lambda: allocated_bytes(cache_dir) <= disk_bytes)  # a walk can count a slot twice
     # Plain LRU would fetch all that is neither in memory nor the embedding: 0.75 of the model.
-    assert 0 < origin.stats()["bytes"] / 5 < 0.6 * model_bytes
+    assert 0 < origin.stats()["bytes"] / passes < 0.6 * model_bytes
 
 
 def test_the_next_layer_is_fetched_before_it_is_asked_for(url, origin, model_bytes):
