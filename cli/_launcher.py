@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ._terminal import one_line
 
 if TYPE_CHECKING:
-    from ..tensor_io._ranks import Ranks
+    from ..tensor_io._mpi import Ranks
 
 _PATIENCE_SECONDS = 5.0
 
@@ -28,7 +28,7 @@ def joined_job() -> Iterator[Job]:
     if _launched_ranks() <= 1:
         yield Job()
         return
-    from ..tensor_io._ranks import Ranks
+    from ..tensor_io._mpi import Ranks
 
     world = _start_mpi()
     if world.size == 1:

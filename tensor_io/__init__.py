@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from ._errors import FormatError
 
 if TYPE_CHECKING:
-    from .checkpoints._checkpoint import Checkpoint
-    from .checkpoints._open import open_checkpoint
-    from .checkpoints._save import save_checkpoint
-    from .checkpoints._values import Placeholder, TensorSpec
+    from .checkpoints._layout import Placeholder, TensorSpec
+    from .checkpoints._loading import Checkpoint
+    from .checkpoints._opening import open_checkpoint
+    from .checkpoints._saving import save_checkpoint
     from .datasets import (
         BatchSampler,
         DamagedRecordError,
@@ -40,11 +40,11 @@ __all__ = [
 
 # Each name is imported on first use, so that checkpoints and datasets cost each other nothing.
 _CHECKPOINT_HOMES = {
-    "Checkpoint": ".checkpoints._checkpoint",
-    "Placeholder": ".checkpoints._values",
-    "TensorSpec": ".checkpoints._values",
-    "open_checkpoint": ".checkpoints._open",
-    "save_checkpoint": ".checkpoints._save",
+    "Checkpoint": ".checkpoints._loading",
+    "Placeholder": ".checkpoints._layout",
+    "TensorSpec": ".checkpoints._layout",
+    "open_checkpoint": ".checkpoints._opening",
+    "save_checkpoint": ".checkpoints._saving",
 }
 
 

@@ -41,7 +41,7 @@ def convert(
     """Rewrite a checkpoint as safetensors, one tensor at a time."""
     from ...cache._units import format_size
     from ...fs._settings import resolve_config
-    from ...tensor_io.checkpoints._convert import convert_checkpoint
+    from ...tensor_io.checkpoints._tools import convert_checkpoint
 
     with byte_progress("Converting") as progress:
         result = convert_checkpoint(

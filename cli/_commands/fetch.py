@@ -89,7 +89,7 @@ def _print_paths(
 def _warm_cluster(address: str, urls: list[str], config: Path | None, as_json: bool) -> None:
     from ...cache._config import CacheConfig
     from ...cache._units import format_size
-    from ...tensor_io.datasets._dask import warm_hosts
+    from ...tensor_io.datasets._pipeline import warm_hosts
 
     # Without --config, each host uses its own settings.
     hosts = warm_hosts(address, urls, config=CacheConfig.load(config) if config else None)

@@ -23,7 +23,7 @@ def inspect(
 ) -> None:
     """List a checkpoint's tensors, without fetching them."""
     from ...tensor_io import open_checkpoint
-    from ...tensor_io.checkpoints._report import summarize
+    from ...tensor_io.checkpoints._tools import summarize
 
     with open_checkpoint(url, config=config) as checkpoint:
         summary = summarize(checkpoint)

@@ -50,15 +50,15 @@ def decoded_shape(stored: Shape, encoding: str) -> Shape:
 
 
 def dequantize(stored: np.ndarray, encoding: str) -> np.ndarray:
-    from ...tensor_io.checkpoints._formats._ggml_blocks import DECODERS
+    from ...tensor_io.checkpoints._layout import block_decoders
 
     values, size = ENCODINGS[encoding]
     shape = (*stored.shape[:-1], stored.shape[-1] // size * values)
     if not stored.size:
         return np.empty(shape, np.float32)
-    return DECODERS[encoding](np.ascontiguousarray(stored, np.uint8).reshape(-1, size)).reshape(
-        shape
-    )
+    return block_decoders()[encoding](
+        np.ascontiguousarray(stored, np.uint8).reshape(-1, size)
+    ).reshape(shape)
 
 
 def require_bytes(dtype: DType) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tensor_io._protobuf import Schema, message_classes
+from ...tensor_io._tf_encodings import Schema, message_classes
 from .._dtypes import DType, bfloat16
 from .._shapes import Shape
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...cache._config import ConfigLike
-from ...tensor_io._ranks import Ranks
+from ...tensor_io._mpi import Ranks
 from .._shapes import format_shape
 from .._tensor import tensor
 from ._architecture import Architecture, LowRank

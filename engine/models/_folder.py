@@ -11,9 +11,9 @@ from typing import Any
 from ...cache._config import ConfigLike
 from ...cache._units import format_size
 from ...fs._store import open_store
-from ...tensor_io._ranks import Ranks
-from ...tensor_io.checkpoints._open import open_with_companions
-from ...tensor_io.checkpoints._read_ahead import ByteProgress
+from ...tensor_io._mpi import Ranks
+from ...tensor_io.checkpoints._loading import ByteProgress
+from ...tensor_io.checkpoints._opening import open_with_companions
 from ._gguf import GGUFConfig
 from ._settings import Settings
 

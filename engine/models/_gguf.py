@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tensor_io.checkpoints._checkpoint import Checkpoint
+from ...tensor_io.checkpoints._loading import Checkpoint
 from ._settings import Settings
 
 _KEYS = {  # of config.json: of the file, after the architecture's name

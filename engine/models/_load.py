@@ -7,7 +7,7 @@ from typing import Any
 
 from ...cache._config import ConfigLike
 from ...cache._units import parse_size
-from ...tensor_io.checkpoints._agreement import opening_together
+from ...tensor_io.checkpoints._opening import opening_together
 from .._devices import CPU, resolve_device
 from ._adapters import load_adapter
 from ._architecture import Architecture, Parameters, is_reduced

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tensor_io.checkpoints._entries import Entry
+from ...tensor_io.checkpoints._layout import Entry
 from .._devices import CPU, backend_of
 from .._dtypes import FLOAT32, bfloat16
 from .._ops._layers_quantized import ENCODINGS, QuantizedWeight

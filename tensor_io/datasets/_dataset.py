@@ -12,21 +12,32 @@ from ...cache._config import ConfigLike
 from ...cache._units import parse_size
 from ...fs._settings import resolve_config
 from ...fs._store import Store, open_store
-from . import _dask
 from ._arguments import whole_number
-from ._catalog import Catalog
-from ._collate import collate_samples
-from ._finish import Finisher
+from ._finding import find_sources
 from ._formats import parse_format, shard_maker
-from ._index_file import adopt_index, publish_index
-from ._loader import Loader
-from ._locality import LocalityWatch
 from ._order import MAX_WINDOW_BYTES
-from ._recent import Recent
-from ._sampler import BatchSampler, PlannedBatch
-from ._shard import Damage, Sample, ShardIndex, damage_in
-from ._sources import find_sources
-from ._stream import Broken, group_by
+from ._pipeline import (
+    BatchSampler,
+    Broken,
+    Finisher,
+    Loader,
+    LocalityWatch,
+    PlannedBatch,
+    collate_samples,
+    group_by,
+    index_on_cluster,
+    to_bag,
+)
+from ._shards import (
+    Catalog,
+    Damage,
+    Recent,
+    Sample,
+    ShardIndex,
+    adopt_index,
+    damage_in,
+    publish_index,
+)
 
 Url = str | os.PathLike[str]
 
@@ -180,7 +191,7 @@ class Dataset:
                 f"{store.describe(path)} is a file of the dataset; choose another name"
             )
         if scheduler:
-            indexes = _dask.index_on_cluster(scheduler, catalog.shards, progress)
+            indexes = index_on_cluster(scheduler, catalog.shards, progress)
         else:
             catalog.summarize(progress)
             indexes = (shard.export_index() for shard in catalog.shards)
@@ -200,7 +211,7 @@ class Dataset:
         """
         size = parse_size(partition_bytes, name="partition_bytes")
         size = whole_number("partition_bytes", size, at_least=1)
-        return _dask.to_bag(self._catalog, self._finish, partition_bytes=size)
+        return to_bag(self._catalog, self._finish, partition_bytes=size)
 
 
 def open_dataset(

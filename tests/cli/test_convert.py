@@ -8,7 +8,7 @@ import torch
 
 from millpond.cache import CacheConfig
 from millpond.tensor_io import open_checkpoint
-from millpond.tensor_io.checkpoints._convert import convert_checkpoint
+from millpond.tensor_io.checkpoints._tools import convert_checkpoint
 from tests.support.checkpoint_files import WRITERS, assert_same, random_tensors, write_torch
 
 TENSORS = random_tensors()

@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["millpond"]):
     from millpond.tensor_io.checkpoints import _formats
     from tests.support.checkpoint_damage import TARGETS, make_seeds
 
-    for module in pkgutil.iter_modules(_formats.__path__):
-        importlib.import_module(f"{_formats.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(_formats.__path__, f"{_formats.__name__}."):
+        importlib.import_module(module.name)
 
 # Inputs that reach new code are kept here, so each run goes on from the last.
 CORPUS = Path(tempfile.gettempdir(), "millpond-fuzz-checkpoints")

@@ -15,10 +15,11 @@ import numpy as np
 
 from millpond.fs._blob import Blob
 from millpond.tensor_io import Checkpoint, FormatError
-from millpond.tensor_io.checkpoints import _shards, _sniff
-from millpond.tensor_io.checkpoints._formats import _distributed, _tensorflow
-from millpond.tensor_io.checkpoints._report import summarize
-from millpond.tensor_io.checkpoints._sources import Window
+from millpond.tensor_io.checkpoints._formats import _shards, _sniff
+from millpond.tensor_io.checkpoints._formats._tensorflow._bundle import read_manifest as read_bundle
+from millpond.tensor_io.checkpoints._formats._torch import _distributed
+from millpond.tensor_io.checkpoints._layout._byte_sources import Window
+from millpond.tensor_io.checkpoints._tools import summarize
 from tests.support import checkpoint_files as files
 from tests.support import tensor_bundle
 
@@ -95,7 +96,7 @@ def distributed(data):
 
 def bundle(data):
     index, _, shard = data.partition(SEPARATOR)
-    return assemble(_tensorflow.read_manifest(source(index), "a.index"), shard)
+    return assemble(read_bundle(source(index), "a.index"), shard)
 
 
 def bundle_entries(data):

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ....cache._paging import FilePages
-from ....tensor_io.checkpoints._access import COPY, SHARED
-from ....tensor_io.checkpoints._entries import Entry, box_shape, whole
-from ....tensor_io.checkpoints._frameworks import read_only
+from ....tensor_io.checkpoints._layout import COPY, SHARED, Entry, box_shape, whole
+from ....tensor_io.checkpoints._loading import read_only
 
 
 class Piece:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....cache._config import CacheConfig, ConfigLike
 from ....fs._settings import resolve_config
-from ....tensor_io.checkpoints._read_ahead import ByteProgress
+from ....tensor_io.checkpoints._loading import ByteProgress
 from ... import _ops
 from ..._ops._layers import linear
 from ..._ops._layers_quantized import decoded_shape, encoding_of

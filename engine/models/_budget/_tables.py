@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ....tensor_io.checkpoints._access import SHARED
-from ....tensor_io.checkpoints._slicing import read_indexed
+from ....tensor_io.checkpoints._layout import SHARED
+from ....tensor_io.checkpoints._loading import read_indexed
 from ..._dispatch import apply
 from ..._dtypes import FLOAT32
 from ..._op import Op, no_gradient

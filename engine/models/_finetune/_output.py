@@ -13,9 +13,8 @@ import xxhash
 
 from ....cache._config import ConfigLike
 from ....fs._store import open_store
-from ....tensor_io.checkpoints._open import open_checkpoint
-from ....tensor_io.checkpoints._publish import Destination
-from ....tensor_io.checkpoints._save import save_checkpoint
+from ....tensor_io.checkpoints._opening import open_checkpoint
+from ....tensor_io.checkpoints._saving import Destination, save_checkpoint
 from .. import _adapters
 from .._budget._streamed import StreamedParameters
 from .._folder import MODEL_FILES

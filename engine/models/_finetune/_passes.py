@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....tensor_io._ranks import Ranks
+from ....tensor_io._mpi import Ranks
 from .._architecture import Architecture
 from .._budget._streamed import Streaming
 from ._examples import IGNORED, Batch

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....cache._config import ConfigLike
 from ....fs._store import open_store
 from ....tensor_io import open_dataset
-from ....tensor_io._ranks import Ranks
+from ....tensor_io._mpi import Ranks
 from .._budget._account import BudgetError
 from .._budget._streamed import StreamedParameters, lean_config
 from .._model import Model

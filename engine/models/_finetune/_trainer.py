@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ....tensor_io._ranks import Ranks
+from ....tensor_io._mpi import Ranks
 from ... import _ops
 from ..._autodiff import value_and_grad
 from ..._calls import recompute

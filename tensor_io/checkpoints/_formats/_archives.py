@@ -1,8 +1,7 @@
 """Zip archives, which may be torch.save files or .npz files."""
 
 from ..._errors import FormatError
-from .._contents import Contents, parsing
-from .._sources import Source
+from .._layout import Contents, Source, parsing
 from ._zip import read_members
 
 

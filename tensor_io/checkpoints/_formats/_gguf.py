@@ -6,11 +6,18 @@ from typing import Any
 import numpy as np
 
 from ..._errors import FormatError
-from .._contents import MAX_HEADER_BYTES, Contents, parsing
-from .._dtypes import dtype_named
-from .._entries import Entry, Strided
-from .._quantized import Quantization, Quantized
-from .._sources import HeaderFile, Source
+from .._layout import (
+    MAX_HEADER_BYTES,
+    Contents,
+    Entry,
+    HeaderFile,
+    Quantization,
+    Quantized,
+    Source,
+    Strided,
+    dtype_named,
+    parsing,
+)
 
 _PLAIN_TYPES = {0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"}
 _PLAIN_TYPES |= {24: "int8", 25: "int16", 26: "int32", 27: "int64"}

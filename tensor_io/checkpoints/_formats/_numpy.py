@@ -5,11 +5,17 @@ from functools import partial
 from typing import Any
 
 from ..._npy import ObjectArrayError, read_npy_header
-from .._access import COPY
-from .._contents import Contents, parsing
-from .._entries import Entry, Strided, row_major_strides, whole
-from .._sources import Source
-from .._values import Placeholder
+from .._layout import (
+    COPY,
+    Contents,
+    Entry,
+    Placeholder,
+    Source,
+    Strided,
+    parsing,
+    row_major_strides,
+    whole,
+)
 
 _HEADERS_AHEAD = 32
 

@@ -2,11 +2,18 @@
 
 import json
 
-from .._contents import MAX_HEADER_BYTES, Contents, parsing
-from .._dtypes import dtype_named
-from .._entries import Entry, Strided, checked_sizes
-from .._quantized import Quantization, Quantized
-from .._sources import Source
+from .._layout import (
+    MAX_HEADER_BYTES,
+    Contents,
+    Entry,
+    Quantization,
+    Quantized,
+    Source,
+    Strided,
+    checked_sizes,
+    dtype_named,
+    parsing,
+)
 
 METADATA_KEY = "__metadata__"
 DTYPE_NAMES = {

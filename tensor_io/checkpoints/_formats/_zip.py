@@ -6,9 +6,7 @@ import zipfile
 import zlib
 
 from ..._errors import FormatError
-from .._access import SHARED, Access, Span
-from .._contents import MAX_HEADER_BYTES, parsing
-from .._sources import HeaderFile, Source
+from .._layout import MAX_HEADER_BYTES, SHARED, Access, HeaderFile, Source, Span, parsing
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_DEFLATE_RATIO = 1032  # the most that the deflate format can achieve

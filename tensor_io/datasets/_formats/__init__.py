@@ -8,7 +8,7 @@ import numpy as np
 
 from ....fs._blob import Blob
 from ....fs._store import Store
-from .._shard import Shard
+from .._shards import Shard
 from . import _jsonl, _parquet, _tar, _tfrecord
 from ._files import FileShard
 from ._gzip import GzipRecordShard

@@ -2,8 +2,7 @@
 
 from ....fs._blob import Blob
 from ....fs._store import Store
-from .._recent import Recent
-from .._shard import Chunk, Cursor, Damage, Sample, Shard, Summary
+from .._shards import Chunk, Cursor, Damage, Recent, Sample, Shard, Summary
 
 
 class FileShard(Shard):

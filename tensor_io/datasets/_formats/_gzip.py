@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
-from .._recent import Recent
-from .._shard import EMPTY_CHUNK, Chunk, Cursor, Damage, Sample, Shard, ShardIndex, append
+from .._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, ShardIndex, append
 from ._records import Framing, RecordShard, Scan
 
 MAX_INFLATED_CHUNK_BYTES = 2**30

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....fs._blob import Blob
 from ..._errors import FormatError
-from .._shard import Buffer, Damage, Sample
+from .._shards import Buffer, Damage, Sample
 from ._records import Framing, Scan, describe_foreign
 
 MAX_LINE_BYTES = 2**28

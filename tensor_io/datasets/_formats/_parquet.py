@@ -12,7 +12,7 @@ from ....cache._extras import import_extra
 from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
-from .._shard import CHUNK_BYTES, Chunk, Cursor, Damage, Sample, Shard, Summary
+from .._shards import CHUNK_BYTES, Chunk, Cursor, Damage, Sample, Shard, Summary
 
 MAX_FOOTER_BYTES = 2**28
 _MAGIC = b"PAR1"

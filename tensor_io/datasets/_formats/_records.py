@@ -10,8 +10,18 @@ import numpy as np
 from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
-from .._recent import Recent
-from .._shard import EMPTY_CHUNK, Buffer, Chunk, Cursor, Damage, Sample, Shard, ShardIndex, Summary
+from .._shards import (
+    EMPTY_CHUNK,
+    Buffer,
+    Chunk,
+    Cursor,
+    Damage,
+    Recent,
+    Sample,
+    Shard,
+    ShardIndex,
+    Summary,
+)
 
 # After broken framing, how far to look for a sound record before reporting the stretch so far.
 MAX_RESYNC_BYTES = 64 * 2**20

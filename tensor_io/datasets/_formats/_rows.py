@@ -9,8 +9,7 @@ from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
 from ..._npy import read_npy_header
-from .._recent import Recent
-from .._shard import EMPTY_CHUNK, Chunk, Cursor, Damage, Sample, Shard, Summary
+from .._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, Summary
 
 
 class Rows(NamedTuple):

@@ -8,7 +8,7 @@ import re
 import struct
 from zlib import adler32
 
-from .._shard import Buffer, Damage, Sample
+from .._shards import Buffer, Damage, Sample
 from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
 
 BLOCK = 512

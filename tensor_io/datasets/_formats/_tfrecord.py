@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._crc32c import masked_crc32c
-from ..._protobuf import message_classes
-from .._shard import Buffer, Damage, Sample
+from ..._tf_encodings import masked_crc32c, message_classes
+from .._shards import Buffer, Damage, Sample
 from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
 
 _HEADER = struct.Struct("<QI")

@@ -13,7 +13,7 @@ import torch
 import millpond.engine as mp
 from millpond.tensor_io import open_checkpoint, save_checkpoint
 from millpond.tensor_io._cuda import _staging
-from millpond.tensor_io.checkpoints import _gpu_loading, _loading
+from millpond.tensor_io.checkpoints._loading import _batches, _gpu
 from tests.engine.cuda.cases import BF16, draw
 from tests.engine.cuda.emulator import stand_in
 
@@ -30,8 +30,8 @@ TENSORS = {
 def small_buffers(monkeypatch):
     """So that these tensors go in many pieces, and each pinned buffer is used many times."""
     monkeypatch.setattr(_staging, "BUFFER_BYTES", 1000)
-    monkeypatch.setattr(_gpu_loading, "_PIECE_BYTES", 4096)
-    monkeypatch.setattr(_loading, "_BATCH_BYTES", 6000)
+    monkeypatch.setattr(_gpu, "_PIECE_BYTES", 4096)
+    monkeypatch.setattr(_batches, "_BATCH_BYTES", 6000)
     _staging._slots.cache_clear()
     yield
     _staging._slots.cache_clear()
@@ -110,8 +110,8 @@ def test_torch_gets_every_dtype(gpu, cuda_torch, tmp_path):
 
 
 def test_the_host_holds_only_a_few_pieces_and_pinned_buffers(emulator, url, monkeypatch):
-    readers = _loading.Workers(2)
-    monkeypatch.setattr(_loading, "_workers", lambda: readers)
+    readers = _batches.Workers(2)
+    monkeypatch.setattr(_batches, "_workers", lambda: readers)
     held, most, pinned_before = weakref.WeakValueDictionary(), [0], len(emulator.pinned)
     counting = threading.Lock()
 
@@ -121,7 +121,7 @@ def test_the_host_holds_only_a_few_pieces_and_pinned_buffers(emulator, url, monk
             most[0] = max(most[0], sum(each.nbytes for each in held.values()))
         _staging.upload(gpu, array, pointer, **options)
 
-    monkeypatch.setattr(_gpu_loading, "upload", upload)
+    monkeypatch.setattr(_gpu, "upload", upload)
     open_checkpoint(url).load(device="cuda:1")
 
     assert 0 < most[0] <= 2 * 4096
@@ -131,9 +131,9 @@ def test_the_host_holds_only_a_few_pieces_and_pinned_buffers(emulator, url, monk
 
 def test_uploads_start_before_the_fetch_ends(emulator, origin, monkeypatch):
     save_checkpoint(origin.bucket / "big.safetensors", {"w": np.zeros((2048, 512), np.float32)})
-    monkeypatch.setattr(_gpu_loading, "_PIECE_BYTES", 2**16)
+    monkeypatch.setattr(_gpu, "_PIECE_BYTES", 2**16)
     fetched = []
-    monkeypatch.setattr(_gpu_loading, "upload", lambda *_, **__: fetched.append(origin.stats()))
+    monkeypatch.setattr(_gpu, "upload", lambda *_, **__: fetched.append(origin.stats()))
     checkpoint = open_checkpoint(origin.s3("big.safetensors"), block_size=2**16)
     checkpoint._prefetch_bytes = 2**18
 

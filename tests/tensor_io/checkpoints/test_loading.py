@@ -207,7 +207,7 @@ def test_slice_is_numpy_indexing_in_every_layout(layouts, index):
 
 
 def test_scattered_elements_are_gathered_in_bounded_steps(monkeypatch, tmp_path):
-    monkeypatch.setattr("millpond.tensor_io.checkpoints._entries._GATHER_BYTES", 600)
+    monkeypatch.setattr("millpond.tensor_io.checkpoints._layout._entries._GATHER_BYTES", 600)
     checkpoint = open_checkpoint(write_safetensors(tmp_path, {"w": CUBE}), block_size=512)
     assert_same({"w": checkpoint.slice("w")[..., ::3]}, {"w": CUBE[..., ::3]})
 
@@ -220,7 +220,9 @@ def test_bad_index_is_an_index_error(layouts, index):
 
 @pytest.mark.parametrize("batch_bytes", [2**20, 2**30])
 def test_large_load_keeps_its_order_and_tied_tensors_apart(tmp_path, monkeypatch, batch_bytes):
-    monkeypatch.setattr("millpond.tensor_io.checkpoints._loading._BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr(
+        "millpond.tensor_io.checkpoints._loading._batches._BATCH_BYTES", batch_bytes
+    )
     tensors = {name: torch.from_numpy(a) for name, a in random_tensors(3, (512, 512)).items()}
     first = tensors["layer00.weight"]
     tensors |= {"tied": first, "rows": first[3:], "step": torch.tensor(1)}

@@ -13,7 +13,7 @@ import pytest
 
 from millpond.fs._store import open_store
 from millpond.tensor_io import FormatError, open_checkpoint
-from millpond.tensor_io.checkpoints._open import open_with_companions
+from millpond.tensor_io.checkpoints._opening import open_with_companions
 from tests.support.checkpoint_files import (
     WRITERS,
     assert_same,
@@ -55,7 +55,8 @@ def test_no_framework_and_no_unused_code_is_imported(tmp_path):
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert run.returncode == 0, run.stderr
     formats, modules = run.stdout.decode().splitlines()
-    assert formats == "millpond.tensor_io.checkpoints._formats._safetensors"
+    readers = {name.partition("._formats.")[2] for name in formats.split()} - {"_sniff", "_shards"}
+    assert readers == {"_safetensors"}
     unwanted = {
         "torch",
         "tensorflow",

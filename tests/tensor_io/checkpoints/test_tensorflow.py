@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from millpond.tensor_io import FormatError, open_checkpoint
-from millpond.tensor_io.checkpoints._formats import _tensorflow
+from millpond.tensor_io.checkpoints._formats._tensorflow import _bundle
 from tests.support.checkpoint_files import assert_same
 from tests.support.tensor_bundle import write_bundle
 
@@ -78,7 +78,7 @@ def test_flipped_index_bit_fails_at_open(tmp_path):
 
 def test_missing_extra_is_named(tmp_path, monkeypatch):
     prefix = write_bundle(tmp_path / "a", TENSORS)
-    _tensorflow._messages.cache_clear()
+    _bundle._messages.cache_clear()
     monkeypatch.setitem(sys.modules, "google.protobuf.descriptor_pb2", None)
     with pytest.raises(ImportError, match=r"\[tensorflow\]"):
         open_checkpoint(prefix)

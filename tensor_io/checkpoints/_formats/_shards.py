@@ -1,0 +1,121 @@
+"""Checkpoints of several files: what names the files, and how their contents combine."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from ....fs._blob import Blob
+from ..._errors import FormatError
+from .._layout import MAX_HEADER_BYTES, Contents, Entry, Source, Window, parsing
+from ._sniff import read_file
+
+MAX_SHARDS = 100_000
+
+
+class Manifest(NamedTuple):
+    """The other files that a checkpoint needs, named from its folder, and how to read them."""
+
+    files: Collection[str]
+    assemble: Callable[[Mapping[str, Blob]], Contents]
+
+
+def checked_shard_name(name: str, *, url: str) -> str:
+    parts = name.split("/")
+    # Stores give these characters meanings of their own: queries, escapes, chains and drives.
+    has_syntax = any(mark in name for mark in "\\?#%:") or not name.isprintable()
+    if has_syntax or any(part.strip() in ("", ".", "..") for part in parts):
+        raise FormatError(
+            f"{url} names the shard {name!r:.200}, which could lead outside its folder; "
+            "shards must have plain relative names"
+        )
+    return name
+
+
+def read_json_index(source: Source) -> Manifest:
+    """A Hugging Face `*.index.json`, whose `weight_map` gives each tensor's file."""
+    with parsing(source.url, "checkpoint index"):
+        if source.size > MAX_HEADER_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
+        index = json.loads(source.read(0, source.size))
+        if "weight_map" not in index:
+            raise FormatError(
+                f"{source.url} is JSON with no weight_map, so not a checkpoint's index; "
+                "open the weights file or its folder"
+            )
+        homes = index["weight_map"]
+        if not all(isinstance(file, str) for file in homes.values()):
+            raise ValueError("its weight_map holds something other than file names")
+        homes = {name: file.removeprefix("./") for name, file in homes.items()}
+        metadata = dict(index.get("metadata") or {})
+    return Manifest(sorted(set(homes.values())), partial(Sharded, source.url, homes, metadata))
+
+
+class Sharded(Contents):
+    """Reads a shard's header only when one of its tensors is wanted, since each costs a block."""
+
+    def __init__(
+        self, url: str, homes: dict[str, str], metadata: dict[str, Any], blobs: Mapping[str, Blob]
+    ) -> None:
+        self._url, self._blobs, self._index_metadata = url, blobs, metadata
+        self._homes = dict(sorted(homes.items(), key=lambda item: item[1]))
+        self._shards: dict[str, Contents] = {}
+
+    @property
+    def format(self) -> str:
+        return next((shard.format for shard in self._first_shard()), "safetensors")
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._homes.keys()
+
+    def entries(self, names: Iterable[str]) -> dict[str, Entry]:
+        homes = {name: self._homes[name] for name in names}
+        self._read_headers(homes.values())
+        entries: dict[str, Entry] = {}
+        for name, file in homes.items():
+            if name not in self._shards[file].names:
+                raise FormatError(
+                    f"{self._url} puts {name!r} in {file}, which has no such tensor; the index "
+                    "and the shard are from different saves, so download or save them again"
+                )
+            entries |= self._shards[file].entries([name])
+        return entries
+
+    def metadata(self) -> dict[str, Any]:
+        own = next((shard.metadata() for shard in self._first_shard()), {})
+        return self._index_metadata | own
+
+    def _first_shard(self) -> list[Contents]:
+        files = sorted(self._blobs)[:1]
+        self._read_headers(files)
+        return [self._shards[file] for file in files]
+
+    def _read_headers(self, files: Iterable[str]) -> None:
+        unread = {file: self._blobs[file] for file in files if file not in self._shards}
+        self._shards |= read_headers(unread)
+
+
+def read_headers(blobs: Mapping[str, Blob]) -> dict[str, Contents]:
+    """The contents of whole files, with their first blocks fetched concurrently."""
+    if len(blobs) > 1:
+        for name, blob in blobs.items():
+            blob.prefetch(0, 1)
+            if name.endswith((".bin", ".pt", ".pth")):  # a zip's directory is at its end
+                blob.prefetch(max(0, blob.size - 1), blob.size)
+    return {name: read_file(Window(blob)) for name, blob in blobs.items()}
+
+
+def merge_files(blobs: Mapping[str, Blob]) -> Contents:
+    """Numbered files with no index, each holding different tensors."""
+    parts = read_headers(blobs)
+    entries: dict[str, Entry] = {}
+    for file, part in parts.items():
+        if repeated := entries.keys() & part.names:
+            raise FormatError(
+                f"{blobs[file].url} repeats the tensor {min(repeated)!r} of an earlier shard; "
+                "open each file by itself"
+            )
+        entries |= part.entries(part.names)
+    first = next(iter(parts.values()))
+    return Contents(first.format, entries, first.metadata)

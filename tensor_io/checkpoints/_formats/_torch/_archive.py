@@ -1,0 +1,70 @@
+"""torch.save's zip format: a pickle that describes tensors, and one member for each storage."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from ...._errors import FormatError
+from ..._layout import COPY, Access, Box, Contents, Entry, Source, Span, Strided, parsing
+from .._zip import read_whole
+from ._allowlist import Storage, StoredTensor
+from ._flatten import Flattened
+from ._unpickle import Unpickled
+
+
+def read_archive(url: str, members: Mapping[str, Source], folder: str) -> Contents:
+    with parsing(url, "PyTorch file"):
+        order = members.get(f"{folder}/byteorder")
+        is_big_endian = order is not None and read_whole(order) == b"big"
+        pickle = Unpickled(io.BytesIO(read_whole(members[f"{folder}/data.pkl"])))
+        return bind_tensors(
+            pickle,
+            lambda storage: members[f"{folder}/data/{storage.key}"],
+            is_big_endian=is_big_endian,
+        )
+
+
+def bind_tensors(
+    pickle: Unpickled, source_of: Callable[[Storage], Source], *, is_big_endian: bool = False
+) -> Contents:
+    flat = Flattened(pickle)
+    entries = {
+        name: _entry(name, tensor, source_of(tensor.storage), is_big_endian)
+        for name, tensor in flat.tensors.items()
+    }
+    return Contents("pytorch", entries, flat.metadata)
+
+
+def _entry(name: str, tensor: StoredTensor, source: Source, is_big_endian: bool) -> Entry:
+    storage, dtype = tensor.storage, tensor.dtype
+    if storage.count * storage.dtype.itemsize != source.size:
+        raise ValueError(f"the storage of {name!r} is not the size that the pickle gives it")
+    if is_big_endian and dtype.itemsize > 1:
+        if dtype.isbuiltin != 1:
+            raise FormatError(
+                f"{source.url} holds {name!r} as big-endian {dtype}, which NumPy cannot swap; "
+                "load and save it with PyTorch on a little-endian machine"
+            )
+        dtype = dtype.newbyteorder(">")
+    offset = (storage.first + tensor.first) * dtype.itemsize
+    entry: Entry = Strided(source, offset, dtype, tensor.shape, tensor.strides, name=name)
+    if tensor.conjugate and dtype.kind == "c":
+        entry = _Flagged(entry, np.conjugate)
+    if tensor.negate and dtype.kind != "b":
+        entry = _Flagged(entry, np.negative)
+    return entry
+
+
+class _Flagged(Entry):
+    """A view that PyTorch marked as conjugated or negated, without touching its storage."""
+
+    def __init__(self, stored: Entry, operation: np.ufunc) -> None:
+        self._stored, self._operation, self.spec = stored, operation, stored.spec
+
+    def spans(self, box: Box) -> Iterator[Span]:
+        return self._stored.spans(box)
+
+    def read(self, box: Box, access: Access) -> np.ndarray:
+        values = self._stored.read(box, COPY)
+        return self._operation(values, out=values)

@@ -1,0 +1,86 @@
+"""Splits an unpickled structure into tensors and other values, under dotted names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..._layout import Placeholder
+from ._allowlist import StoredTensor
+from ._unpickle import Unpickled
+
+ROOT_NAME = "data"  # of a value that is the whole file
+_NAME_WEIGHT = 32  # the cost of one name, beside its characters
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+class Flattened:
+    """A container with a tensor anywhere inside is opened. Any other value stays whole."""
+
+    def __init__(self, pickle: Unpickled) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        self.metadata: dict[str, Any] = {}
+        self._budget = pickle.max_weight
+        self._holds: dict[int, bool] = {}
+        root = pickle.value
+        if isinstance(root, dict) or (self._holds_tensor(root) and not _is_tensor(root)):
+            self._open("", root)
+        else:
+            self._add(ROOT_NAME, root)
+
+    def _open(self, prefix: str, container: object) -> None:
+        for key, value in _children(container):
+            self._add(f"{prefix}{key}", value)
+
+    def _add(self, name: str, value: object) -> None:
+        self._budget -= _NAME_WEIGHT + len(name)
+        if self._budget < 0:
+            raise ValueError("its pickle expands to far more names than it could list")
+        if isinstance(value, StoredTensor):
+            if self.tensors.setdefault(name, value) is not value:
+                raise ValueError(f"two different tensors would both be named {name!r}")
+        elif self._holds_tensor(value):
+            self._open(f"{name}.", value)
+        else:
+            self.metadata[name] = value
+
+    def _holds_tensor(self, value: object) -> bool:
+        if not isinstance(value, dict | list | tuple | Placeholder):
+            return _is_tensor(value)
+        if id(value) not in self._holds:
+            self._holds[id(value)] = any(map(self._holds_tensor, _members(value)))
+        return self._holds[id(value)]
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, StoredTensor)
+
+
+def _members(container: Any) -> Any:
+    if isinstance(container, Placeholder):
+        return container.args, container.state
+    return container.values() if isinstance(container, dict) else container
+
+
+def _children(value: Any) -> Iterator[tuple[object, object]]:
+    if isinstance(value, dict):
+        yield from value.items()
+    elif isinstance(value, list | tuple):
+        yield from enumerate(value)
+    elif isinstance(value, Placeholder):
+        state = value.state
+        if isinstance(state, dict) and all(isinstance(state.get(p), dict) for p in _MODULE_PARTS):
+            yield from _module_children(state)
+            return
+        yield from enumerate(value.args)
+        if isinstance(state, dict) or (isinstance(state, list | tuple) and not value.args):
+            yield from _children(state)
+        elif state is not None:
+            yield "state", state
+
+
+def _module_children(state: dict[str, Any]) -> Iterator[tuple[object, object]]:
+    """A pickled `nn.Module`, under the names that its `state_dict()` would give."""
+    unsaved = state.get("_non_persistent_buffers_set")
+    for part in _MODULE_PARTS:
+        for name, child in state[part].items():
+            if not (isinstance(unsaved, frozenset) and name in unsaved):
+                yield name, child

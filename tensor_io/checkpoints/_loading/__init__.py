@@ -1,0 +1,16 @@
+"""An open checkpoint, and the one loader that fetches, maps and converts its tensors."""
+
+from ._checkpoint import Checkpoint
+from ._frameworks import as_array, describe_tensor, floating_dtype, read_only
+from ._read_ahead import ByteProgress
+from ._slicing import read_indexed
+
+__all__ = [
+    "ByteProgress",
+    "Checkpoint",
+    "as_array",
+    "describe_tensor",
+    "floating_dtype",
+    "read_indexed",
+    "read_only",
+]

@@ -1,0 +1,95 @@
+"""Reads many tensors on all cores: mapping, checksums, casts and inflating release the GIL."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....cache._workers import Workers
+from .._layout import SHARED, Access, BatchAccess, Box, Entry, Span, box_shape, is_floating
+from ._read_ahead import ReadAhead
+
+Part = tuple[Entry, Box]
+
+_BATCH_BYTES = 48 * 2**20  # one thread's task, and about the most that a small tensor keeps mapped
+_HEADER_BYTES = 2**10  # what a span may hold beside its tensor
+_MAX_THREADS = 8
+
+
+class Reading(NamedTuple):
+    access: Access
+    floats: np.dtype | None  # what floating-point tensors become
+
+    def casts(self, entry: Entry) -> bool:
+        stored = entry.spec.dtype
+        return self.floats is not None and self.floats != stored and is_floating(stored)
+
+    def keeps_bytes(self, part: Part, spans: list[Span]) -> bool:
+        """Whether the array is likely to be all that is read for it, and so is worth mapping."""
+        entry, box = part
+        wanted_bytes = math.prod(box_shape(box)) * entry.spec.dtype.itemsize
+        read_bytes = sum(span.stop - span.start for span in spans)
+        return abs(read_bytes - wanted_bytes) < _HEADER_BYTES and not self.casts(entry)
+
+    def read(self, part: Part) -> np.ndarray:
+        entry, box = part
+        if self.casts(entry):
+            return entry.read(box, SHARED).astype(self.floats)
+        return entry.read(box, self.access)
+
+
+def spans_of(parts: Mapping[str, Part]) -> dict[str, list[Span]]:
+    return {name: list(entry.spans(box)) for name, (entry, box) in parts.items()}
+
+
+def read_all(
+    parts: Mapping[str, Part],
+    reading: Reading,
+    *,
+    window_bytes: int,
+    finish: Callable[[str, np.ndarray], Any] = lambda name, array: array,
+) -> dict[str, Any]:
+    """Every part, in no particular order, or what `finish` makes of it on the reading thread."""
+    spans = spans_of(parts)
+    ahead = ReadAhead(spans, window_bytes=window_bytes)
+
+    def read_batch(names: list[str]) -> dict[str, Any]:
+        ahead.reach(names[0])
+        in_place = [name for name in names if reading.keeps_bytes(parts[name], spans[name])]
+        access = BatchAccess(reading.access, (span for name in in_place for span in spans[name]))
+        together = Reading(access, reading.floats)
+        return {name: finish(name, together.read(parts[name])) for name in names}
+
+    batches = list(_batches(spans))
+    if len(batches) == 1:
+        return read_batch(batches[0])
+    if ahead.total_bytes <= window_bytes:
+        # All is requested, so order is free, and a large batch left to last would idle the cores.
+        batches.sort(key=lambda names: -sum(parts[name][0].spec.nbytes for name in names))
+    futures = [_workers().submit(partial(read_batch, batch)) for batch in batches]
+    try:
+        return {name: array for future in futures for name, array in future.result().items()}
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _batches(spans: Mapping[str, list[Span]]) -> Iterator[list[str]]:
+    batch, filled = [], 0
+    for name, its_spans in spans.items():
+        size = sum(span.stop - span.start for span in its_spans)
+        if batch and filled + size > _BATCH_BYTES:
+            yield batch
+            batch, filled = [], 0
+        batch.append(name)
+        filled += size
+    if batch:
+        yield batch
+
+
+@cache
+def _workers() -> Workers:
+    return Workers(min(_MAX_THREADS, os.cpu_count() or 1))

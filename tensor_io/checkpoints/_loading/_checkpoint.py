@@ -1,0 +1,255 @@
+"""An open checkpoint: the one loader behind every format."""
+
+import difflib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from ....fs._blob import Blob
+from .._layout import COPY, PRIVATE, SHARED, Contents, Entry, TensorSpec, whole
+from ._batches import Part, Reading, read_all, spans_of
+from ._frameworks import exporter, floating_dtype, gpu_number, read_only
+from ._read_ahead import ByteProgress, ReadAhead
+from ._slicing import rank_box, read_indexed
+
+if TYPE_CHECKING:
+    from ._gpu import GpuLoader
+
+Framework = Literal["numpy", "torch", "jax"]
+SplitAxis = int | Callable[[str], int | None]
+
+_STREAM_AHEAD_BYTES = 512 * 2**20
+
+
+class Checkpoint(Mapping[str, np.ndarray]):
+    """Tensors by name, each fetched when it is asked for. Made by `open_checkpoint`.
+
+    Arrays are read-only, and stay valid after `close`. Safe across threads and forks.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        *,
+        url: str,
+        version: str,
+        blobs: Sequence[Blob],
+        prefetch_bytes: int,
+        mmap: bool,
+    ) -> None:
+        self._contents, self._url, self._version, self._blobs = contents, url, version, blobs
+        self._prefetch_bytes = prefetch_bytes
+        self._access = SHARED if mmap else COPY
+        self._ahead: ReadAhead | None = None
+        self._closed = False
+
+    @property
+    def version(self) -> str:
+        """Opaque text that changes when any of the checkpoint's files does."""
+        return self._version
+
+    @cached_property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """Every tensor's dtype and shape, from the headers alone."""
+        return {name: entry.spec for name, entry in self._contents.entries(self).items()}
+
+    @cached_property
+    def metadata(self) -> Mapping[str, Any]:
+        """The values that are not tensors, such as a step or hyperparameters."""
+        return self._contents.metadata()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._read(name, dequantize=True)
+
+    def slice(self, name: str) -> "TensorSlicer":
+        """Index the result as an array, and only the blocks holding those elements are fetched."""
+        return TensorSlicer(self, name)
+
+    def load(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        framework: Framework = "numpy",
+        device: object = None,
+        dtype: Any = None,
+        rank: int = 0,
+        world_size: int = 1,
+        split_axis: SplitAxis = 0,
+        dequantize: bool = True,
+    ) -> dict[str, Any]:
+        """The named tensors, or all of them, fetched concurrently.
+
+        `dtype` converts the floating-point tensors. Each of `world_size` ranks gets its part along
+        `split_axis`, which may be a function from a name to an axis or None; a tensor without that
+        axis comes whole. With `dequantize=False` a quantized tensor is its stored bytes.
+        On a `device` such as "cuda:0", CuPy's arrays stand for NumPy's.
+        """
+        gpu = gpu_number(framework, device)
+        export, reading = exporter(framework, gpu), self._reading(framework, dtype)
+        parts = self._parts(names, rank, world_size, split_axis, dequantize)
+        with self._cancelling_on_error():
+            if loader := _gpu_loader(gpu, framework, reading):
+                return loader.load(parts, window_bytes=self._prefetch_bytes)
+            arrays = read_all(parts, reading, window_bytes=self._prefetch_bytes)
+        # On this thread, since the frameworks' modes are per thread.
+        return {name: export(arrays.pop(name), name) for name in parts}
+
+    def stream(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        framework: Framework = "numpy",
+        device: object = None,
+        dtype: Any = None,
+        rank: int = 0,
+        world_size: int = 1,
+        split_axis: SplitAxis = 0,
+        dequantize: bool = True,
+    ) -> Generator[tuple[str, Any], None, None]:
+        """As `load`, but yields (name, tensor) pairs, and fetches only a bounded way ahead."""
+        gpu = gpu_number(framework, device)
+        export, reading = exporter(framework, gpu), self._reading(framework, dtype)
+        loader = _gpu_loader(gpu, framework, reading)
+        parts = self._parts(names, rank, world_size, split_axis, dequantize)
+        window_bytes = min(self._prefetch_bytes, _STREAM_AHEAD_BYTES)
+
+        def pairs() -> Generator[tuple[str, Any], None, None]:
+            with self._cancelling_on_error():
+                ahead = ReadAhead(spans_of(parts), window_bytes=window_bytes)
+                for name, part in parts.items():
+                    self._require_open()
+                    ahead.reach(name)
+                    if loader:
+                        yield name, loader.load({name: part}, window_bytes=window_bytes)[name]
+                    else:
+                        yield name, export(reading.read(part), name)
+
+        return pairs()
+
+    def close(self) -> None:
+        """Stop fetching ahead, and refuse further reads."""
+        self._closed, self._ahead = True, None
+        self._cancel_prefetch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._contents.names)
+
+    def __len__(self) -> int:
+        return len(self._contents.names)
+
+    # Mapping's own versions of these would fetch tensors.
+    def __contains__(self, name: object) -> bool:
+        return name in self._contents.names
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self)} tensors at {self._url}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_ahead": None}
+
+    def _read(self, name: str, *, dequantize: bool) -> np.ndarray:
+        entry = self._entries([name])[name]
+        entry = entry if dequantize else entry.packed()
+        box = whole(entry.spec.shape)
+        if self._ahead:
+            self._ahead.reach(name)
+        if len(spans := list(entry.spans(box))) > 1:
+            ReadAhead({name: spans}, window_bytes=self._prefetch_bytes)
+        return read_only(entry.read(box, self._access))
+
+    def _prefetch(self, names: Iterable[str], *, progress: ByteProgress | None = None) -> int:
+        """Start fetching tensors in the order that `self[name]` will read. Returns their bytes."""
+        entries = self._entries(names)
+        spans = {name: entry.spans(whole(entry.spec.shape)) for name, entry in entries.items()}
+        self._ahead = ReadAhead(spans, window_bytes=self._prefetch_bytes, progress=progress)
+        return self._ahead.total_bytes
+
+    def _entries(self, names: Iterable[str]) -> dict[str, Entry]:
+        self._require_open()
+        names = list(names)
+        for name in names:
+            if name not in self:
+                nearest = difflib.get_close_matches(str(name), list(self)[:2000], n=1, cutoff=0.7)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else "see .specs and .metadata"
+                raise KeyError(f"{self._url} has no tensor {name!r}; {advice}")
+        return self._contents.entries(names)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"{self._url} was closed; open it again to read more tensors")
+
+    def _cancel_prefetch(self) -> None:
+        for blob in self._blobs:
+            blob.cancel_prefetch()
+
+    def _parts(
+        self,
+        names: str | Iterable[str] | None,
+        rank: int,
+        world_size: int,
+        split_axis: SplitAxis,
+        dequantize: bool,
+    ) -> dict[str, Part]:
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank is {rank} and world_size {world_size}; use 0 <= rank < size")
+        wanted = self if names is None else [names] if isinstance(names, str) else names
+        parts = {}
+        for name, entry in self._entries(wanted).items():
+            entry = entry if dequantize else entry.packed()
+            axis = split_axis(name) if callable(split_axis) else split_axis
+            parts[name] = entry, rank_box(entry.spec.shape, axis, rank=rank, world_size=world_size)
+        return parts
+
+    def _reading(self, framework: str, dtype: Any) -> Reading:
+        # Other frameworks may write to what they are given.
+        access = self._access if framework == "numpy" or self._access.copy else PRIVATE
+        return Reading(access, None if dtype is None else floating_dtype(dtype))
+
+    @contextmanager
+    def _cancelling_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # also Ctrl-C, or a stream that was left early
+            self._cancel_prefetch()
+            raise
+
+
+def _gpu_loader(gpu: int | None, framework: str, reading: Reading) -> "GpuLoader | None":
+    if gpu is None or framework == "jax":
+        return None
+    from ._gpu import GpuLoader
+
+    return GpuLoader(
+        gpu, framework, Reading(COPY if reading.access.copy else SHARED, reading.floats)
+    )
+
+
+class TensorSlicer:
+    """One tensor, unread until it is indexed."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self._checkpoint = checkpoint
+        self._entry = checkpoint._entries([name])[name]
+        self.dtype, self.shape = self._entry.spec.dtype, self._entry.spec.shape
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        owner = self._checkpoint
+        owner._require_open()
+        return read_only(
+            read_indexed(self._entry, index, owner._access, window_bytes=owner._prefetch_bytes)
+        )

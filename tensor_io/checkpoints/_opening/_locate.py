@@ -1,0 +1,159 @@
+"""Finds the file that a checkpoint starts from, given a file, a prefix or a folder."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ....cache._freshness import OfflineError
+from ....fs._blob import Blob
+from ....fs._store import Store
+from .._formats import UnknownFormatError, sniff
+from .._layout import Window
+
+NUMBERED_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
+SAVED_SHARD = re.compile(r"(.*)-[0-9a-f]{12}-\d{5,}\.safetensors")  # means nothing without an index
+
+# Plain HTTP has no listings, so these are asked for by name. A single file comes before its index,
+# as in transformers, so that both see the same checkpoint while one replaces the other.
+_MODEL_NAMES = [
+    file + index
+    for file in ("model.safetensors", "pytorch_model.bin")
+    for index in ("", ".index.json")
+]
+_OTHER_NAMES = [
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "adapter_model.safetensors",
+    ".metadata",
+    "variables/variables.index",
+    "checkpoint",
+]
+# In a listing, the first group with any match decides.
+_SUFFIX_GROUPS = [
+    (".safetensors.index.json",),
+    (".safetensors",),
+    (".index.json",),
+    (".gguf", ".pt", ".pth", ".ckpt", ".index"),
+    (".bin",),
+    (".npz", ".npy"),
+]
+CHECKPOINT_SUFFIXES = tuple(suffix for group in _SUFFIX_GROUPS for suffix in group)
+_TRAINER_FILES = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth")
+
+
+class MissingFileError(FileNotFoundError):
+    """A file that an index or a listing calls for is gone, perhaps removed by a newer save."""
+
+
+class Locator:
+    """Asks for companion files in the same rounds of requests as for the checkpoint."""
+
+    def __init__(self, store: Store, companions: Sequence[str]) -> None:
+        self._store, self._companions = store, companions
+        self._refusal: OSError | UnknownFormatError | None = None
+        self._unknown: OfflineError | None = None
+        self.opened: dict[str, Blob] = {}  # by the last round, at versions that belong together
+        self._folder = ""  # where the companions are
+
+    def find(self, path: str) -> str:
+        store = self._store
+        parent, name = store.split(path)
+        # Those who want companions nearly always name a folder, and so save a round.
+        file_first = bool(name) and (
+            not self._companions or name.lower().endswith(CHECKPOINT_SUFFIXES)
+        )
+        if file_first and self._is_checkpoint(path):
+            return path
+        inside = [store.join(path, file) for file in _MODEL_NAMES]
+        if found := self._first(inside, folder=path):
+            return found
+        if name and not file_first and self._is_checkpoint(path):
+            return path
+        beside = [store.join(parent, name + suffix) for suffix in (".index.json", ".index")]
+        if name and (found := self._first(beside, folder=parent)):
+            return found
+        if found := self._first([store.join(path, file) for file in _OTHER_NAMES], folder=path):
+            return found
+        if self._refusal:
+            raise self._refusal
+        listed = store.join(path, self._choose_listed(path))
+        self._folder = path
+        if listed in self.open([listed]):
+            return listed
+        raise MissingFileError(
+            f"{store.describe(listed)} is missing; finish the upload or download"
+        )
+
+    def open(self, paths: Iterable[str]) -> dict[str, Blob]:
+        """Those of the paths, and of the companions, that exist."""
+        wanted = [*paths, *(self._store.join(self._folder, name) for name in self._companions)]
+        try:
+            self.opened = self._store.open_together(wanted)
+        except PermissionError as refusal:
+            # A bucket that may not be listed answers 403, not 404, for a name that it lacks.
+            self._refusal = self._refusal or refusal
+            self.opened = self._store.open_together(filter(self._is_allowed, wanted))
+        return self.opened
+
+    def found_companions(self) -> dict[str, Blob]:
+        paths = {name: self._store.join(self._folder, name) for name in self._companions}
+        return {name: self.opened[path] for name, path in paths.items() if path in self.opened}
+
+    def _is_allowed(self, path: str) -> bool:
+        try:
+            return bool(self._store.open_together([path]))
+        except PermissionError:
+            return False
+
+    def _first(self, paths: Sequence[str], *, folder: str) -> str | None:
+        self._folder = folder
+        try:
+            opened = self.open(paths)
+        except OfflineError as unknown:  # nobody asked for this guess while online
+            self._unknown = self._unknown or unknown
+            return None
+        return next((path for path in paths if path in opened), None)
+
+    def _is_checkpoint(self, path: str) -> bool:
+        if not self._first([path], folder=self._store.split(path)[0]):
+            return False
+        try:
+            sniff(Window(self.opened[path]))
+        except UnknownFormatError as refusal:
+            if self._store.is_local:
+                raise
+            self._refusal = refusal  # it may be a web server's page for a folder
+            return False
+        return True
+
+    def _choose_listed(self, folder: str) -> str:
+        url = self._store.describe(folder)
+        try:
+            listing = self._store.fs.ls(folder, detail=False)
+        except OfflineError as unknown:
+            raise self._unknown or unknown from None
+        except (FileNotFoundError, NotADirectoryError):
+            listing = []
+        names = sorted(self._store.split(path.rstrip("/"))[1] for path in listing)
+        if not names:
+            raise FileNotFoundError(f"{url} does not exist, or is an empty folder; check the URL")
+        usable = [
+            name
+            for name in names
+            if not (name.startswith(".") or name in _TRAINER_FILES or SAVED_SHARD.fullmatch(name))
+        ]
+        for suffixes in _SUFFIX_GROUPS:
+            matches = [name for name in usable if name.lower().endswith(suffixes)]
+            sets = {NUMBERED_SHARD.sub(r"\1-00001-of-\3\4", name): name for name in matches[::-1]}
+            if len(sets) == 1:
+                return next(iter(sets))
+            if sets:
+                raise ValueError(
+                    f"{url} holds several checkpoints ({_some(sorted(sets))}); name one of them"
+                )
+        raise FileNotFoundError(
+            f"{url} holds no checkpoint, only {_some(names)}; name a checkpoint file or its folder"
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,0 +1,219 @@
+"""Opens all the files of a checkpoint at versions that belong together."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ....cache._config import ConfigLike
+from ....fs._blob import Blob
+from ....fs._errors import ObjectChangedError
+from ....fs._sharing import Ticket
+from ....fs._store import Store, open_store
+from ..._errors import FormatError
+from ..._mpi import Ranks
+from .._formats import (
+    MAX_SHARDS,
+    Manifest,
+    checked_shard_name,
+    merge_files,
+    read_file,
+    read_json_index,
+    sniff,
+)
+from .._layout import Window
+from .._loading import ByteProgress, Checkpoint
+from ._agreement import opening_together, require_same_files
+from ._exchange import exchange_blocks
+from ._locate import NUMBERED_SHARD, Locator, MissingFileError
+
+_ATTEMPTS = 4
+
+
+class _Files(NamedTuple):
+    """A checkpoint's files and their companions, at versions that belong together."""
+
+    root_name: str
+    whole_set: bool  # whether a numbered shard stands for all of them
+    blobs: dict[str, Blob]  # the root and the shards, by name
+    companions: dict[str, Blob]
+
+
+def open_checkpoint(
+    url: str | os.PathLike[str],
+    *,
+    config: ConfigLike = None,
+    storage_options: Mapping[str, Any] | None = None,
+    mmap: bool = True,
+    comm: Any = None,
+    **settings: object,
+) -> Checkpoint:
+    """Open a checkpoint file, sharded index, TensorFlow prefix or folder, reading only headers.
+
+    `storage_options` go to the store, and `settings` override `config`. With `mmap=False` arrays
+    are copies, which stay intact even if another program rewrites a local file in place.
+
+    With `comm`, an mpi4py communicator, all its ranks must make this call. They open one version,
+    fetch a part each and exchange the parts, and return with the whole checkpoint cached.
+    """
+    with opening_together(comm, url) as ranks:
+        store, path = open_store(url, config=config, storage_options=storage_options, **settings)
+        return open_with_companions(store, path, (), mmap=mmap, ranks=ranks)[0]
+
+
+def open_with_companions(
+    store: Store,
+    path: str,
+    companions: Sequence[str],
+    *,
+    mmap: bool = True,
+    ranks: Ranks | None = None,
+    progress: ByteProgress | None = None,
+) -> tuple[Checkpoint, dict[str, Blob]]:
+    """The checkpoint, and those of the named files beside it that exist, already being fetched.
+
+    `progress` follows the exchange between `ranks`.
+    """
+
+    def attempt() -> tuple[Checkpoint, dict[str, Blob]]:
+        with ranks.together() if ranks else nullcontext():
+            if ranks:
+                files = _find_together(store, path, companions, ranks, progress)
+                manifest = _read_manifest(files)
+            else:
+                files, manifest = _find(store, path, companions, fetches_companions=True)
+            return _assemble(store, path, files, manifest, mmap=mmap), files.companions
+
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return attempt()
+        except (ObjectChangedError, MissingFileError):
+            # A writer got in between, or an answer that is still trusted is out of date.
+            if not store.config.for_url(store.describe(path)).offline:
+                store.fs.invalidate_cache(path)
+    return attempt()
+
+
+def _find(
+    store: Store, path: str, companions: Sequence[str], *, fetches_companions: bool = False
+) -> tuple[_Files, Manifest | None]:
+    locator = Locator(store, companions)
+    root_path = locator.find(path)
+    root = locator.opened[root_path]
+    if companions and fetches_companions:
+        root.prefetch(0, 1)
+        for blob in locator.found_companions().values():
+            blob.prefetch(0, blob.size)
+    if sniff(Window(root)) == "bundle state":
+        root_path = _follow_state(store, locator, root_path)
+        root = locator.opened[root_path]
+    root_name = store.split(root_path)[1]
+    files = _Files(root_name, root_path != path, {root_name: root}, {})
+    if manifest := _read_manifest(files):
+        files.blobs.update(_open_shards(store, locator, root_path, manifest.files))
+    files.companions.update(locator.found_companions())
+    return files, manifest
+
+
+def _find_together(
+    store: Store, path: str, companions: Sequence[str], ranks: Ranks, progress: ByteProgress | None
+) -> _Files:
+    if store.is_local:
+        files, _ = _find(store, path, companions)
+        require_same_files(ranks, [*files.blobs.values(), *files.companions.values()])
+        return files
+
+    def find_tickets() -> tuple[str, bool, list[dict[str, Ticket]]]:
+        (root_name, whole_set, *groups), _ = _find(store, path, companions)
+        tickets = [{name: Ticket.of(blob) for name, blob in group.items()} for group in groups]
+        return root_name, whole_set, tickets
+
+    tickets: list[dict[str, Ticket]]
+    root_name, whole_set, tickets = ranks.broadcast(None if ranks.rank else find_tickets())
+    blobs, beside = ({name: it.redeem(store) for name, it in group.items()} for group in tickets)
+    exchange_blocks(ranks, [*beside.values(), *blobs.values()], progress)
+    return _Files(root_name, whole_set, {**blobs}, {**beside})
+
+
+def _assemble(
+    store: Store, path: str, files: _Files, manifest: Manifest | None, *, mmap: bool
+) -> Checkpoint:
+    root = files.blobs[files.root_name]
+    if manifest is None:
+        contents = read_file(Window(root))
+    else:
+        shards = {name: files.blobs[name] for name in manifest.files}
+        contents = manifest.assemble(shards)
+        if store.is_local or sum(blob.size for blob in shards.values()) <= root.block_size:
+            contents.entries(contents.names)  # the headers cost nothing, so report damage now
+    return Checkpoint(
+        contents,
+        url=store.describe(path),
+        version=_combined_version(files.blobs),
+        blobs=list(files.blobs.values()),
+        prefetch_bytes=store.prefetch_bytes,
+        mmap=mmap,
+    )
+
+
+def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
+    """The path of the index that TensorFlow's `checkpoint` file calls the latest."""
+    from .._formats._tensorflow import latest_index_name
+
+    name = latest_index_name(Window(locator.opened[state_path]))
+    _open_shards(store, locator, state_path, [name])
+    return store.join(store.split(state_path)[0], name)
+
+
+def _read_manifest(files: _Files) -> Manifest | None:
+    """What the root says about others, or None if it stands alone."""
+    name = files.root_name
+    source = Window(files.blobs[name])
+    kind = sniff(source)
+    if kind == "json":
+        return read_json_index(source)
+    if kind == "bundle":
+        from .._formats._tensorflow import read_manifest
+
+        return read_manifest(source, name)
+    if kind == "pickle":
+        from .._formats._torch import read_manifest
+
+        return read_manifest(source)
+    # By convention a split GGUF is named by its first file. Other shards open by themselves.
+    numbered = NUMBERED_SHARD.fullmatch(name)
+    if numbered and int(numbered[2]) == 1 and (files.whole_set or kind == "gguf"):
+        stem, _, count, suffix = numbered.groups()
+        names = [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(max(1, int(count)))]
+        return Manifest(names, merge_files)
+    return None
+
+
+def _open_shards(
+    store: Store, locator: Locator, root_path: str, files: Collection[str]
+) -> dict[str, Blob]:
+    root, folder = locator.opened[root_path], store.split(root_path)[0]
+    if len(files) > MAX_SHARDS:
+        raise FormatError(f"{root.url} names more than {MAX_SHARDS:,} shards, which is the limit")
+    paths = {name: store.join(folder, checked_shard_name(name, url=root.url)) for name in files}
+    opened = locator.open([root_path, *paths.values()])
+    if root_path not in opened or opened[root_path].version != root.version:
+        raise ObjectChangedError(f"{root.url} keeps being replaced while it is opened; try again")
+    if missing := [path for path in paths.values() if path not in opened]:
+        with suppress(FileNotFoundError):
+            store.open(missing[0])  # raises if it is forbidden rather than absent
+        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise MissingFileError(
+            f"the shard {store.describe(missing[0])}{others} is missing, though {root.url} "
+            "calls for it; finish the upload or download, or save the checkpoint again"
+        )
+    return {name: opened[path] for name, path in paths.items()}
+
+
+def _combined_version(blobs: Mapping[str, Blob]) -> str:
+    if len(blobs) == 1:
+        return next(iter(blobs.values())).version
+    versions = sorted((name, blob.version) for name, blob in blobs.items())
+    return xxhash.xxh3_128_hexdigest(ascii(versions).encode())

@@ -1,0 +1,16 @@
+"""Writing safetensors, so that a reader sees the old checkpoint or the new one."""
+
+from ._publish import Destination
+from ._save import metadata_text, save_checkpoint, shard_limit
+from ._shard_writer import Shard, Slot, checked_slot, planned_shards
+
+__all__ = [
+    "Destination",
+    "Shard",
+    "Slot",
+    "checked_slot",
+    "metadata_text",
+    "planned_shards",
+    "save_checkpoint",
+    "shard_limit",
+]

@@ -1,0 +1,138 @@
+"""Puts shards in a store so that a reader finds the old checkpoint or the new one, never a mix.
+
+Shards get names that no other save uses, and one rename then makes them the checkpoint. Readers
+prefer NAME.safetensors to its index, so where that file is being replaced by shards, its removal is
+the step that counts.
+"""
+
+import itertools
+import json
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ....fs._store import Store
+from .._opening import CHECKPOINT_SUFFIXES, SAVED_SHARD
+from ._shard_writer import Shard, encode_header
+
+_SUFFIX, _INDEX_SUFFIX = ".safetensors", ".index.json"
+_DEFAULT_NAME = "model.safetensors"
+
+
+class Destination:
+    """NAME.safetensors and its index, given the path of either or of their folder."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._token = store, secrets.token_hex(6)
+        self._unpublished: list[str] = []
+        self.folder, name = store.split(path)
+        self._wants_index = name.lower().endswith(_SUFFIX + _INDEX_SUFFIX)
+        self._name = name[: -len(_INDEX_SUFFIX)] if self._wants_index else name
+        self.is_folder = not self._name.lower().endswith(_SUFFIX)
+        if self.is_folder:
+            if name.lower().endswith(CHECKPOINT_SUFFIXES) and not store.fs.isdir(path):
+                raise ValueError(
+                    f"{store.describe(path)} is named for another format, and millpond writes only "
+                    "safetensors; name a .safetensors file or a folder"
+                )
+            self.folder, self._name = path, _DEFAULT_NAME
+
+    def publish(self, shards: Iterable[Shard], metadata: Mapping[str, str]) -> None:
+        if self._name == _DEFAULT_NAME:
+            metadata = {"format": "pt", **metadata}  # transformers 4 refuses a model without it
+        index_name = self._name + _INDEX_SUFFIX
+        try:
+            draft, is_sharded = self._write_shards(shards, metadata)
+            replaced = self._own_shards(index_name)
+        except BaseException:
+            self._discard(self._unpublished)
+            raise
+        # From here a failure may hide a success, so the new shards must stay.
+        self._rename(draft, index_name if is_sharded else self._name)
+        with suppress(FileNotFoundError):
+            self._store.fs.rm_file(self._path(self._name if is_sharded else index_name))
+        self._discard(replaced)
+
+    def put(self, name: str, chunks: Iterable[bytes]) -> None:
+        """Create or replace another file in the folder, whole or not at all."""
+        draft = self._draft_name(name)
+        try:
+            self._write(draft, chunks)
+        except BaseException:
+            self._discard([draft])
+            raise
+        self._rename(draft, name)
+
+    def _write_shards(
+        self, shards: Iterable[Shard], metadata: Mapping[str, str]
+    ) -> tuple[str, bool]:
+        """The draft whose renaming publishes the save, and whether it is an index."""
+        draft, homes, total_bytes = self._draft_name(self._name), {}, 0
+        for number, shard in enumerate(shards, 1):
+            is_alone = number == 1 and shard.is_last and not (self._wants_index and shard.slots)
+            stem = self._name[: -len(_SUFFIX)]
+            name = draft if is_alone else f"{stem}-{self._token}-{number:05}{_SUFFIX}"
+            self._write(name, itertools.chain([encode_header(shard.slots, metadata)], shard.chunks))
+            if is_alone:
+                return draft, False
+            homes |= {slot.name: name for slot in shard.slots}
+            total_bytes += sum(slot.nbytes for slot in shard.slots)
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": homes}
+        self._write(draft, [json.dumps(index, indent=2).encode() + b"\n"])
+        return draft, True
+
+    def _own_shards(self, index_name: str) -> set[str]:
+        """The shards of the present index that millpond wrote. Other tools' files are left."""
+        path = self._path(index_name)
+        self._store.fs.invalidate_cache(path)
+        try:
+            files = json.loads(self._store.fs.cat_file(path))["weight_map"].values()
+            stem = self._name[: -len(_SUFFIX)]
+            return {
+                file for file in files if (own := SAVED_SHARD.fullmatch(file)) and own[1] == stem
+            }
+        except (AttributeError, FileNotFoundError, LookupError, TypeError, ValueError):
+            return set()
+
+    def _draft_name(self, name: str) -> str:
+        return f".{name}.{self._token}.tmp"
+
+    def _path(self, name: str) -> str:
+        return self._store.join(self.folder, name)
+
+    def _write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        self._unpublished.append(name)
+        with self._create(name) as file:
+            for chunk in chunks:
+                file.write(chunk)
+            if self._store.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _create(self, name: str) -> Any:
+        fs = self._store.fs
+        try:
+            return fs.open(self._path(name), "wb")
+        except FileNotFoundError:
+            # Not done up front: an object store needs no folder, and would make a mistyped bucket.
+            fs.makedirs(self.folder, exist_ok=True)
+            return fs.open(self._path(name), "wb")
+
+    def _rename(self, draft: str, name: str) -> None:
+        if not self._store.is_local:
+            self._store.fs.mv(self._path(draft), self._path(name))
+            return
+        os.replace(self._path(draft), self._path(name))
+        # The rename must reach the disk before the old shards' removal does.
+        folder = os.open(self.folder or "/", os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def _discard(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError, NotImplementedError):  # a leftover costs only space
+                self._store.fs.rm_file(self._path(name))

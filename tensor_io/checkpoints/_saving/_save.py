@@ -1,0 +1,73 @@
+"""Saves tensors as safetensors, to any writable URL."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ....cache._config import ConfigLike
+from ....cache._units import parse_size
+from ....fs._store import open_store
+from .._loading import Checkpoint, describe_tensor
+from ._publish import Destination
+from ._shard_writer import Fetch, Slot, checked_slot, planned_shards, spooled_shards
+
+
+def save_checkpoint(
+    url: str | os.PathLike[str],
+    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    max_shard_bytes: int | str | None = None,
+    config: ConfigLike = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **settings: object,
+) -> None:
+    """Write safetensors to a `.safetensors` URL, or as `model.safetensors` in a folder.
+
+    `tensors` are NumPy, PyTorch or JAX arrays: a mapping, an open checkpoint or a stream of pairs.
+    Past `max_shard_bytes` they go into shards and an index. The format's metadata is text, so other
+    values are stored as JSON. A reader sees the old checkpoint or the new one, never a mix.
+    """
+    text, max_bytes = metadata_text(metadata or {}), shard_limit(max_shard_bytes)
+    if isinstance(tensors, Mapping):
+        shards = planned_shards(*_plan(tensors), max_bytes=max_bytes)
+    else:
+        shards = spooled_shards(tensors, max_bytes=max_bytes)
+    store, path = open_store(url, config=config, storage_options=storage_options, **settings)
+    Destination(store, path).publish(shards, text)
+
+
+def _plan(tensors: Mapping[Any, Any]) -> tuple[list[Slot], Fetch]:
+    if isinstance(tensors, Checkpoint):
+        slots = [checked_slot(name, spec.dtype, spec.shape) for name, spec in tensors.specs.items()]
+        return slots, lambda names: (array for _, array in tensors.stream(names))
+    slots = [checked_slot(name, *describe_tensor(value)) for name, value in tensors.items()]
+    return slots, lambda names: (tensors[name] for name in names)
+
+
+def shard_limit(max_shard_bytes: int | str | None) -> float:
+    if max_shard_bytes is None:
+        return math.inf
+    if not (limit := parse_size(max_shard_bytes, name="max_shard_bytes")):
+        raise ValueError('max_shard_bytes is 0; give a size such as "5GB", or leave it out')
+    return limit
+
+
+def metadata_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    text = {}
+    for key, value in metadata.items():
+        try:
+            text[str(key)] = value if isinstance(value, str) else json.dumps(value, default=_listed)
+        except (TypeError, ValueError) as cause:
+            raise ValueError(
+                f"metadata[{key!r}] cannot be stored as JSON ({cause}); convert it to text"
+            ) from cause
+    return text
+
+
+def _listed(value: Any) -> object:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()

@@ -1,0 +1,228 @@
+"""What the loader and the batch sampler share: epochs, ranks, batch sizes and saved states."""
+
+import dataclasses
+import itertools
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ....cache._units import parse_size
+from .._arguments import whole_number
+from .._errors import DatasetChangedError
+from .._shards import Catalog, Prefetcher, prefetch_distance
+from ._fingerprint import Fingerprint
+from ._state import Place, Position, Stage, check_state_version, read_state, write_state
+from ._windows import MIN_WINDOW_CHUNKS, WINDOWS_PER_EPOCH, Order, Window, divide, locate
+
+_log = logging.getLogger("millpond.datasets")
+
+_USUAL_RANKS_PER_HOST = 8
+
+
+class Step(NamedTuple):
+    """The sizes of one batch."""
+
+    own: int
+    long: int  # on the ranks that have the larger share
+    short: int
+
+
+class Plan(NamedTuple):
+    """The rest of one rank's epoch."""
+
+    order: Order
+    windows: list[Window]  # all of this stage's, of which `place` points at one
+    place: Place
+    steps: Iterator[Step]  # endless if the length is unknown
+
+    def remaining_windows(self) -> Iterator[Window]:
+        skip = self.place.skip
+        for window in itertools.islice(self.windows, self.place.window, None):
+            yield window._replace(start=window.start + skip)
+            skip = 0
+
+
+class Epochs:
+    def __init__(
+        self,
+        catalog: Catalog,
+        *,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        rank: int,
+        world_size: int,
+        drop_last: bool,
+        shuffle_bytes: int | str | None,
+        epoch_aware: bool,
+    ) -> None:
+        self._catalog = catalog
+        self._batch_size = whole_number("batch_size", batch_size, at_least=1)
+        self._world_size = whole_number("world_size", world_size, at_least=1)
+        self._rank = whole_number("rank", rank, at_least=0)
+        if self._rank >= self._world_size:
+            raise ValueError(f"rank is {rank}; set it below world_size, which is {world_size}")
+        if shuffle_bytes is not None:
+            size = parse_size(shuffle_bytes, name="shuffle_bytes")
+            shuffle_bytes = whole_number("shuffle_bytes", size, at_least=1)
+        self._drop_last, self._epoch_aware = bool(drop_last), bool(epoch_aware)
+        self._position = Position(
+            seed=whole_number("seed", seed, at_least=0),
+            shuffle=bool(shuffle),
+            shuffle_bytes=shuffle_bytes,
+        )
+        self._begun = False  # an iteration has started from _position
+        self._began_at: tuple[Stage, ...] = ()
+        self._iteration = 0  # only the latest may move _position
+        self._fingerprint: Fingerprint | None = None
+        self._declare_loop()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or, between epochs, the next one. The first is 0."""
+        position = self._current()
+        return position.epoch + position.finished
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's epoch. A state just loaded for that epoch keeps its place."""
+        epoch = whole_number("epoch", epoch, at_least=0)
+        position = self._position
+        if self._begun or epoch != position.epoch:
+            self._move_to(position.at_start_of(epoch))
+        else:
+            self._move_to(dataclasses.replace(position, finished=False))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out: small, JSON-able, and valid for every rank."""
+        return write_state(self._current(), self._describe_dataset().saved)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, check_versions: bool = True) -> None:
+        """Make the next iteration go on from a saved place, with the seed and shuffle saved there.
+
+        The batch size and the number of ranks may differ. With `check_versions=False`, shards need
+        only have kept their names and sizes, as copies do.
+        """
+        check_state_version(state)
+        try:
+            position = read_state(state)
+            self._describe_dataset().require(state["dataset"], check_versions=check_versions)
+        except DatasetChangedError:
+            raise
+        except (KeyError, TypeError, ValueError) as cause:
+            raise ValueError(
+                f"the loader's state is damaged ({cause!r}); pass what state_dict() returned"
+            ) from cause
+        self._move_to(position)
+        self._declare_loop()
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, on each rank."""
+        short, extra = divmod(int(self._catalog.first_samples()[-1]), self._world_size)
+        if self._drop_last:
+            return short // self._batch_size
+        return min(short, -(-(short + bool(extra)) // self._batch_size))
+
+    def _current(self) -> Position:
+        return self._position
+
+    def _move_to(self, position: Position) -> None:
+        self._position, self._begun = position, False
+        self._iteration += 1
+
+    def _describe_dataset(self) -> Fingerprint:
+        self._fingerprint = self._fingerprint or Fingerprint(self._catalog)
+        return self._fingerprint
+
+    def _begin(self) -> tuple[Position, int]:
+        """Where a new iteration starts, and its number."""
+        position = self._position
+        if position.finished or (self._begun and position.stages != self._began_at):
+            position = position.at_start_of(position.epoch + 1)
+        self._move_to(position.for_ranks(self._world_size))
+        self._begun, self._began_at = True, self._position.stages
+        return self._position, self._iteration
+
+    def _order(self, position: Position) -> Order:
+        return Order(
+            self._catalog, position.seed, position.epoch, position.shuffle, position.shuffle_bytes
+        )
+
+    def _plan(self, position: Position) -> Plan:
+        """Counts the samples, unless the position has a place."""
+        order = self._order(position)
+        if position.place:
+            steps = itertools.repeat(Step(*[self._batch_size] * 3))
+            return Plan(
+                order, order.windows(order.everything(counted=False)), position.place, steps
+            )
+        if self._world_size > 1 and self._catalog.needs_scan():
+            _log.warning("reading every shard to count its samples; `millpond index` saves that")
+        *earlier, stage = position.stages
+        left = order.everything(counted=True)
+        for world_size, long, short in earlier:
+            extra = left.length % world_size
+            taken = [long] * extra + [short] * (world_size - extra)
+            left = order.left_after(divide(left, world_size), taken)
+        each, extra = divmod(left.length, stage.world_size)
+        is_long = self._rank < extra
+        windows = order.windows(divide(left, stage.world_size)[self._rank])
+        place = Place(*locate(windows, stage.long if is_long else stage.short))
+        steps = self._steps(each + bool(extra) - stage.long, each - stage.short, extra)
+        return Plan(order, windows, place, steps)
+
+    def _steps(self, long: int, short: int, long_ranks: int) -> Iterator[Step]:
+        """The same number of batches on all ranks, given how many samples each has left."""
+        size = self._batch_size
+        while short >= (size if self._drop_last else 1):
+            # A rank with one sample fewer holds one back if it would run out a batch early.
+            later = 0 if self._drop_last else -(-long // size) - 1
+            sizes = min(size, long), max(1, min(size, short - later))
+            yield Step(sizes[self._rank >= long_ranks], *sizes)
+            long, short = long - sizes[0], short - sizes[1]
+        if long > 0 and not self._drop_last:
+            warnings.warn(
+                f"the epoch's last {long_ranks} samples are left out, because they cannot make a "
+                f"batch for each of {self._world_size} ranks; use a batch_size above 1, or accept "
+                "this with drop_last=True",
+                stacklevel=3,
+            )
+
+    def _window_bytes(self) -> int:
+        total = self._catalog.total_bytes
+        usual = self._order(self._position).window_bytes(total // self._world_size)
+        chunks = MIN_WINDOW_CHUNKS if self._position.shuffle else 1
+        return max(usual, chunks * int(self._catalog.weights.max()))
+
+    def _prefetch_bytes(self) -> int:
+        catalog = self._catalog
+        share = catalog.total_bytes // self._world_size
+        wanted = max(self._window_bytes(), share // WINDOWS_PER_EPOCH)
+        ranks = self._ranks_per_host()
+        return min(wanted, prefetch_distance(catalog.store, catalog.total_bytes, readers=ranks))
+
+    def _ranks_per_host(self) -> int:
+        local = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun sets it
+        return (
+            min(self._world_size, int(local) if local.isdecimal() else _USUAL_RANKS_PER_HOST) or 1
+        )
+
+    def _prefetcher(self, plan: Plan, distance: int) -> Prefetcher:
+        shards = self._catalog.shards
+        pieces = (window.pieces[["shard", "chunk"]].tolist() for window in plan.remaining_windows())
+        chunks = ((shards[shard], chunk) for shard, chunk in itertools.chain.from_iterable(pieces))
+        return Prefetcher(chunks, distance)
+
+    def _working_bytes(self, ahead: int) -> int:
+        """How much of the cache one rank has in use at a time, if it fetches that far ahead."""
+        raise NotImplementedError
+
+    def _declare_loop(self) -> None:
+        if self._epoch_aware:
+            blobs = [shard.blob for shard in self._catalog.shards]
+            ranks, ahead = self._ranks_per_host(), self._prefetch_bytes()
+            window_bytes = self._working_bytes(ahead) * ranks
+            shorter = {ahead >> halvings for halvings in range(10)}
+            windows = ((it * ranks, self._working_bytes(it) * ranks) for it in shorter)
+            self._catalog.store.declare_loop(blobs, window_bytes=window_bytes, windows=windows)

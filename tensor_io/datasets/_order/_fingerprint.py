@@ -1,0 +1,76 @@
+"""A description of the shards that stays small however many there are, yet names one that changed.
+
+Each shard has a hash. The state keeps one digest of all of them, and a table in which every shard
+is XORed into one cell of each row. A shard whose cells all differ is the one that changed. The
+names are XORed together too, which gives back the name of a shard that has gone.
+"""
+
+import base64
+import functools
+import hashlib
+import operator
+from typing import Any
+
+import numpy as np
+
+from .._errors import DatasetChangedError
+from .._shards import Catalog
+
+_ROWS, _CELLS = 5, 32
+_ADVICE = "since the state was saved; restore the data, or start the epoch anew with set_epoch"
+
+
+def _digest(*parts: object) -> bytes:
+    text = "\0".join(map(str, parts)).encode(errors="surrogateescape")
+    return hashlib.blake2b(text, digest_size=8).digest()
+
+
+class Fingerprint:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        pairs = list(zip(catalog.names, catalog.shards, strict=True))
+        layouts = b"".join(_digest(name, shard.blob.size, shard.layout) for name, shard in pairs)
+        versions = b"".join(_digest(name, s.blob.size, s.blob.version) for name, s in pairs)
+        hashes = np.frombuffer(versions, "<u2").reshape(-1, 4)
+        self._cells = np.frombuffer(versions, np.uint8).reshape(-1, 8)[:, :_ROWS] % _CELLS
+        self._table = np.zeros((_ROWS, _CELLS), "<u2")
+        np.bitwise_xor.at(self._table, (np.arange(_ROWS), self._cells), hashes[:, 3:] | 1)
+        names = (name.encode(errors="surrogateescape") for name in catalog.names)
+        self._names = functools.reduce(operator.xor, (int.from_bytes(n, "little") for n in names))
+        self.saved: dict[str, Any] = {
+            "shards": len(pairs),
+            "format": catalog.shards[0].layout,
+            "layout": hashlib.blake2b(layouts, digest_size=16).hexdigest(),
+            "versions": hashlib.blake2b(versions, digest_size=16).hexdigest(),
+            "table": base64.b64encode(self._table.tobytes()).decode(),
+            "names": f"{self._names:x}",
+        }
+
+    def require(self, saved: dict[str, Any], *, check_versions: bool) -> None:
+        same_layout = saved["layout"] == self.saved["layout"]
+        if same_layout and (saved["versions"] == self.saved["versions"] or not check_versions):
+            return
+        message = f"{self._explain(saved)} {_ADVICE}"
+        if same_layout:
+            message += ". If the files were only copied, pass check_versions=False"
+        raise DatasetChangedError(message)
+
+    def _explain(self, saved: dict[str, Any]) -> str:
+        before, now = saved["shards"], self.saved["shards"]
+        table = np.frombuffer(base64.b64decode(saved["table"]), "<u2").reshape(_ROWS, _CELLS)
+        differs = table != self._table
+        evidence = differs[np.arange(_ROWS), self._cells].sum(axis=1)
+        if before == now + 1 and differs.sum() <= _ROWS:
+            gone = int(saved["names"], 16) ^ self._names
+            name = gone.to_bytes(-(-gone.bit_length() // 8), "little").decode(errors="replace")
+            return f"the shard {name} has been removed"
+        if len(suspects := np.flatnonzero(evidence == _ROWS)):
+            urls = ", ".join(self._catalog.shards[at].blob.url for at in suspects[:3])
+            more = f" and about {len(suspects) - 3} more" if len(suspects) > 3 else ""
+            counts = f" (there were {before} shards, now {now})" if before != now else ""
+            return f"{urls}{more} changed or appeared{counts}"
+        if before != now:
+            return f"the dataset has gone from {before} shards to {now}"
+        if saved["format"] != self.saved["format"]:
+            return f"the format has changed from {saved['format']} to {self.saved['format']}"
+        return "the shards have been put in another order"

@@ -1,0 +1,128 @@
+"""The loader's order as lists of indexes, for PyTorch's DataLoader."""
+
+import dataclasses
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from .._arguments import whole_number
+from .._order import Epochs, Plan, Position, write_state
+from .._shards import CHUNK_BYTES, Catalog, Prefetcher
+
+MAX_BATCHES_AHEAD = 2**14  # that a DataLoader may have drawn and not delivered
+
+
+class PlannedBatch(list[int]):
+    """Indexes that come in an order which is known to be kind to the cache."""
+
+
+class BatchSampler(Epochs):
+    """Made by `Dataset.batch_sampler`. Each iteration is one epoch, in the loader's order."""
+
+    def __init__(self, catalog: Catalog, **options: Any) -> None:
+        super().__init__(catalog, **options)
+        self._trail: deque[Position] = deque(maxlen=MAX_BATCHES_AHEAD)  # after each batch drawn
+        self._drawn = 0
+        self._consumer: dict[str, Any] | None = None
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._consumer = _read_ahead_consumer(sys._getframe(1))
+        position, iteration = self._begin()
+        self._position = position = dataclasses.replace(position, place=None)
+        self._trail.clear()
+        self._trail.append(position)
+        self._drawn = 0
+        plan = self._plan(position)
+        # Workers see what this process fetches only if it reaches the disk.
+        helps = self._catalog.store.config.disk_bytes or self._consumer is None
+        distance = max(self._window_bytes(), self._prefetch_bytes())
+        distance = min(distance, self._catalog.store.prefetch_bytes)
+        with self._prefetcher(plan, distance) as prefetcher:
+            indexes = itertools.chain.from_iterable(
+                self._indexes(plan, prefetcher if helps else None)
+            )
+            for own, long, short in plan.steps:
+                batch = PlannedBatch(itertools.islice(indexes, own))
+                position = position.after(long, short, None)
+                if iteration == self._iteration:
+                    self._position, self._drawn = position, self._drawn + 1
+                    self._trail.append(position)
+                yield batch
+        if iteration == self._iteration:
+            self._position = self._trail[-1] = dataclasses.replace(position, finished=True)
+
+    def _indexes(self, plan: Plan, prefetcher: Prefetcher | None) -> Iterator[list[int]]:
+        """Fetches the next window bit by bit as this one is handed out."""
+        catalog = self._catalog
+        advance = prefetcher.advance if prefetcher else lambda: None
+        advance()
+        for window in plan.remaining_windows():
+            pieces, length, done, passed = window.pieces, window.length, 0, 0
+            bases = catalog.first_samples()[catalog.first_chunk[pieces["shard"]] + pieces["chunk"]]
+            step = max(1, length // len(pieces))
+            for owners, ordinals in plan.order.positions(window, pieces["stop"] - pieces["first"]):
+                indexes = (bases[owners] + ordinals).tolist()
+                for start in range(0, len(indexes), step):
+                    yield (part := indexes[start : start + step])
+                    done += len(part)
+                    for _ in range(passed, passed := len(pieces) * done // length):
+                        advance()
+            for _ in range(passed, len(pieces)):  # a window may be empty
+                advance()
+
+    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
+        """The place after the last batch that the training loop received.
+
+        A DataLoader with workers draws batches before it delivers them, and that is allowed for.
+        If anything else reads ahead, pass the number of batches `consumed` in this iteration.
+        """
+        if consumed is None:
+            return super().state_dict()
+        position = self._after(whole_number("consumed", consumed, at_least=0))
+        return write_state(position, self._describe_dataset().saved)
+
+    def _current(self) -> Position:
+        if not self._begun or self._consumer is None:
+            return self._position
+        if "_num_yielded" not in self._consumer:
+            raise RuntimeError(
+                "this version of PyTorch does not show how many batches it has delivered; "
+                "pass that number as state_dict(consumed=...)"
+            )
+        return self._after(self._consumer["_num_yielded"])
+
+    def _after(self, consumed: int) -> Position:
+        trail, drawn = (self._trail, self._drawn) if self._begun else ([self._position], 0)
+        if not 0 <= drawn - consumed < len(trail):
+            raise ValueError(
+                f"consumed is {consumed}, but this iteration has drawn {drawn} batches; "
+                "count from where the iteration began, and give the latest count"
+            )
+        return trail[consumed - drawn - 1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_consumer": None, "_position": self._current()}
+
+    def _working_bytes(self, ahead: int) -> int:
+        # Blocks are fetched a window early, and workers lag behind the sampler. Samples that cross
+        # blocks keep them in use for one window more.
+        catalog = self._catalog
+        crossing = len(catalog.weights) > len(catalog.shards)
+        rounding = max(1, catalog.shards[0].blob.block_size / CHUNK_BYTES)
+        return int(self._window_bytes() * (2.5 + crossing * 0.9) * rounding)
+
+
+def _read_ahead_consumer(caller: FrameType) -> dict[str, Any] | None:
+    """The attributes of the multi-process DataLoader iterator that is asking for a batch, if any.
+
+    PyTorch never tells a sampler which batches have reached the user, so a state taken from the
+    batches drawn would silently lose those still in its queues. Holding the attributes and not
+    the iterator lets that shut its workers down after a `break`.
+    """
+    if caller.f_globals.get("__name__") != "torch.utils.data.dataloader":
+        return None
+    attributes = getattr(caller.f_locals.get("self"), "__dict__", {})
+    return attributes if attributes.get("_num_workers") else None

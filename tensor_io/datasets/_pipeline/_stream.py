@@ -1,0 +1,115 @@
+"""Turns a plan into samples, loading the next window while this one is handed out."""
+
+import os
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._order import UNKNOWN, Anchors, Place, Plan, Window
+from .._shards import Chunk, Cursor, Damage, Prefetcher, Sample, Shard
+
+_RUN_BYTES = 2**20  # decoded at a time: enough to spread the overhead, and still in the CPU's cache
+_MAX_RUN_SAMPLES = 4096
+
+
+class Broken(NamedTuple):
+    shard: Shard
+    damage: Damage
+
+
+class Run(NamedTuple):
+    """Samples in their final order, with the places before and after them."""
+
+    samples: list[Sample | Broken]
+    start: Place
+    end: Place
+
+
+class _Loaded(NamedTuple):
+    window: Window
+    chunks: list[Chunk]
+    anchors: Anchors  # as they stand after it
+
+
+class _WindowLoader:
+    """Loads a plan's windows in turn, on one thread."""
+
+    def __init__(self, shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> None:
+        self._shards, self._prefetcher = shards, prefetcher
+        self._windows = plan.remaining_windows()
+        self._cursors = {(shard, chunk): Cursor(at) for shard, chunk, at in plan.place.anchors}
+        self.abandoned = threading.Event()
+
+    def load_next(self) -> _Loaded | None:
+        if (window := next(self._windows, None)) is None:
+            return None
+        chunks = []
+        for shard, chunk, continues in window.pieces[["shard", "chunk", "continues"]].tolist():
+            if self.abandoned.is_set():
+                return None
+            self._prefetcher.advance()
+            cursor = self._cursors.pop((shard, chunk), None)
+            loaded, cursor = self._shards[shard].load(chunk, cursor)
+            chunks.append(loaded)
+            if continues and cursor:
+                self._cursors[shard, chunk + 1] = cursor
+        anchors = (
+            (shard, chunk, self._shards[shard].anchor(cursor))
+            for (shard, chunk), cursor in self._cursors.items()
+        )
+        return _Loaded(window, chunks, tuple((s, c, at) for s, c, at in anchors if at is not None))
+
+
+def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Generator[Run]:
+    loader, place, pid = _WindowLoader(shards, plan, prefetcher), plan.place, os.getpid()
+    thread = ThreadPoolExecutor(1, thread_name_prefix="millpond-loader")
+    try:
+        coming: Future = thread.submit(loader.load_next)
+        while loaded := coming.result():
+            coming = thread.submit(loader.load_next)
+            following = Place(place.window + 1, 0, loaded.anchors)
+            yield from _runs(shards, plan, loaded, place, following)
+            place = following
+            del loaded
+    finally:
+        if os.getpid() == pid:  # a forked child has neither the thread nor the prefetches
+            loader.abandoned.set()
+            thread.submit(prefetcher.__exit__)
+            thread.shutdown(wait=False)
+
+
+def _runs(
+    shards: Sequence[Shard], plan: Plan, loaded: _Loaded, place: Place, following: Place
+) -> Iterator[Run]:
+    window, pieces = loaded.window, loaded.window.pieces
+    lengths = np.array([chunk.length for chunk in loaded.chunks])
+    sizes = np.where(pieces["stop"] == UNKNOWN, lengths, pieces["stop"]) - pieces["first"]
+    left = (int(sizes.sum()) if window.stop is None else window.stop) - window.start
+    per_run = _RUN_BYTES * int(lengths.sum()) // int(pieces["weight"].sum())
+    per_run = min(_MAX_RUN_SAMPLES, max(2 * len(pieces), per_run))
+    owner_shards = [shards[number] for number in pieces["shard"].tolist()]
+    for owners, ordinals in plan.order.positions(window, sizes):
+        for start in range(0, len(owners), per_run):
+            span = slice(start, start + per_run)
+            samples: list[Any] = [None] * len(owners[span])
+            for owner, slots, places in group_by(owners[span], ordinals[span]):
+                for slot, sample in zip(slots, loaded.chunks[owner].take(places), strict=True):
+                    is_damage = type(sample) is Damage
+                    samples[slot] = Broken(owner_shards[owner], sample) if is_damage else sample
+            left -= len(samples)
+            end = place._replace(skip=place.skip + len(samples)) if left else following
+            yield Run(samples, place, end)
+            place = end
+
+
+def group_by(owners: np.ndarray, values: np.ndarray) -> Iterator[tuple[int, list[int], list[int]]]:
+    """Each owner, the slots at which it stands, and the values in those slots."""
+    order = np.argsort(owners, kind="stable")
+    slots, values_in_order = order.tolist(), values[order].tolist()
+    start = 0
+    for owner, count in zip(*(each.tolist() for each in np.unique_counts(owners)), strict=True):
+        yield owner, slots[start : start + count], values_in_order[start : start + count]
+        start += count

@@ -1,0 +1,167 @@
+"""A shard as the rest of the package sees it: a row of chunks, each with some samples.
+
+A chunk is a fixed range of the file's bytes, so chunks can be counted and ordered from the file's
+size alone. A sample belongs to the chunk that completes it.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from ....fs._blob import Blob
+from ....fs._store import Store
+from ._recent import Recent
+
+# Part of the order's definition, and so of every saved state. It is not the cache's block size.
+CHUNK_BYTES = 4 * 2**20
+INDEX_VERSION = 1
+
+Buffer = bytes | bytearray | memoryview
+Sample = dict[str, Any]
+Summary = dict[str, Any]  # JSON-able; "counts" holds the number of samples in each chunk
+ShardIndex = tuple[Summary, list[bytes]]
+
+
+class Damage(NamedTuple):
+    """Stands in for a record that cannot be read, so that the others keep their places."""
+
+    offset: int
+    reason: str
+
+
+def damage_in(summary: Summary) -> list[Damage]:
+    """The records whose framing the scan found broken."""
+    return [
+        Damage(summary["starts"][int(chunk)] + offset, reason)
+        for chunk, entries in summary.get("damage", {}).items()
+        for _, offset, reason in entries
+    ]
+
+
+class Chunk(NamedTuple):
+    """A chunk in memory. `take` decodes the samples at the given places in it."""
+
+    length: int
+    take: Callable[[list[int]], list[Sample | Damage]]
+
+
+EMPTY_CHUNK = Chunk(0, lambda ordinals: [])
+
+
+@dataclass(slots=True)
+class Cursor:
+    """What one chunk leaves for the next. Loading that chunk uses the cursor up."""
+
+    offset: int  # where the next sample starts
+    carry: Buffer | None = None  # the bytes from there to the next chunk, if at hand
+    decoder: Any = None
+
+
+class Shard(ABC):
+    """One file of a dataset. Safe across threads and forks, and picklable."""
+
+    is_scanned: ClassVar[bool] = False  # counting its samples means reading all of it
+    reads_blocks_once: ClassVar[bool] = True  # loading a chunk needs no other chunk's bytes
+    min_chunk_weight: ClassVar[int] = 1
+
+    def __init__(self, store: Store, blob: Blob, *, layout: str) -> None:
+        self.store, self.blob = store, blob
+        self.layout = layout  # the format, with whatever options move the samples' boundaries
+        self.fits_cache = False  # with the whole dataset; if so, chunks are mapped and not copied
+        self._summary: Summary | None = None
+
+    @property
+    def chunk_count(self) -> int:
+        return max(1, -(-self.blob.size // CHUNK_BYTES))
+
+    def extent(self, chunk: int) -> tuple[int, int]:
+        return chunk * CHUNK_BYTES, min((chunk + 1) * CHUNK_BYTES, self.blob.size)
+
+    def entry_chunks(self) -> Sequence[int]:
+        """The chunks at which reading can begin without going through the earlier ones."""
+        return range(self.chunk_count)
+
+    def anchor(self, cursor: Cursor) -> int | None:
+        """The offset that a saved state needs in order to rebuild `cursor`, if it needs one."""
+        return None
+
+    @abstractmethod
+    def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
+        """Bring a chunk into memory. `cursor` comes from the chunk before, and only saves work."""
+
+    def read(self, chunk: int, ordinals: list[int], recent: Recent) -> list[Sample | Damage]:
+        """Random access. Formats that can read a sample without its chunk do so instead."""
+        loaded = recent.get((self, chunk))
+        if loaded is None:
+            loaded, cursor = self.load(chunk, recent.pop((self, chunk, "cursor")))
+            start, stop = self.extent(chunk)
+            recent.put((self, chunk), loaded, weight=stop - start)
+            if cursor:
+                recent.put((self, chunk + 1, "cursor"), cursor, weight=CHUNK_BYTES // 16)
+        return loaded.take(ordinals)
+
+    def prefetch(self, chunk: int) -> None:
+        self.blob.prefetch(*self.extent(chunk))
+
+    def prefetch_header(self) -> None:  # noqa: B027 - most formats have none
+        """Start fetching whatever `prefetch` and `load` have to read first."""
+
+    def describe_offset(self, offset: int) -> str:
+        return f"offset {offset}"
+
+    def known_summary(self) -> Summary | None:
+        """The summary, if it can be had without reading the shard."""
+        if self._summary is None and (text := self.store.recall(self._key("summary"))):
+            self._summary = json.loads(text)
+        return self._summary
+
+    def summary(self) -> Summary:
+        return self.known_summary() or self.keep_summary(self._summarize())
+
+    @abstractmethod
+    def _summarize(self) -> Summary: ...
+
+    def keep_summary(self, summary: Summary) -> Summary:
+        self._summary = summary
+        self.store.remember(self._key("summary"), json.dumps(summary).encode())
+        return summary
+
+    def export_index(self) -> ShardIndex:
+        """The summary and, for formats whose samples vary in size, a table for each chunk."""
+        return self.summary(), []
+
+    def adopt_index(self, summary: Summary, tables: Blob, offsets: list[int]) -> None:
+        """Use what `export_index` gave. Table `i` lies between offsets `i` and `i + 1`."""
+        self._summary = summary
+
+    def _key(self, part: object) -> str:
+        blob = self.blob
+        return f"dataset/{INDEX_VERSION}/{self.layout}/{part}/{blob.version}/{blob.identity}"
+
+    def _remembered(self, part: str, read: Callable[[], bytes]) -> bytes:
+        """A header's bytes, kept apart so that its block need not stay in the cache."""
+        if (data := self.store.recall(self._key(part))) is None:
+            self.store.remember(self._key(part), data := read())
+        return data
+
+    def _read_on(self, cursor: Cursor, chunk: int) -> Buffer:
+        """The bytes from the cursor to the end of the chunk."""
+        start, stop = self.extent(chunk)
+        if self.fits_cache and start - cursor.offset < CHUNK_BYTES:
+            return self.blob.map(cursor.offset, stop)
+        if cursor.carry is None:
+            return self.blob.read(cursor.offset, stop)
+        if not cursor.carry:
+            return self.blob.read(max(start, cursor.offset), stop)
+        return append(cursor.carry, self.blob.map(start, stop))
+
+
+def append(carry: Buffer, more: Buffer) -> Buffer:
+    """Join two buffers, in linear time overall even if one sample spans many chunks."""
+    if len(carry) < CHUNK_BYTES:
+        return b"".join((carry, more))
+    grown = carry if isinstance(carry, bytearray) else bytearray(carry)
+    grown += more
+    return grown
