@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tensor_io.checkpoints._layout import Entry
+from ...tensor_io.checkpoints._layout import TensorEntry
 from .._devices import CPU, backend_of
 from .._dtypes import FLOAT32, bfloat16
 from .._ops._layers_quantized import ENCODINGS, QuantizedWeight
@@ -21,7 +21,7 @@ _DTYPES = (FLOAT32, bfloat16, np.dtype(np.float16))
 
 class StoredWeight(NamedTuple):
     key: str  # its name in the checkpoint
-    entry: Entry  # of the bytes as they are stored, with rows along the first axis
+    entry: TensorEntry  # of the bytes as they are stored, with rows along the first axis
     encoding: str | None
 
     def weight(

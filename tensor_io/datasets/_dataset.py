@@ -13,7 +13,7 @@ from ...cache._units import parse_size
 from ...fs._settings import resolve_config
 from ...fs._store import Store, open_store
 from ._arguments import whole_number
-from ._finding import find_sources
+from ._finding import find_files
 from ._formats import parse_format, shard_maker
 from ._order import MAX_WINDOW_BYTES
 from ._pipeline import (
@@ -29,7 +29,7 @@ from ._pipeline import (
     to_bag,
 )
 from ._shards import (
-    Catalog,
+    ChunkCatalog,
     Damage,
     Recent,
     Sample,
@@ -49,7 +49,7 @@ class Dataset:
     """
 
     def __init__(
-        self, catalog: Catalog, finish: Finisher, storage_options: Mapping[str, Any] | None
+        self, catalog: ChunkCatalog, finish: Finisher, storage_options: Mapping[str, Any] | None
     ) -> None:
         self._catalog, self._finish, self._storage_options = catalog, finish, storage_options
         self._recent = Recent(MAX_WINDOW_BYTES * 3 // 2)
@@ -251,9 +251,11 @@ def open_dataset(
         return open_store(location, config=resolved, storage_options=storage_options)
 
     asked, gzipped = parse_format(format, dtype=dtype)
-    sources, kind = find_sources(urls, format=asked, locate=locate)
+    sources, kind = find_files(urls, format=asked, locate=locate)
     make = shard_maker(kind, gzipped=gzipped, columns=columns, dtype=dtype, window=window)
-    catalog = Catalog([make(*source) for source in sources], [source.name for source in sources])
+    catalog = ChunkCatalog(
+        [make(*source) for source in sources], [source.name for source in sources]
+    )
     if index is not None:
         store, path = locate(index)
         adopt_index(store.open(path), catalog)

@@ -19,7 +19,7 @@ _NOTE = re.compile(
 )
 
 
-class Source(NamedTuple):
+class DataFile(NamedTuple):
     store: Store
     blob: Blob
     name: str  # its path below the folder that all the dataset's files share
@@ -31,9 +31,9 @@ class _Found(NamedTuple):
     name: str  # its base name
 
 
-def find_sources(
+def find_files(
     urls: Sequence[str], *, format: str | None, locate: Callable[[str], tuple[Store, str]]
-) -> tuple[list[Source], str]:
+) -> tuple[list[DataFile], str]:
     """The files in order, and their format. Matches are sorted; lists and braces keep theirs."""
     found: list[_Found] = []
     searched = False
@@ -57,7 +57,7 @@ def find_sources(
     lowest, highest = min(all_urls).split("/")[:-1], max(all_urls).split("/")[:-1]
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(lowest, highest, strict=False))
     shared = sum(len(folder) + 1 for folder, _ in pairs)
-    return [Source(store, blob, blob.url[shared:]) for store, blob in opened], format
+    return [DataFile(store, blob, blob.url[shared:]) for store, blob in opened], format
 
 
 def expand_braces(pattern: str) -> list[str]:

@@ -18,7 +18,7 @@ from millpond.tensor_io import Checkpoint, FormatError
 from millpond.tensor_io.checkpoints._formats import _shards, _sniff
 from millpond.tensor_io.checkpoints._formats._tensorflow._bundle import read_manifest as read_bundle
 from millpond.tensor_io.checkpoints._formats._torch import _distributed
-from millpond.tensor_io.checkpoints._layout._byte_sources import Window
+from millpond.tensor_io.checkpoints._layout._byte_sources import ByteRange
 from millpond.tensor_io.checkpoints._tools import summarize
 from tests.support import checkpoint_files as files
 from tests.support import tensor_bundle
@@ -62,7 +62,7 @@ def use(contents):
 
 
 def source(data):
-    return Window(BytesBlob(data))
+    return ByteRange(BytesBlob(data))
 
 
 def single_file(data):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ....cache._paging import FilePages
-from ....tensor_io.checkpoints._layout import COPY, SHARED, Entry, box_shape, whole
+from ....tensor_io.checkpoints._layout import COPY, SHARED, TensorEntry, box_shape, whole
 from ....tensor_io.checkpoints._loading import read_only
 
 
@@ -17,7 +17,7 @@ class Piece:
     read anew for each use, so that it pins nothing in between.
     """
 
-    def __init__(self, entry: Entry, rows: range | None = None) -> None:
+    def __init__(self, entry: TensorEntry, rows: range | None = None) -> None:
         shape = entry.spec.shape
         self.entry, self.rows = entry, range(shape[0]) if rows is None else rows
         self._box = (self.rows, *whole(shape[1:]))

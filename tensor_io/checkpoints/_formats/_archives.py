@@ -1,11 +1,11 @@
 """Zip archives, which may be torch.save files or .npz files."""
 
 from ..._errors import FormatError
-from .._layout import Contents, Source, parsing
+from .._layout import ByteSource, Contents, parsing
 from ._zip import read_members
 
 
-def read_contents(source: Source) -> Contents:
+def read_contents(source: ByteSource) -> Contents:
     with parsing(source.url, "PyTorch or .npz archive"):
         members = read_members(source)
     for name in members:

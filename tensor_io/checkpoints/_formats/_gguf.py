@@ -8,13 +8,13 @@ import numpy as np
 from ..._errors import FormatError
 from .._layout import (
     MAX_HEADER_BYTES,
+    ByteSource,
     Contents,
-    Entry,
     HeaderFile,
     Quantization,
     Quantized,
-    Source,
     Strided,
+    TensorEntry,
     dtype_named,
     parsing,
 )
@@ -54,7 +54,7 @@ _MAX_ARRAY_DEPTH = 8
 _MAX_AXES = 8
 
 
-def read_contents(source: Source) -> Contents:
+def read_contents(source: ByteSource) -> Contents:
     with parsing(source.url, "GGUF file"):
         header = _Header(source)
         _, version, tensor_count, key_count = header.unpack("<4sIQQ")
@@ -80,7 +80,7 @@ def read_contents(source: Source) -> Contents:
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise ValueError("general.alignment is not a power of two")
         base = position = header.position + -header.position % alignment
-        entries: dict[str, Entry] = {}
+        entries: dict[str, TensorEntry] = {}
         for name, (*sizes, code, offset) in sorted(table.items(), key=lambda item: item[1][-1]):
             if offset % alignment or base + offset < position:
                 raise ValueError(f"{name!r} is misaligned, or overlaps the tensor before it")
@@ -89,7 +89,7 @@ def read_contents(source: Source) -> Contents:
     return Contents("gguf", entries, metadata)
 
 
-def _entry(source: Source, start: int, code: int, shape: list[int], name: str) -> Entry:
+def _entry(source: ByteSource, start: int, code: int, shape: list[int], name: str) -> TensorEntry:
     if code in _PLAIN_TYPES:
         return Strided(source, start, dtype_named(_PLAIN_TYPES[code]), shape, name=name)
     if code in _QUANTIZED_TYPES:
@@ -101,7 +101,7 @@ def _entry(source: Source, start: int, code: int, shape: list[int], name: str) -
 
 
 class _Header:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._file, self._size = HeaderFile(source, budget=MAX_HEADER_BYTES), source.size
         self.position = 0
 

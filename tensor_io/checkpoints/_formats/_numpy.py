@@ -7,11 +7,11 @@ from typing import Any
 from ..._npy import ObjectArrayError, read_npy_header
 from .._layout import (
     COPY,
+    ByteSource,
     Contents,
-    Entry,
     Placeholder,
-    Source,
     Strided,
+    TensorEntry,
     parsing,
     row_major_strides,
     whole,
@@ -20,14 +20,14 @@ from .._layout import (
 _HEADERS_AHEAD = 32
 
 
-def read_contents(source: Source) -> Contents:
+def read_contents(source: ByteSource) -> Contents:
     return Contents("npy", {"data": _entry(source, "data", url=source.url)}, {})
 
 
-def read_npz(url: str, members: Mapping[str, Source]) -> Contents:
+def read_npz(url: str, members: Mapping[str, ByteSource]) -> Contents:
     arrays = [(name[:-4], member) for name, member in members.items() if name.endswith(".npy")]
-    entries: dict[str, Entry] = {}
-    others: dict[str, Entry | Placeholder] = {}
+    entries: dict[str, TensorEntry] = {}
+    others: dict[str, TensorEntry | Placeholder] = {}
     for number, (name, member) in enumerate(arrays):
         if number % _HEADERS_AHEAD == 0:
             for _, coming in arrays[number : number + _HEADERS_AHEAD]:
@@ -41,17 +41,17 @@ def read_npz(url: str, members: Mapping[str, Source]) -> Contents:
     return Contents("npz", entries, partial(_read_others, url, others))
 
 
-def _entry(source: Source, name: str, *, url: str) -> Entry:
+def _entry(source: ByteSource, name: str, *, url: str) -> TensorEntry:
     dtype, shape, fortran_order, start = read_npy_header(source.read, size=source.size, url=url)
     strides = row_major_strides(shape[::-1])[::-1] if fortran_order else None
     with parsing(url, ".npy file"):
         return Strided(source, start, dtype, shape, strides, name=name)
 
 
-def _read_others(url: str, others: Mapping[str, Entry | Placeholder]) -> dict[str, Any]:
+def _read_others(url: str, others: Mapping[str, TensorEntry | Placeholder]) -> dict[str, Any]:
     metadata: dict[str, Any] = dict(others)
     for name, entry in others.items():
-        if isinstance(entry, Entry):
+        if isinstance(entry, TensorEntry):
             text = entry.read(whole(entry.spec.shape), COPY)
             with parsing(url, ".npz file"):
                 if text.dtype.kind == "U" and (text.ravel().view("u4") > 0x10FFFF).any():

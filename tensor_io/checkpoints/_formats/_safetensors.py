@@ -4,12 +4,12 @@ import json
 
 from .._layout import (
     MAX_HEADER_BYTES,
+    ByteSource,
     Contents,
-    Entry,
     Quantization,
     Quantized,
-    Source,
     Strided,
+    TensorEntry,
     checked_sizes,
     dtype_named,
     parsing,
@@ -36,7 +36,7 @@ _PACKED = {
 }
 
 
-def read_contents(source: Source) -> Contents:
+def read_contents(source: ByteSource) -> Contents:
     with parsing(source.url, "safetensors file"):
         length = int.from_bytes(source.read(0, 8), "little")
         if length > MAX_HEADER_BYTES:
@@ -48,7 +48,7 @@ def read_contents(source: Source) -> Contents:
         metadata = header.pop(METADATA_KEY, None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError(f"{METADATA_KEY} holds something other than text")
-        entries: dict[str, Entry] = {}
+        entries: dict[str, TensorEntry] = {}
         for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             start, stop = checked_sizes(fields["data_offsets"], what=repr(name))
             if base + start != position:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ....fs._blob import Blob
 from ..._errors import FormatError
-from .._layout import MAX_HEADER_BYTES, Contents, Entry, Source, Window, parsing
+from .._layout import MAX_HEADER_BYTES, ByteRange, ByteSource, Contents, TensorEntry, parsing
 from ._sniff import read_file
 
 MAX_SHARDS = 100_000
@@ -32,7 +32,7 @@ def checked_shard_name(name: str, *, url: str) -> str:
     return name
 
 
-def read_json_index(source: Source) -> Manifest:
+def read_json_index(source: ByteSource) -> Manifest:
     """A Hugging Face `*.index.json`, whose `weight_map` gives each tensor's file."""
     with parsing(source.url, "checkpoint index"):
         if source.size > MAX_HEADER_BYTES:
@@ -69,10 +69,10 @@ class Sharded(Contents):
     def names(self) -> Collection[str]:
         return self._homes.keys()
 
-    def entries(self, names: Iterable[str]) -> dict[str, Entry]:
+    def entries(self, names: Iterable[str]) -> dict[str, TensorEntry]:
         homes = {name: self._homes[name] for name in names}
         self._read_headers(homes.values())
-        entries: dict[str, Entry] = {}
+        entries: dict[str, TensorEntry] = {}
         for name, file in homes.items():
             if name not in self._shards[file].names:
                 raise FormatError(
@@ -103,13 +103,13 @@ def read_headers(blobs: Mapping[str, Blob]) -> dict[str, Contents]:
             blob.prefetch(0, 1)
             if name.endswith((".bin", ".pt", ".pth")):  # a zip's directory is at its end
                 blob.prefetch(max(0, blob.size - 1), blob.size)
-    return {name: read_file(Window(blob)) for name, blob in blobs.items()}
+    return {name: read_file(ByteRange(blob)) for name, blob in blobs.items()}
 
 
 def merge_files(blobs: Mapping[str, Blob]) -> Contents:
     """Numbered files with no index, each holding different tensors."""
     parts = read_headers(blobs)
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TensorEntry] = {}
     for file, part in parts.items():
         if repeated := entries.keys() & part.names:
             raise FormatError(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..._errors import FormatError
 from ..._npy import NPY_MAGIC
-from .._layout import Contents, Source
+from .._layout import ByteSource, Contents
 
 Kind = Literal["safetensors", "zip", "pickle", "npy", "gguf", "json", "bundle", "bundle state"]
 
@@ -64,7 +64,7 @@ class UnknownFormatError(FormatError):
     """The file is in none of the checkpoint formats."""
 
 
-def sniff(source: Source) -> Kind:
+def sniff(source: ByteSource) -> Kind:
     """The file's format. If there is none, the error says what the file is instead."""
     head = source.read(0, min(_HEAD_BYTES, max(16, source.block_size)))
     for pattern, kind in _SIGNATURES.items():
@@ -81,7 +81,7 @@ def sniff(source: Source) -> Kind:
     )
 
 
-def read_file(source: Source) -> Contents:
+def read_file(source: ByteSource) -> Contents:
     """The contents of a checkpoint that is complete in one file."""
     kind = sniff(source)
     if kind not in _READERS:

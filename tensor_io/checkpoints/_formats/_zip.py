@@ -6,14 +6,14 @@ import zipfile
 import zlib
 
 from ..._errors import FormatError
-from .._layout import MAX_HEADER_BYTES, SHARED, Access, HeaderFile, Source, Span, parsing
+from .._layout import MAX_HEADER_BYTES, SHARED, Access, ByteSource, HeaderFile, Span, parsing
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_DEFLATE_RATIO = 1032  # the most that the deflate format can achieve
 _INFLATE_BYTES = 2**20
 
 
-def read_members(source: Source) -> dict[str, Source]:
+def read_members(source: ByteSource) -> dict[str, ByteSource]:
     try:
         with zipfile.ZipFile(HeaderFile(source, budget=MAX_HEADER_BYTES)) as archive:
             listed = archive.infolist()
@@ -23,7 +23,7 @@ def read_members(source: Source) -> dict[str, Source]:
         raise EOFError(f"the directory at its end is missing or damaged ({cause})") from cause
     listed.sort(key=lambda info: info.header_offset)
     stops = [*(info.header_offset for info in listed[1:]), source.size]
-    members: dict[str, Source] = {}
+    members: dict[str, ByteSource] = {}
     for info, stop in zip(listed, stops, strict=False):
         if not 0 <= info.header_offset <= min(stop, source.size) - info.compress_size:
             raise ValueError(f"{info.filename!r} overlaps another member, or the end")
@@ -40,7 +40,7 @@ def read_members(source: Source) -> dict[str, Source]:
     return members
 
 
-def read_whole(member: Source) -> bytes:
+def read_whole(member: ByteSource) -> bytes:
     """A member that is part of the header, such as a pickle."""
     if member.size > MAX_HEADER_BYTES:
         raise ValueError(f"a header of {member.size:,} bytes is over {MAX_HEADER_BYTES:,}")
@@ -50,10 +50,10 @@ def read_whole(member: Source) -> bytes:
     return data
 
 
-class _Stored(Source):
+class _Stored(ByteSource):
     """Its local header is read with its data, since reading them all would touch every block."""
 
-    def __init__(self, archive: Source, info: zipfile.ZipInfo, stop: int) -> None:
+    def __init__(self, archive: ByteSource, info: zipfile.ZipInfo, stop: int) -> None:
         self._archive, self._header_start, self._stop = archive, info.header_offset, stop
         self.url, self.block_size, self.size = archive.url, archive.block_size, info.compress_size
         self.name, self.crc = info.filename, info.CRC
@@ -88,7 +88,7 @@ class _Stored(Source):
         )
 
 
-class _Deflated(Source):
+class _Deflated(ByteSource):
     """Inflated from its start on every read, keeping only the range."""
 
     def __init__(self, stored: _Stored, info: zipfile.ZipInfo) -> None:

@@ -43,13 +43,13 @@ class BatchAccess(Access):
 
     def __init__(self, like: Access, spans: Iterable[Span]) -> None:
         super().__init__(writable=like.writable, copy=like.copy)
-        self._runs: dict[int, list[_Run]] = {}
+        self._runs: dict[int, list[_SharedMapping]] = {}
         for blob, start, stop in sorted(spans, key=lambda span: span.start):
             runs = self._runs.setdefault(id(blob), [])
             if runs and start <= runs[-1].stop + _MAX_GAP_BYTES:
                 runs[-1].stop = max(runs[-1].stop, stop)
             else:
-                runs.append(_Run(start - start % _ALIGNMENT, stop))
+                runs.append(_SharedMapping(start - start % _ALIGNMENT, stop))
 
     def map(self, blob: Blob, start: int, stop: int) -> memoryview:
         runs = self._runs.get(id(blob), [])
@@ -64,7 +64,7 @@ class BatchAccess(Access):
         return run.view[start - run.start : stop - run.start]
 
 
-class _Run:
+class _SharedMapping:
     def __init__(self, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
         self.view: memoryview | None = None

@@ -8,7 +8,7 @@ from ....fs._blob import Blob
 from ._access import Access, Span
 
 
-class Source(ABC):
+class ByteSource(ABC):
     """Ranges are as for `Blob`: end-exclusive, and clamped to the size."""
 
     url: str
@@ -26,10 +26,10 @@ class Source(ABC):
         """What reading the range would fetch. Reads nothing itself."""
 
 
-class Window(Source):
+class ByteRange(ByteSource):
     """A blob or another source, or `size` bytes of it from `start`."""
 
-    def __init__(self, outer: Blob | Source, start: int = 0, size: int | None = None) -> None:
+    def __init__(self, outer: Blob | ByteSource, start: int = 0, size: int | None = None) -> None:
         self._outer, self._start = outer, start
         self.url, self.block_size = outer.url, outer.block_size
         self.size = outer.size - start if size is None else size
@@ -41,18 +41,18 @@ class Window(Source):
         return self._outer.read(*self._range(start, stop))
 
     def map(self, start: int, stop: int, access: Access) -> memoryview:
-        if isinstance(self._outer, Source):
+        if isinstance(self._outer, ByteSource):
             return self._outer.map(*self._range(start, stop), access)
         return access.map(self._outer, *self._range(start, stop))
 
     def locate(self, start: int, stop: int) -> Span:
-        if isinstance(self._outer, Source):
+        if isinstance(self._outer, ByteSource):
             return self._outer.locate(*self._range(start, stop))
         return Span(self._outer, *self._range(start, stop))
 
 
 class _RawFile(io.RawIOBase):
-    def __init__(self, source: Source, budget: int) -> None:
+    def __init__(self, source: ByteSource, budget: int) -> None:
         self._source, self._budget = source, budget
         self._position = self._consumed = 0
 
@@ -84,7 +84,7 @@ class HeaderFile(io.BufferedReader):
 
     BUFFER_BYTES = 2**16
 
-    def __init__(self, source: Source, *, budget: int) -> None:
+    def __init__(self, source: ByteSource, *, budget: int) -> None:
         super().__init__(_RawFile(source, budget), self.BUFFER_BYTES)
         self._size, self._budget = source.size, budget
 

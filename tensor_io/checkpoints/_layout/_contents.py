@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..._errors import FormatError
-from ._entries import Entry
+from ._entries import TensorEntry
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit, used for every format
 MAX_DEPTH = 200
@@ -20,7 +20,7 @@ class Contents:
     def __init__(
         self,
         format: str,
-        entries: Mapping[str, Entry],
+        entries: Mapping[str, TensorEntry],
         metadata: dict[str, Any] | Callable[[], dict[str, Any]],
     ) -> None:
         self._format, self._entries, self._metadata = format, entries, metadata
@@ -33,7 +33,7 @@ class Contents:
     def names(self) -> Collection[str]:
         return self._entries.keys()
 
-    def entries(self, names: Iterable[str]) -> dict[str, Entry]:
+    def entries(self, names: Iterable[str]) -> dict[str, TensorEntry]:
         return {name: self._entries[name] for name in names}
 
     def metadata(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._npy import MAX_AXES
 from ._access import SHARED, Access, Span
-from ._byte_sources import Source
+from ._byte_sources import ByteSource
 from ._values import TensorSpec
 
 Box = tuple[range, ...]  # the indices wanted along each axis, ascending
@@ -46,7 +46,7 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class Entry(ABC):
+class TensorEntry(ABC):
     spec: TensorSpec
 
     @abstractmethod
@@ -56,17 +56,17 @@ class Entry(ABC):
     @abstractmethod
     def read(self, box: Box, access: Access) -> np.ndarray: ...
 
-    def packed(self) -> "Entry":
+    def packed(self) -> "TensorEntry":
         """The tensor as stored, if it is quantized."""
         return self
 
 
-class Strided(Entry):
+class Strided(TensorEntry):
     """Elements at regular steps in one source. `strides` count elements, and `offset` bytes."""
 
     def __init__(
         self,
-        source: Source,
+        source: ByteSource,
         offset: int,
         dtype: np.dtype,
         shape: Sequence[int],

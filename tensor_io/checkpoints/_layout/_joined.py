@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ._access import SHARED, Access, Span
-from ._entries import Box, Entry, box_shape, checked_sizes, whole
+from ._entries import Box, TensorEntry, box_shape, checked_sizes, whole
 from ._values import TensorSpec
 
 MAX_SPLIT_AXES = 6
 
 
-class Piece(NamedTuple):
+class TensorPiece(NamedTuple):
     corner: tuple[int, ...]  # the index of its first element in the whole tensor
-    entry: Entry
+    entry: TensorEntry
 
 
-class Joined(Entry):
-    def __init__(self, spec: TensorSpec, pieces: Sequence[Piece], *, name: str) -> None:
+class Joined(TensorEntry):
+    def __init__(self, spec: TensorSpec, pieces: Sequence[TensorPiece], *, name: str) -> None:
         self.spec = spec
         self._pieces = [piece for piece in pieces if piece.entry.spec.size]
         for corner, entry in self._pieces:
@@ -46,7 +46,7 @@ class Joined(Entry):
             result[place] = entry.read(part, SHARED)
         return result
 
-    def _overlaps(self, box: Box) -> Iterator[tuple[Entry, Box, tuple[slice, ...]]]:
+    def _overlaps(self, box: Box) -> Iterator[tuple[TensorEntry, Box, tuple[slice, ...]]]:
         """Each piece that the box meets, the box within the piece, and its place in the result."""
         for corner, entry in self._pieces:
             part, place = [], []

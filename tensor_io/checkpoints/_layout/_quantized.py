@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ._access import SHARED, Access, Span
-from ._byte_sources import Source
-from ._entries import Box, Entry, Strided, box_shape, plain_spec
+from ._byte_sources import ByteSource
+from ._entries import Box, Strided, TensorEntry, box_shape, plain_spec
 
 _BATCH_VALUES = 2**17  # decoded at once, so that the temporaries stay in the CPU cache
 
@@ -26,9 +26,15 @@ def block_decoders() -> Mapping[str, Callable[[np.ndarray], np.ndarray]]:
     return DECODERS
 
 
-class Quantized(Entry):
+class Quantized(TensorEntry):
     def __init__(
-        self, source: Source, offset: int, scheme: Quantization, shape: Sequence[int], *, name: str
+        self,
+        source: ByteSource,
+        offset: int,
+        scheme: Quantization,
+        shape: Sequence[int],
+        *,
+        name: str,
     ) -> None:
         spec = plain_spec(np.dtype(np.float32), shape, name=name)
         if not shape or shape[-1] % scheme.block_values:
@@ -40,7 +46,7 @@ class Quantized(Entry):
             spec, stored_bytes=self._packed.spec.nbytes, quantization=scheme.name
         )
 
-    def packed(self) -> Entry:
+    def packed(self) -> TensorEntry:
         return self._packed
 
     def spans(self, box: Box) -> Iterator[Span]:

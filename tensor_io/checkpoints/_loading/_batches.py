@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....cache._workers import Workers
-from .._layout import SHARED, Access, BatchAccess, Box, Entry, Span, box_shape, is_floating
+from .._layout import SHARED, Access, BatchAccess, Box, Span, TensorEntry, box_shape, is_floating
 from ._read_ahead import ReadAhead
 
-Part = tuple[Entry, Box]
+Part = tuple[TensorEntry, Box]
 
 _BATCH_BYTES = 48 * 2**20  # one thread's task, and about the most that a small tensor keeps mapped
 _HEADER_BYTES = 2**10  # what a span may hold beside its tensor
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     access: Access
     floats: np.dtype | None  # what floating-point tensors become
 
-    def casts(self, entry: Entry) -> bool:
+    def casts(self, entry: TensorEntry) -> bool:
         stored = entry.spec.dtype
         return self.floats is not None and self.floats != stored and is_floating(stored)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from ....fs._blob import Blob
-from .._layout import COPY, PRIVATE, SHARED, Contents, Entry, TensorSpec, whole
+from .._layout import COPY, PRIVATE, SHARED, Contents, TensorEntry, TensorSpec, whole
 from ._batches import Part, Reading, read_all, spans_of
 from ._frameworks import exporter, floating_dtype, gpu_number, read_only
 from ._read_ahead import ByteProgress, ReadAhead
@@ -179,7 +179,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         self._ahead = ReadAhead(spans, window_bytes=self._prefetch_bytes, progress=progress)
         return self._ahead.total_bytes
 
-    def _entries(self, names: Iterable[str]) -> dict[str, Entry]:
+    def _entries(self, names: Iterable[str]) -> dict[str, TensorEntry]:
         self._require_open()
         names = list(names)
         for name in names:

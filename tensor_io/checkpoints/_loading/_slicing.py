@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .._layout import SHARED, Access, Box, Entry, box_shape, whole
+from .._layout import SHARED, Access, Box, TensorEntry, box_shape, whole
 from ._read_ahead import ReadAhead
 
 
-def read_indexed(entry: Entry, index: Any, access: Access, *, window_bytes: int) -> np.ndarray:
+def read_indexed(
+    entry: TensorEntry, index: Any, access: Access, *, window_bytes: int
+) -> np.ndarray:
     """`tensor[index]`, for integers, slices, `...`, None, and a list or mask on the first axis."""
     shape = entry.spec.shape
     items = list(index) if isinstance(index, tuple) else [index]
@@ -59,7 +61,9 @@ def _runs(rows: np.ndarray) -> list[range]:
     return [range(group[0], group[-1] + 1) if len(group) else range(0) for group in groups]
 
 
-def _read_stacked(entry: Entry, boxes: list[Box], access: Access, window_bytes: int) -> np.ndarray:
+def _read_stacked(
+    entry: TensorEntry, boxes: list[Box], access: Access, window_bytes: int
+) -> np.ndarray:
     spans = {str(number): entry.spans(box) for number, box in enumerate(boxes)}
     ahead = ReadAhead(spans, window_bytes=window_bytes)
     if len(boxes) == 1:

@@ -7,7 +7,7 @@ from ....cache._freshness import OfflineError
 from ....fs._blob import Blob
 from ....fs._store import Store
 from .._formats import UnknownFormatError, sniff
-from .._layout import Window
+from .._layout import ByteRange
 
 NUMBERED_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 SAVED_SHARD = re.compile(r"(.*)-[0-9a-f]{12}-\d{5,}\.safetensors")  # means nothing without an index
@@ -117,7 +117,7 @@ class Locator:
         if not self._first([path], folder=self._store.split(path)[0]):
             return False
         try:
-            sniff(Window(self.opened[path]))
+            sniff(ByteRange(self.opened[path]))
         except UnknownFormatError as refusal:
             if self._store.is_local:
                 raise

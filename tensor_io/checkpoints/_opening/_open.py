@@ -23,7 +23,7 @@ from .._formats import (
     read_json_index,
     sniff,
 )
-from .._layout import Window
+from .._layout import ByteRange
 from .._loading import ByteProgress, Checkpoint
 from ._agreement import opening_together, require_same_files
 from ._exchange import exchange_blocks
@@ -106,7 +106,7 @@ def _find(
         root.prefetch(0, 1)
         for blob in locator.found_companions().values():
             blob.prefetch(0, blob.size)
-    if sniff(Window(root)) == "bundle state":
+    if sniff(ByteRange(root)) == "bundle state":
         root_path = _follow_state(store, locator, root_path)
         root = locator.opened[root_path]
     root_name = store.split(root_path)[1]
@@ -142,7 +142,7 @@ def _assemble(
 ) -> Checkpoint:
     root = files.blobs[files.root_name]
     if manifest is None:
-        contents = read_file(Window(root))
+        contents = read_file(ByteRange(root))
     else:
         shards = {name: files.blobs[name] for name in manifest.files}
         contents = manifest.assemble(shards)
@@ -162,7 +162,7 @@ def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
     """The path of the index that TensorFlow's `checkpoint` file calls the latest."""
     from .._formats._tensorflow import latest_index_name
 
-    name = latest_index_name(Window(locator.opened[state_path]))
+    name = latest_index_name(ByteRange(locator.opened[state_path]))
     _open_shards(store, locator, state_path, [name])
     return store.join(store.split(state_path)[0], name)
 
@@ -170,7 +170,7 @@ def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
 def _read_manifest(files: _Files) -> Manifest | None:
     """What the root says about others, or None if it stands alone."""
     name = files.root_name
-    source = Window(files.blobs[name])
+    source = ByteRange(files.blobs[name])
     kind = sniff(source)
     if kind == "json":
         return read_json_index(source)

@@ -2,11 +2,11 @@
 
 from ._publish import Destination
 from ._save import metadata_text, save_checkpoint, shard_limit
-from ._shard_writer import Shard, Slot, checked_slot, planned_shards
+from ._shard_writer import OutputShard, Slot, checked_slot, planned_shards
 
 __all__ = [
     "Destination",
-    "Shard",
+    "OutputShard",
     "Slot",
     "checked_slot",
     "metadata_text",

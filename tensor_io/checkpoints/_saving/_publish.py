@@ -15,7 +15,7 @@ from typing import Any
 
 from ....fs._store import Store
 from .._opening import CHECKPOINT_SUFFIXES, SAVED_SHARD
-from ._shard_writer import Shard, encode_header
+from ._shard_writer import OutputShard, encode_header
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".index.json"
 _DEFAULT_NAME = "model.safetensors"
@@ -39,7 +39,7 @@ class Destination:
                 )
             self.folder, self._name = path, _DEFAULT_NAME
 
-    def publish(self, shards: Iterable[Shard], metadata: Mapping[str, str]) -> None:
+    def publish(self, shards: Iterable[OutputShard], metadata: Mapping[str, str]) -> None:
         if self._name == _DEFAULT_NAME:
             metadata = {"format": "pt", **metadata}  # transformers 4 refuses a model without it
         index_name = self._name + _INDEX_SUFFIX
@@ -66,7 +66,7 @@ class Destination:
         self._rename(draft, name)
 
     def _write_shards(
-        self, shards: Iterable[Shard], metadata: Mapping[str, str]
+        self, shards: Iterable[OutputShard], metadata: Mapping[str, str]
     ) -> tuple[str, bool]:
         """The draft whose renaming publishes the save, and whether it is an index."""
         draft, homes, total_bytes = self._draft_name(self._name), {}, 0

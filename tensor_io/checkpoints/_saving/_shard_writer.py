@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Shard(NamedTuple):
+class OutputShard(NamedTuple):
     slots: list[Slot]
     chunks: Iterable[bytes | memoryview]  # the data of all the slots, in order
     is_last: bool
@@ -49,7 +49,9 @@ def checked_slot(name: object, dtype: np.dtype, shape: tuple[int, ...]) -> Slot:
     return Slot(name, dtype, shape)
 
 
-def planned_shards(slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float) -> Iterator[Shard]:
+def planned_shards(
+    slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float
+) -> Iterator[OutputShard]:
     """Shards of tensors whose shapes are known."""
     groups: list[list[Slot]] = [[]]
     filled = 0
@@ -63,10 +65,10 @@ def planned_shards(slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float) -> 
     tensors = fetch([slot.name for group in groups for slot in group])
     for group in groups:
         chunks = (_tensor_chunks(slot, next(tensors)) for slot in group)
-        yield Shard(group, itertools.chain.from_iterable(chunks), group is groups[-1])
+        yield OutputShard(group, itertools.chain.from_iterable(chunks), group is groups[-1])
 
 
-def spooled_shards(pairs: Iterable[tuple[str, Any]], *, max_bytes: float) -> Iterator[Shard]:
+def spooled_shards(pairs: Iterable[tuple[str, Any]], *, max_bytes: float) -> Iterator[OutputShard]:
     """Shards of a stream. The header comes first, so each shard waits in a temporary file."""
     seen: set[str] = set()
     with tempfile.TemporaryFile() as spool:
@@ -108,7 +110,7 @@ def _widest_first(slots: Iterable[Slot]) -> list[Slot]:
     return sorted(slots, key=lambda slot: -slot.dtype.itemsize)
 
 
-def _spooled_shard(spool: IO[bytes], starts: Mapping[Slot, int], *, is_last: bool) -> Shard:
+def _spooled_shard(spool: IO[bytes], starts: Mapping[Slot, int], *, is_last: bool) -> OutputShard:
     slots = _widest_first(starts)
 
     def chunks() -> Iterator[bytes]:
@@ -117,7 +119,7 @@ def _spooled_shard(spool: IO[bytes], starts: Mapping[Slot, int], *, is_last: boo
             for done in range(0, slot.nbytes, _CHUNK_BYTES):
                 yield spool.read(min(_CHUNK_BYTES, slot.nbytes - done))
 
-    return Shard(slots, chunks(), is_last)
+    return OutputShard(slots, chunks(), is_last)
 
 
 def _tensor_chunks(slot: Slot, tensor: Any) -> Iterator[memoryview]:

@@ -13,7 +13,7 @@ from .._loading import ByteProgress, Checkpoint, floating_dtype
 from .._opening import open_with_companions
 from .._saving import (
     Destination,
-    Shard,
+    OutputShard,
     Slot,
     checked_slot,
     metadata_text,
@@ -91,7 +91,9 @@ def _chosen_slots(
     return slots
 
 
-def _counted(shards: Iterable[Shard], total_bytes: int, progress: ByteProgress) -> Iterator[Shard]:
+def _counted(
+    shards: Iterable[OutputShard], total_bytes: int, progress: ByteProgress
+) -> Iterator[OutputShard]:
     done_bytes = 0
 
     def counting(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:

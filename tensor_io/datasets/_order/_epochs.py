@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ....cache._units import parse_size
 from .._arguments import whole_number
 from .._errors import DatasetChangedError
-from .._shards import Catalog, Prefetcher, prefetch_distance
+from .._shards import ChunkCatalog, Prefetcher, prefetch_distance
 from ._fingerprint import Fingerprint
 from ._state import Place, Position, Stage, check_state_version, read_state, write_state
 from ._windows import MIN_WINDOW_CHUNKS, WINDOWS_PER_EPOCH, Order, Window, divide, locate
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 class Epochs:
     def __init__(
         self,
-        catalog: Catalog,
+        catalog: ChunkCatalog,
         *,
         batch_size: int,
         shuffle: bool,

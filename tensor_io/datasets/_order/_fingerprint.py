@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import DatasetChangedError
-from .._shards import Catalog
+from .._shards import ChunkCatalog
 
 _ROWS, _CELLS = 5, 32
 _ADVICE = "since the state was saved; restore the data, or start the epoch anew with set_epoch"
@@ -26,7 +26,7 @@ def _digest(*parts: object) -> bytes:
 
 
 class Fingerprint:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: ChunkCatalog) -> None:
         self._catalog = catalog
         pairs = list(zip(catalog.names, catalog.shards, strict=True))
         layouts = b"".join(_digest(name, shard.blob.size, shard.layout) for name, shard in pairs)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._shards import CHUNK_BYTES, Catalog, each_header
+from .._shards import CHUNK_BYTES, ChunkCatalog, each_header
 from ._shuffle import derive_key, permutation, permuted_range, scramble
 
 MIN_WINDOW_BYTES = 2**20
@@ -64,7 +64,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    catalog: Catalog
+    catalog: ChunkCatalog
     seed: int
     epoch: int
     shuffle: bool

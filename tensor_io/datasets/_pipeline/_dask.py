@@ -9,7 +9,15 @@ import numpy as np
 from ....cache._config import CacheConfig, ConfigLike
 from ....cache._extras import import_extra
 from ....fs._settings import resolve_config
-from .._shards import CHUNK_BYTES, Catalog, Damage, Prefetcher, Shard, ShardIndex, prefetch_distance
+from .._shards import (
+    CHUNK_BYTES,
+    ChunkCatalog,
+    Damage,
+    Prefetcher,
+    Shard,
+    ShardIndex,
+    prefetch_distance,
+)
 from ._finish import Finisher
 from ._stream import Broken
 
@@ -88,7 +96,7 @@ def _wait_on_host(client: Any, future: Any, host: str) -> None:
 
 
 def _index_shard(shard: Shard) -> ShardIndex:
-    Catalog([shard], [""]).summarize()
+    ChunkCatalog([shard], [""]).summarize()
     return shard.export_index()
 
 
@@ -124,7 +132,7 @@ class _Partition:
         return samples
 
 
-def to_bag(catalog: Catalog, finish: Finisher, *, partition_bytes: int) -> Any:
+def to_bag(catalog: ChunkCatalog, finish: Finisher, *, partition_bytes: int) -> Any:
     groups: list[list[tuple[Shard, int]]] = [[]]
     size = 0
     for number, shard in enumerate(catalog.shards):

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._order import MIN_WINDOW_CHUNKS, Epochs, Place
-from .._shards import CHUNK_BYTES, RENEWALS, Catalog
+from .._shards import CHUNK_BYTES, RENEWALS, ChunkCatalog
 from ._finish import Finisher
-from ._stream import Run, stream
+from ._stream import SampleRun, stream
 
 
 class Loader(Epochs):
     """Made by `Dataset.loader`. Each iteration is one epoch, and the next is the next epoch."""
 
     def __init__(
-        self, catalog: Catalog, finish: Finisher, collate: Callable[[list], Any], **options: Any
+        self,
+        catalog: ChunkCatalog,
+        finish: Finisher,
+        collate: Callable[[list], Any],
+        **options: Any,
     ) -> None:
         super().__init__(catalog, **options)
         self._finish, self._collate = finish, collate
@@ -70,8 +74,8 @@ class Loader(Epochs):
 class _Feed:
     """Cuts runs into batches, and knows the place after the last sample taken."""
 
-    def __init__(self, runs: Iterator[Run], place: Place) -> None:
-        self._runs, self._run, self._used = runs, Run([], place, place), 0
+    def __init__(self, runs: Iterator[SampleRun], place: Place) -> None:
+        self._runs, self._run, self._used = runs, SampleRun([], place, place), 0
 
     def take(self, count: int) -> list:
         found = self._run.samples[self._used : self._used + count]

@@ -6,14 +6,14 @@ import numpy as np
 
 from ....cache._units import format_size
 from .._errors import RandomAccessWarning
-from .._shards import Catalog, cache_capacity
+from .._shards import ChunkCatalog, cache_capacity
 
 _READS_PER_CHECK = 128
 _TOLERATED_WASTE = 4
 
 
 class LocalityWatch:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: ChunkCatalog) -> None:
         self._catalog = catalog
         store = catalog.store
         self._watching = not store.is_local and catalog.total_bytes > cache_capacity(store)

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._arguments import whole_number
 from .._order import Epochs, Plan, Position, write_state
-from .._shards import CHUNK_BYTES, Catalog, Prefetcher
+from .._shards import CHUNK_BYTES, ChunkCatalog, Prefetcher
 
 MAX_BATCHES_AHEAD = 2**14  # that a DataLoader may have drawn and not delivered
 
@@ -22,7 +22,7 @@ class PlannedBatch(list[int]):
 class BatchSampler(Epochs):
     """Made by `Dataset.batch_sampler`. Each iteration is one epoch, in the loader's order."""
 
-    def __init__(self, catalog: Catalog, **options: Any) -> None:
+    def __init__(self, catalog: ChunkCatalog, **options: Any) -> None:
         super().__init__(catalog, **options)
         self._trail: deque[Position] = deque(maxlen=MAX_BATCHES_AHEAD)  # after each batch drawn
         self._drawn = 0

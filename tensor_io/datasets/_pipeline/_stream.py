@@ -20,7 +20,7 @@ class Broken(NamedTuple):
     damage: Damage
 
 
-class Run(NamedTuple):
+class SampleRun(NamedTuple):
     """Samples in their final order, with the places before and after them."""
 
     samples: list[Sample | Broken]
@@ -63,7 +63,7 @@ class _WindowLoader:
         return _Loaded(window, chunks, tuple((s, c, at) for s, c, at in anchors if at is not None))
 
 
-def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Generator[Run]:
+def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Generator[SampleRun]:
     loader, place, pid = _WindowLoader(shards, plan, prefetcher), plan.place, os.getpid()
     thread = ThreadPoolExecutor(1, thread_name_prefix="millpond-loader")
     try:
@@ -83,7 +83,7 @@ def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Gener
 
 def _runs(
     shards: Sequence[Shard], plan: Plan, loaded: _Loaded, place: Place, following: Place
-) -> Iterator[Run]:
+) -> Iterator[SampleRun]:
     window, pieces = loaded.window, loaded.window.pieces
     lengths = np.array([chunk.length for chunk in loaded.chunks])
     sizes = np.where(pieces["stop"] == UNKNOWN, lengths, pieces["stop"]) - pieces["first"]
@@ -101,7 +101,7 @@ def _runs(
                     samples[slot] = Broken(owner_shards[owner], sample) if is_damage else sample
             left -= len(samples)
             end = place._replace(skip=place.skip + len(samples)) if left else following
-            yield Run(samples, place, end)
+            yield SampleRun(samples, place, end)
             place = end
 
 

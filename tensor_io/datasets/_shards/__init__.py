@@ -1,6 +1,6 @@
 """A dataset's files as numbered chunks of samples, and the index that counts them."""
 
-from ._catalog import Catalog, each_header
+from ._catalog import ChunkCatalog, each_header
 from ._index_file import adopt_index, publish_index
 from ._prefetch import RENEWALS, Prefetcher, cache_capacity, prefetch_distance
 from ._recent import Recent
@@ -24,8 +24,8 @@ __all__ = [
     "EMPTY_CHUNK",
     "RENEWALS",
     "Buffer",
-    "Catalog",
     "Chunk",
+    "ChunkCatalog",
     "Cursor",
     "Damage",
     "Prefetcher",

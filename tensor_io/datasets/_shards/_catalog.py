@@ -24,7 +24,7 @@ def each_header(shards: Sequence[Shard], ask: Callable[[Shard], Result]) -> list
         return list(pool.map(ask, shards))
 
 
-class Catalog:
+class ChunkCatalog:
     def __init__(self, shards: Sequence[Shard], names: Sequence[str]) -> None:
         self.shards, self.names = shards, names
         self.store = shards[0].store

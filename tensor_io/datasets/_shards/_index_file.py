@@ -18,7 +18,7 @@ from ....fs._blob import Blob
 from ....fs._store import Store
 from ..._errors import FormatError
 from .._errors import DatasetChangedError
-from ._catalog import Catalog
+from ._catalog import ChunkCatalog
 from ._shard import INDEX_VERSION, ShardIndex
 
 MAGIC = b"MILLPOND-INDEX\r\n"
@@ -32,7 +32,9 @@ def _base_name(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def publish_index(store: Store, path: str, catalog: Catalog, indexes: Iterable[ShardIndex]) -> None:
+def publish_index(
+    store: Store, path: str, catalog: ChunkCatalog, indexes: Iterable[ShardIndex]
+) -> None:
     """Write the index whole or not at all, since other hosts may be reading an earlier one."""
     folder = store.split(path)[0] + "/" if store.is_local else None
     if folder:
@@ -44,7 +46,7 @@ def publish_index(store: Store, path: str, catalog: Catalog, indexes: Iterable[S
         (os.replace if store.is_local else store.fs.put_file)(draft, path)
 
 
-def _write_index(file: IO[bytes], catalog: Catalog, indexes: Iterable[ShardIndex]) -> None:
+def _write_index(file: IO[bytes], catalog: ChunkCatalog, indexes: Iterable[ShardIndex]) -> None:
     file.write(_HEAD.pack(MAGIC, INDEX_VERSION))
     entries, offset = [], _HEAD.size
     for name, shard, (summary, tables) in zip(catalog.names, catalog.shards, indexes, strict=True):
@@ -58,7 +60,7 @@ def _write_index(file: IO[bytes], catalog: Catalog, indexes: Iterable[ShardIndex
     file.write(directory + _TAIL.pack(len(directory), MAGIC))
 
 
-def adopt_index(index: Blob, catalog: Catalog) -> None:
+def adopt_index(index: Blob, catalog: ChunkCatalog) -> None:
     """Give each shard its part of the index, which may cover other shards too."""
     try:
         entries = {

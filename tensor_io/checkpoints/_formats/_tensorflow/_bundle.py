@@ -14,15 +14,15 @@ from ..._layout import (
     MAX_HEADER_BYTES,
     Access,
     Box,
+    ByteRange,
+    ByteSource,
     Contents,
-    Entry,
     Joined,
-    Piece,
     Placeholder,
-    Source,
     Span,
     Strided,
-    Window,
+    TensorEntry,
+    TensorPiece,
     box_shape,
     checked_sizes,
     dtype_named,
@@ -74,7 +74,7 @@ def _parse(message: str, data: bytes) -> Any:
         raise ValueError(f"a bundle {message.lower()} is not a protocol buffer") from cause
 
 
-def latest_index_name(source: Source) -> str:
+def latest_index_name(source: ByteSource) -> str:
     """The index that a `checkpoint` state file points at, taken to lie beside it."""
     with parsing(source.url, "TensorFlow checkpoint state"):
         line = re.search(rb'model_checkpoint_path\s*:\s*"(.*)"', source.read(0, 2**14))
@@ -86,7 +86,7 @@ def latest_index_name(source: Source) -> str:
         return re.split(r"[/\\]", path.decode())[-1] + ".index"
 
 
-def read_manifest(source: Source, name: str) -> Manifest:
+def read_manifest(source: ByteSource, name: str) -> Manifest:
     with parsing(source.url, _KIND):
         if source.size > MAX_HEADER_BYTES:
             raise ValueError(f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
@@ -112,7 +112,7 @@ def _assemble(
     url: str, table: Mapping[bytes, bytes], files: list[str], blobs: Mapping[str, Blob]
 ) -> Contents:
     shards = {number: blobs[file] for number, file in enumerate(files)}
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TensorEntry] = {}
     others: dict[str, _Strings | Placeholder] = {}
     with parsing(url, _KIND):
         for key, value in table.items():
@@ -134,7 +134,7 @@ def _shape(record: Any) -> list[int]:
     return [dim.size for dim in record.shape.dim]
 
 
-def _window(record: Any, shards: Mapping[int, Blob], name: str) -> Source:
+def _window(record: Any, shards: Mapping[int, Blob], name: str) -> ByteSource:
     blob = shards[record.shard_id]
     start, size = checked_sizes([record.offset, record.size], what=repr(name))
     if start + size > blob.size:
@@ -142,18 +142,18 @@ def _window(record: Any, shards: Mapping[int, Blob], name: str) -> Source:
             f"{blob.url} is truncated: {name!r} ends at byte {start + size:,} of {blob.size:,}; "
             "download or save it again"
         )
-    return Window(blob, start, size)
+    return ByteRange(blob, start, size)
 
 
 def _partitioned(
     name: str, record: Any, table: Mapping[bytes, bytes], shards: Mapping[int, Blob]
-) -> Entry:
+) -> TensorEntry:
     pieces = []
     for part in record.slices:
         extents = [(e.start, e.length if e.HasField("length") else -1) for e in part.extent]
         stored = _parse("Entry", table[_slice_key(name, extents)])
         entry = _Checksummed(_window(stored, shards, name), stored, name)
-        pieces.append(Piece(tuple(start for start, _ in extents), entry))
+        pieces.append(TensorPiece(tuple(start for start, _ in extents), entry))
     spec = plain_spec(dtype_named(_DTYPE_NAMES[record.dtype]), _shape(record), name=name)
     return Joined(spec, pieces, name=name)
 
@@ -171,17 +171,17 @@ def _ordered_signed(number: int) -> bytes:
     return (number % 256**size ^ (2**size - 1) << 7 * size).to_bytes(size, "big")
 
 
-def _fails_checksum(source: Source, name: str) -> FormatError:
+def _fails_checksum(source: ByteSource, name: str) -> FormatError:
     return FormatError(
         f"{name!r} in {source.url} fails its checksum, so the file is damaged or is from another "
         "save than its index; download or save it again"
     )
 
 
-class _Checksummed(Entry):
+class _Checksummed(TensorEntry):
     """The checksum covers the whole tensor, so only a part of one larger than a block skips it."""
 
-    def __init__(self, source: Source, record: Any, name: str) -> None:
+    def __init__(self, source: ByteSource, record: Any, name: str) -> None:
         self._source, self._crc, self._name = source, record.crc32c, name
         dtype = dtype_named(_DTYPE_NAMES[record.dtype])
         self._plain = Strided(source, 0, dtype, _shape(record), name=name)
@@ -209,7 +209,7 @@ class _Checksummed(Entry):
 class _Strings:
     """A string tensor: varint lengths, a checksum of the lengths, then all the bytes."""
 
-    def __init__(self, source: Source, record: Any, name: str) -> None:
+    def __init__(self, source: ByteSource, record: Any, name: str) -> None:
         self._source, self._crc, self._name = source, record.crc32c, name
         self._spec = plain_spec(np.dtype(object), _shape(record), name=name)
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ...._errors import FormatError
-from ..._layout import COPY, Access, Box, Contents, Entry, Source, Span, Strided, parsing
+from ..._layout import COPY, Access, Box, ByteSource, Contents, Span, Strided, TensorEntry, parsing
 from .._zip import read_whole
 from ._allowlist import Storage, StoredTensor
 from ._flatten import Flattened
 from ._unpickle import Unpickled
 
 
-def read_archive(url: str, members: Mapping[str, Source], folder: str) -> Contents:
+def read_archive(url: str, members: Mapping[str, ByteSource], folder: str) -> Contents:
     with parsing(url, "PyTorch file"):
         order = members.get(f"{folder}/byteorder")
         is_big_endian = order is not None and read_whole(order) == b"big"
@@ -26,7 +26,7 @@ def read_archive(url: str, members: Mapping[str, Source], folder: str) -> Conten
 
 
 def bind_tensors(
-    pickle: Unpickled, source_of: Callable[[Storage], Source], *, is_big_endian: bool = False
+    pickle: Unpickled, source_of: Callable[[Storage], ByteSource], *, is_big_endian: bool = False
 ) -> Contents:
     flat = Flattened(pickle)
     entries = {
@@ -36,7 +36,7 @@ def bind_tensors(
     return Contents("pytorch", entries, flat.metadata)
 
 
-def _entry(name: str, tensor: StoredTensor, source: Source, is_big_endian: bool) -> Entry:
+def _entry(name: str, tensor: StoredTensor, source: ByteSource, is_big_endian: bool) -> TensorEntry:
     storage, dtype = tensor.storage, tensor.dtype
     if storage.count * storage.dtype.itemsize != source.size:
         raise ValueError(f"the storage of {name!r} is not the size that the pickle gives it")
@@ -48,7 +48,7 @@ def _entry(name: str, tensor: StoredTensor, source: Source, is_big_endian: bool)
             )
         dtype = dtype.newbyteorder(">")
     offset = (storage.first + tensor.first) * dtype.itemsize
-    entry: Entry = Strided(source, offset, dtype, tensor.shape, tensor.strides, name=name)
+    entry: TensorEntry = Strided(source, offset, dtype, tensor.shape, tensor.strides, name=name)
     if tensor.conjugate and dtype.kind == "c":
         entry = _Flagged(entry, np.conjugate)
     if tensor.negate and dtype.kind != "b":
@@ -56,10 +56,10 @@ def _entry(name: str, tensor: StoredTensor, source: Source, is_big_endian: bool)
     return entry
 
 
-class _Flagged(Entry):
+class _Flagged(TensorEntry):
     """A view that PyTorch marked as conjugated or negated, without touching its storage."""
 
-    def __init__(self, stored: Entry, operation: np.ufunc) -> None:
+    def __init__(self, stored: TensorEntry, operation: np.ufunc) -> None:
         self._stored, self._operation, self.spec = stored, operation, stored.spec
 
     def spans(self, box: Box) -> Iterator[Span]:

@@ -14,15 +14,15 @@ from ..._layout import (
     SHARED,
     Access,
     Box,
+    ByteRange,
+    ByteSource,
     Contents,
-    Entry,
     Joined,
-    Piece,
     Placeholder,
-    Source,
     Span,
+    TensorEntry,
+    TensorPiece,
     TensorSpec,
-    Window,
     checked_sizes,
     parsing,
     plain_spec,
@@ -42,7 +42,7 @@ _ARCHIVE_SLACK = 2**12  # bounds the bytes before the data in an archive of one 
 _Places = dict[tuple[str, tuple[int, ...] | None], dict[str, Any]]
 
 
-def read_manifest(source: Source) -> Manifest | None:
+def read_manifest(source: ByteSource) -> Manifest | None:
     """None for a pickle that is not a distributed checkpoint's."""
     if is_legacy(source) or _MODULE not in source.read(0, 128):
         return None
@@ -70,7 +70,7 @@ def read_manifest(source: Source) -> Manifest | None:
 def _assemble(
     url: str, items: dict[str, Placeholder], places: _Places, blobs: Mapping[str, Blob]
 ) -> Contents:
-    def archive(name: str, corner: tuple[int, ...] | None) -> Source:
+    def archive(name: str, corner: tuple[int, ...] | None) -> ByteSource:
         place = places[name, corner]
         blob = blobs[place["relative_path"]]
         start, size = checked_sizes([place["offset"], place["length"]], what=repr(name))
@@ -79,10 +79,10 @@ def _assemble(
                 f"{blob.url} is truncated: {name!r} ends at byte {start + size:,} of "
                 f"{blob.size:,}; download or save it again"
             )
-        return Window(blob, start, size)
+        return ByteRange(blob, start, size)
 
-    entries: dict[str, Entry] = {}
-    values: dict[str, Source | Placeholder] = {}
+    entries: dict[str, TensorEntry] = {}
+    values: dict[str, ByteSource | Placeholder] = {}
     with parsing(url, _KIND):
         listed_chunks = 0
         for name, item in items.items():
@@ -101,7 +101,7 @@ def _assemble(
                 corner = checked_sizes(chunk.state["offsets"], what=repr(name))
                 spec = plain_spec(dtype, chunk.state["sizes"], name=name)
                 if spec.size:
-                    pieces.append(Piece(corner, _Chunk(archive(name, corner), spec, name)))
+                    pieces.append(TensorPiece(corner, _Chunk(archive(name, corner), spec, name)))
             listed_chunks += len(pieces)
             if listed_chunks > len(places):
                 raise ValueError("it lists more shards than it stores")
@@ -111,9 +111,9 @@ def _assemble(
     return Contents("pytorch distributed", entries, partial(_read_values, values))
 
 
-def _read_values(values: Mapping[str, Source | Placeholder]) -> dict[str, Any]:
+def _read_values(values: Mapping[str, ByteSource | Placeholder]) -> dict[str, Any]:
     for source in values.values():
-        if isinstance(source, Source):
+        if isinstance(source, ByteSource):
             source.locate(0, source.size).prefetch()
     metadata = {}
     for name, source in values.items():
@@ -129,14 +129,14 @@ def _read_values(values: Mapping[str, Source | Placeholder]) -> dict[str, Any]:
     return metadata
 
 
-class _Chunk(Entry):
+class _Chunk(TensorEntry):
     """One rank's piece of a tensor: an archive of its own, opened when the piece is first read."""
 
-    def __init__(self, archive: Source, spec: TensorSpec, name: str) -> None:
+    def __init__(self, archive: ByteSource, spec: TensorSpec, name: str) -> None:
         self._archive, self.spec, self._name = archive, spec, name
 
     @cached_property
-    def _stored(self) -> Entry:
+    def _stored(self) -> TensorEntry:
         contents = read_file(self._archive)
         entry = contents.entries(contents.names).get(ROOT_NAME)
         if entry is None or entry.spec != self.spec:

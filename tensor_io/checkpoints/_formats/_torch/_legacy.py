@@ -1,7 +1,7 @@
 """torch.save before 1.6: five pickles, then each storage after a count of its elements."""
 
 from ...._errors import FormatError
-from ..._layout import MAX_HEADER_BYTES, Contents, HeaderFile, Source, Window, parsing
+from ..._layout import MAX_HEADER_BYTES, ByteRange, ByteSource, Contents, HeaderFile, parsing
 from ._archive import bind_tensors
 from ._unpickle import Unpickled
 
@@ -9,11 +9,11 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 _COUNT_BYTES = 8
 
 
-def is_legacy(source: Source) -> bool:
+def is_legacy(source: ByteSource) -> bool:
     return _MAGIC.to_bytes(10, "little") in source.read(0, 32)
 
 
-def read_contents(source: Source) -> Contents:
+def read_contents(source: ByteSource) -> Contents:
     if not is_legacy(source):
         raise FormatError(
             f"{source.url} is a plain Python pickle, not a torch.save file; "
@@ -26,7 +26,7 @@ def read_contents(source: Source) -> Contents:
         for key in keys.value:
             storage = pickle.storages[key]
             size = storage.count * storage.dtype.itemsize
-            sources[key] = Window(source, position + _COUNT_BYTES, size)
+            sources[key] = ByteRange(source, position + _COUNT_BYTES, size)
             position += _COUNT_BYTES + size
         if position > source.size:
             raise EOFError(f"its storages end at byte {position:,} of {source.size:,}")
