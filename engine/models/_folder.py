@@ -12,7 +12,7 @@ from ...cache._config import ConfigLike
 from ...cache._units import format_size
 from ...fs._store import open_store
 from ...tensor_io._mpi import Ranks
-from ...tensor_io.checkpoints._loading import ByteProgress
+from ...tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ...tensor_io.checkpoints._opening import open_with_companions
 from ._gguf import GGUFConfig
 from ._settings import Settings
@@ -50,7 +50,7 @@ class ModelFolder:
             ranks=ranks,
             progress=progress,
         )
-        self.is_gguf = self.checkpoint._contents.format == "gguf"
+        self.is_gguf = CheckpointInternals(self.checkpoint).format == "gguf"
         if self.is_gguf:
             self._files = {}  # what lies beside it may belong to another model
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tensor_io.checkpoints._layout import TensorEntry
+from ...tensor_io.checkpoints._loading import CheckpointInternals
 from .._devices import CPU, backend_of
 from .._dtypes import FLOAT32, bfloat16
 from .._ops._layers_quantized import ENCODINGS, QuantizedWeight
@@ -70,7 +71,7 @@ def match_weights(folder: ModelFolder, architecture: Architecture) -> dict[str, 
                 f"{key} in {folder.url} has shape {format_shape(spec.shape)}, but its "
                 f"{config} calls for {format_shape(shape)}; check that they belong together"
             )
-        entry = checkpoint._entries([key])[key].packed()
+        entry = CheckpointInternals(checkpoint).entry(key)
         weights[name] = StoredWeight(key, entry, spec.quantization)
     # GGUF has no key for some variants of an architecture. Only their tensors give them away.
     known = {ROPE_DIVISORS, *(each.key for each in weights.values())}
@@ -92,7 +93,7 @@ def open_weights(
     checkpoint, stored = folder.checkpoint, match_weights(folder, architecture)
     weights: dict[str, Tensor] = {}
     for name, each in stored.items():
-        load = functools.partial(checkpoint._read, each.key, dequantize=False)
+        load = functools.partial(CheckpointInternals(checkpoint).read, each.key)
         # A GPU keeps a copy of its own, so there the mapping need not stay.
         weights[name] = each.weight(
             functools.cache(load) if device == CPU else load, name=name, device=device
@@ -101,5 +102,7 @@ def open_weights(
     backend_of(device).require_room(total)
     # The checkpoint also counts the gaps that it fetches across, some of them twice.
     report = progress and (lambda done, planned: progress(done * total // planned, total))
-    checkpoint._prefetch([each.key for each in stored.values()], progress=report)
+    CheckpointInternals(checkpoint).prefetch(
+        [each.key for each in stored.values()], progress=report
+    )
     return weights

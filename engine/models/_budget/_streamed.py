@@ -10,7 +10,7 @@ import numpy as np
 
 from ....cache._config import CacheConfig, ConfigLike
 from ....fs._settings import resolve_config
-from ....tensor_io.checkpoints._loading import ByteProgress
+from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ... import _ops
 from ..._ops._layers import linear
 from ..._ops._layers_quantized import decoded_shape, encoding_of
@@ -119,7 +119,7 @@ class Streaming:
 
     def _load(self, piece: Piece) -> np.ndarray:
         if piece.kept is None:
-            self._checkpoint._require_open()
+            CheckpointInternals(self._checkpoint).require_open()
         array = self._stream.take(piece)
         if self._progress and piece in self._unread:
             self._unread.discard(piece)

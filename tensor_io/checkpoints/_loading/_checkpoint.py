@@ -253,3 +253,36 @@ class TensorSlicer:
         return read_only(
             read_indexed(self._entry, index, owner._access, window_bytes=owner._prefetch_bytes)
         )
+
+
+class CheckpointInternals:
+    """What models and commands need of an open checkpoint, beyond its public members.
+
+    Tensors are given as they are stored, so a quantized one is its packed bytes.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    @property
+    def url(self) -> str:
+        return self._checkpoint._url
+
+    @property
+    def format(self) -> str:
+        """The name of the format that holds the tensors, such as "gguf"."""
+        return self._checkpoint._contents.format
+
+    def entry(self, name: str) -> TensorEntry:
+        """Where the tensor's bytes are, for reading it in parts."""
+        return self._checkpoint._entries([name])[name].packed()
+
+    def read(self, name: str) -> np.ndarray:
+        return self._checkpoint._read(name, dequantize=False)
+
+    def prefetch(self, names: Iterable[str], *, progress: ByteProgress | None = None) -> int:
+        """Start fetching tensors in the order in which they will be read. Returns their bytes."""
+        return self._checkpoint._prefetch(names, progress=progress)
+
+    def require_open(self) -> None:
+        self._checkpoint._require_open()

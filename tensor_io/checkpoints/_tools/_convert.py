@@ -9,7 +9,7 @@ import numpy as np
 from ....cache._config import CacheConfig
 from ....fs._store import open_store
 from .._layout import Placeholder, is_floating, is_tensor_recipe
-from .._loading import ByteProgress, Checkpoint, floating_dtype
+from .._loading import ByteProgress, Checkpoint, CheckpointInternals, floating_dtype
 from .._opening import open_with_companions
 from .._saving import (
     Destination,
@@ -84,8 +84,9 @@ def _chosen_slots(
             dtype = floats if floats is not None and is_floating(spec.dtype) else spec.dtype
             slots.append(checked_slot(name.removeprefix(prefix), dtype, spec.shape))
     if not slots:
+        url = CheckpointInternals(checkpoint).url
         raise ValueError(
-            f"{checkpoint._url} has no tensors to convert, or none that --prefix and --exclude "
+            f"{url} has no tensors to convert, or none that --prefix and --exclude "
             "leave; `millpond inspect` lists their names"
         )
     return slots

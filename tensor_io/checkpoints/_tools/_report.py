@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from .._layout import Placeholder
-from .._loading import Checkpoint
+from .._loading import Checkpoint, CheckpointInternals
 
 
 def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
-    specs = checkpoint.specs
+    specs, internals = checkpoint.specs, CheckpointInternals(checkpoint)
     return {
-        "url": checkpoint._url,
-        "format": checkpoint._contents.format,
+        "url": internals.url,
+        "format": internals.format,
         "version": checkpoint.version,
         "tensor_count": len(specs),
         "parameters": sum(spec.size for spec in specs.values()),

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from millpond.fs import ObjectChangedError
 from millpond.tensor_io import FormatError, open_checkpoint
+from millpond.tensor_io.checkpoints._loading import CheckpointInternals
 from tests.support.checkpoint_files import (
     WRITERS,
     assert_same,
@@ -194,7 +195,7 @@ def test_stream_through_a_small_cache_fetches_each_block_about_once(origin, fold
 def test_prefetch_reports_every_byte_and_leaves_nothing_to_fetch(origin, folder):
     write_sharded(folder, TENSORS)
     checkpoint, finished = open_checkpoint(origin.s3("model")), threading.Event()
-    total = checkpoint._prefetch(
+    total = CheckpointInternals(checkpoint).prefetch(
         TENSORS, progress=lambda done, all_: done == all_ and finished.set()
     )
     assert total == len(TENSORS) * TENSOR_BYTES
