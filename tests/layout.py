@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 LAYERS = ["cache", "fs", "tensor_io", "engine", "cli"]
 # Tests compare us with these, which would prove nothing if we called them.
 REFERENCES = {"transformers", "safetensors", "peft", "tensorflow", "webdataset", "gguf"}
+# Members of named tuples and of fsspec's filesystems, which one of our names may happen to match.
+FOREIGN_MEMBERS = {"_asdict", "_fields", "_make", "_replace", "_pid"}
 MAX_FOLDER_FILES = 20
 MAX_CIRCLE_MODULES = 5
 
@@ -127,7 +129,7 @@ def _defined_names(module):
 def private_members_of_other_layers(repository):
     owners = {}
     for module in repository.modules.values():
-        for name in filter(_is_private, _defined_names(module)):
+        for name in filter(_is_private, set(_defined_names(module)) - FOREIGN_MEMBERS):
             owners.setdefault(name, set()).add(module.layer)
     for module in repository.modules.values():
         for node in module.nodes:
