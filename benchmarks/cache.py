@@ -119,9 +119,9 @@ def _fill(folder: Path, blocks: int, **settings: object) -> list[float]:
 def _crowd(folder: Path, blocks: int) -> int:
     """Make a cache folder of that many real block files, and return its size."""
     from millpond.cache import CacheConfig
-    from millpond.cache._entry_file import EntryWriter
-    from millpond.cache._folder import Folder
-    from millpond.cache._maintenance import Maintenance
+    from millpond.cache._disk._entry_file import EntryWriter
+    from millpond.cache._disk._folder import Folder
+    from millpond.cache._disk._maintenance import Maintenance
 
     place = Folder.at(folder)
     place.create()

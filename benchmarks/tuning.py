@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import medians, parse_arguments, report, run_python
-from millpond.cache._units import format_setting
+from millpond.cache._base._units import format_setting
 from tests.support.store import LoopbackStore, serve
 
 WORKLOADS = ("checkpoints", "epochs", "skewed", "parquet")

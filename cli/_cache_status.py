@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from ..cache._config import CacheConfig
-from ..cache._maintenance import Maintenance
-from ..cache._units import format_size
+from ..cache._base import format_size
+from ..cache._disk import Maintenance
+from ..cache._settings import CacheConfig
 from ._terminal import one_line, print_table
 
 _CONTENTS = ("objects", "blocks", "local_copies", "records")

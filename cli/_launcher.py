@@ -55,7 +55,7 @@ def joined_job() -> Iterator[Job]:
 
 
 def _start_mpi() -> Any:
-    from ..cache._extras import import_extra
+    from ..cache._base import import_extra
 
     try:
         return import_extra("mpi4py.MPI", extra="mpi", purpose="running under mpiexec").COMM_WORLD

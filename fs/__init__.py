@@ -1,7 +1,10 @@
 """The cache in front of any fsspec filesystem."""
 
-from ._errors import ObjectChangedError, StoreUnreachableError
-from ._filesystem import CachedFileSystem
-from ._local_path import local_path
+from ._fsspec import CachedFileSystem
+from ._jobs import local_path
+from ._released_names import register_former_modules
+from ._stores.transport import ObjectChangedError, StoreUnreachableError
 
 __all__ = ["CachedFileSystem", "ObjectChangedError", "StoreUnreachableError", "local_path"]
+
+register_former_modules()

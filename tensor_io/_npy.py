@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cache._forks import ForkSafeLock
+from ..cache._base import ForkSafeLock
 from ._errors import FormatError
 
 NPY_MAGIC = b"\x93NUMPY"

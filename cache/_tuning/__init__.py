@@ -1,1 +1,5 @@
-"""From a trace of reads to what each setting would have cost."""
+"""Traces of reads. `analysis` replays them, and stands apart because it needs NumPy."""
+
+from ._recorder import FileTrace, Recorder
+
+__all__ = ["FileTrace", "Recorder"]

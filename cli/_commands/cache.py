@@ -12,8 +12,8 @@ from .._options import ConfigOption, JsonOption
 from .._terminal import print_table
 
 if TYPE_CHECKING:
-    from ...cache._config import CacheConfig
-    from ...cache._maintenance import Holding, Maintenance, Removal
+    from ...cache._disk import Holding, Maintenance, Removal
+    from ...cache._settings import CacheConfig
 
 Prefixes = Annotated[
     list[str] | None,
@@ -40,8 +40,8 @@ def stats(
     as_json: JsonOption = False,
 ) -> None:
     """Show how full the cache is, and what all its processes have done."""
-    from ...cache._units import parse_duration
-    from ...fs._settings import resolve_config
+    from ...cache._base import parse_duration
+    from ...cache._settings import resolve_config
     from .._cache_status import print_status, watch_status
 
     if prometheus and (watch or as_json):
@@ -62,7 +62,7 @@ def stats(
 
 def ls(urls: Prefixes = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """List the cached objects."""
-    from ...cache._units import format_size
+    from ...cache._base import format_size
 
     holdings = _matching(_open(config)[1], urls)
     if as_json:
@@ -101,7 +101,7 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Drop leftovers, then the least recently used entries."""
-    from ...cache._units import parse_duration, parse_size
+    from ...cache._base import parse_duration, parse_size
 
     settings, maintenance = _open(config)
     removal = maintenance.prune(
@@ -122,22 +122,22 @@ def clear(urls: Prefixes = None, config: ConfigOption = None, as_json: JsonOptio
 
 
 def _open(config: Path | None) -> tuple["CacheConfig", "Maintenance"]:
-    from ...cache._maintenance import Maintenance
-    from ...fs._settings import resolve_config
+    from ...cache._disk import Maintenance
+    from ...cache._settings import resolve_config
 
     settings = resolve_config(config, {})
     return settings, Maintenance(settings)
 
 
 def _matching(maintenance: "Maintenance", urls: list[str] | None) -> list["Holding"]:
-    from ...fs._locating import is_under
+    from ...fs._objects import is_under
 
     holdings = maintenance.holdings()
     return [it for it in holdings if not urls or any(is_under(it.url, url) for url in urls)]
 
 
 def _report(removal: "Removal", as_json: bool) -> None:
-    from ...cache._units import format_size
+    from ...cache._base import format_size
 
     if as_json:
         print(json.dumps(asdict(removal)))

@@ -24,10 +24,8 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show each setting's value and where it came from."""
-    from ...cache._config import PLAIN_NAMES
-    from ...cache._prefixes import covers
-    from ...cache._units import format_setting
-    from ...fs._settings import explain_config
+    from ...cache._base import format_setting
+    from ...cache._settings import PLAIN_NAMES, covers, explain_config
 
     settings, origins = explain_config(config, {})
     found = {
@@ -73,8 +71,7 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace a file that exists.")] = False,
 ) -> None:
     """Write a commented config file, or add such a table to a pyproject.toml."""
-    from ...cache._config_files import write_starter
-    from ...cache._config_sources import FILE_NAME
+    from ...cache._settings import FILE_NAME, write_starter
 
     if file and config and file != config:
         raise ValueError(f"both {file} and {config} are named; give one file to write")

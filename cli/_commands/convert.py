@@ -39,8 +39,8 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Rewrite a checkpoint as safetensors, one tensor at a time."""
-    from ...cache._units import format_size
-    from ...fs._settings import resolve_config
+    from ...cache._base import format_size
+    from ...cache._settings import resolve_config
     from ...tensor_io.checkpoints._tools import convert_checkpoint
 
     with byte_progress("Converting") as progress:

@@ -48,13 +48,13 @@ def fetch(
 
 
 def _warm_here(urls: list[str], digests: list[str], config: Path | None, as_json: bool) -> None:
-    from ...cache._blocks import Blocks
-    from ...cache._units import format_size
-    from ...fs._fetch import fetch
-    from ...fs._settings import resolve_config
+    from ...cache._base import format_size
+    from ...cache._blocks import TieredCache
+    from ...cache._settings import resolve_config
+    from ...fs._jobs import fetch
 
     settings = resolve_config(config, {})
-    stats = Blocks.shared(settings).stats
+    stats = TieredCache.shared(settings).stats
     with byte_progress("Fetching") as progress:
         files = fetch(urls, config=settings, sha256=digests, progress=progress)
     total, moved = sum(file.size for file in files), stats.bytes_fetched
@@ -70,8 +70,8 @@ def _warm_here(urls: list[str], digests: list[str], config: Path | None, as_json
 def _print_paths(
     urls: list[str], digests: list[str], lease: str, config: Path | None, as_json: bool
 ) -> None:
-    from ...cache._units import parse_duration
-    from ...fs._fetch import lease_copies
+    from ...cache._base import parse_duration
+    from ...fs._jobs import lease_copies
 
     seconds = parse_duration(lease, name="--lease")
     if seconds == 0 or seconds > 366 * 86400:
@@ -87,8 +87,8 @@ def _print_paths(
 
 
 def _warm_cluster(address: str, urls: list[str], config: Path | None, as_json: bool) -> None:
-    from ...cache._config import CacheConfig
-    from ...cache._units import format_size
+    from ...cache._base import format_size
+    from ...cache._settings import CacheConfig
     from ...tensor_io.datasets._pipeline import warm_hosts
 
     # Without --config, each host uses its own settings.

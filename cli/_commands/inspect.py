@@ -34,7 +34,7 @@ def inspect(
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    from ...cache._units import format_size
+    from ...cache._base import format_size
 
     rows, bytes_by_type = [("name", "dtype", "shape", "size")], Counter[str]()
     for name, tensor in summary["tensors"].items():

@@ -12,9 +12,8 @@ from .._options import ConfigOption, JsonOption
 from .._terminal import one_line
 
 if TYPE_CHECKING:
-    from ...cache._config import CacheConfig
-    from ...cache._tuning._analysis import Report
-    from ...cache._tuning._events import Trace
+    from ...cache._settings import CacheConfig
+    from ...cache._tuning.analysis import Report, Trace
 
 _JSON_VERSION = 1
 _MAX_DISK_SIZES = 32
@@ -52,16 +51,11 @@ def tune(
     as_json: JsonOption = False,
 ) -> None:
     """Say what each setting would have cost a traced run, and recommend the best."""
-    from ...cache._config import merge
-    from ...cache._config_files import replace_file
-    from ...cache._config_sources import read_file
-    from ...cache._tuning._analysis import report_on_link, report_on_trace
-    from ...cache._tuning._events import read_trace
-    from ...cache._tuning._link import link_in
-    from ...cache._units import parse_size
-    from ...fs._probe import probe as measure
-    from ...fs._redaction import public_url
-    from ...fs._settings import resolve_config
+    from ...cache._base import parse_size
+    from ...cache._settings import merge, read_file, replace_file, resolve_config
+    from ...cache._tuning.analysis import link_in, read_trace, report_on_link, report_on_trace
+    from ...fs._jobs import probe as measure
+    from ...fs._stores.transport import public_url
     from .._tuning._tables import print_report
 
     if not trace and not probe:
@@ -120,7 +114,7 @@ def _with_inf_as_text(fields: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _write_advice(report: "Report", file: Path) -> None:
-    from ...cache._config_files import update_settings
+    from ...cache._settings import update_settings
 
     advice = {it.setting: it.value for it in report.recommendations}
     advice.pop("max_staleness", None)  # the user's choice alone

@@ -6,9 +6,8 @@ from operator import attrgetter
 
 import jinja2
 
-from ...cache._tuning._analysis import Report
-from ...cache._tuning._outcomes import Outcome
-from ...cache._units import format_duration, format_setting, format_size
+from ...cache._base import format_duration, format_setting, format_size
+from ...cache._tuning.analysis import Outcome, Report
 from .._terminal import one_line
 from ._charts import Axis, Line, chart
 from ._tables import Table, headline, summary, tables

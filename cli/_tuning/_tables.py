@@ -4,10 +4,8 @@ import shutil
 import textwrap
 from typing import NamedTuple
 
-from ...cache._tuning._advice import Advice
-from ...cache._tuning._analysis import Report
-from ...cache._tuning._outcomes import Outcome
-from ...cache._units import format_duration, format_setting, format_size
+from ...cache._base import format_duration, format_setting, format_size
+from ...cache._tuning.analysis import Advice, Outcome, Report
 from .._terminal import one_line, print_table
 
 _LINK_SOURCES = {"probe": "as probed", "trace": "as traced", "assumed": "assumed"}

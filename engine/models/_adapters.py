@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...cache._config import ConfigLike
+from ...cache._settings import ConfigLike
 from ...tensor_io._mpi import Ranks
 from .._shapes import format_shape
 from .._tensor import tensor

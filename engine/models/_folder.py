@@ -8,9 +8,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...cache._config import ConfigLike
-from ...cache._units import format_size
-from ...fs._store import open_store
+from ...cache._base import format_size
+from ...cache._settings import ConfigLike
+from ...fs._access import open_store
 from ...tensor_io._mpi import Ranks
 from ...tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ...tensor_io.checkpoints._opening import open_with_companions

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ...cache._config import ConfigLike
-from ...cache._units import parse_size
+from ...cache._base import parse_size
+from ...cache._settings import ConfigLike
 from ...tensor_io.checkpoints._opening import opening_together
 from .._devices import CPU, resolve_device
 from ._adapters import load_adapter

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...cache._workers import Workers
+from ...cache._base import Workers
 from ._driver import Event, Gpu
 
 BUFFER_BYTES = 8 * 2**20

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...cache._extras import import_extra
+from ...cache._base import import_extra
 
 Value = TypeVar("Value")
 

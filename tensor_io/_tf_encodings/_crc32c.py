@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
-from ...cache._extras import import_extra
+from ...cache._base import import_extra
 
 _CHUNK_BYTES = 2**18  # the library takes only `bytes`, and copies this small stay in the CPU cache
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...cache._extras import import_extra
+from ...cache._base import import_extra
 
 Schema = Mapping[str, Mapping[str, tuple[int, str]]]
 

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...cache._config import ConfigLike
-from ...cache._units import parse_size
-from ...fs._settings import resolve_config
-from ...fs._store import Store, open_store
+from ...cache._base import parse_size
+from ...cache._settings import ConfigLike, resolve_config
+from ...fs._access import Store, open_store
 from ._arguments import whole_number
 from ._finding import find_files
 from ._formats import parse_format, shard_maker

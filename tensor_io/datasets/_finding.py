@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...fs._blob import Blob
-from ...fs._store import Store
+from ...fs._access import Store
+from ...fs._objects import Blob
 from ._formats import format_named
 
 MAX_BRACE_NAMES = 1_000_000

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from millpond.cache import CacheConfig
-from millpond.cache._units import format_setting
+from millpond.cache._base import format_setting
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import stat
 
 import pytest
 
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.caches import (
     KIB,
     allocated_bytes,
@@ -166,7 +166,7 @@ def test_a_killed_fetchers_claims_and_space_are_taken_back(origin, cache_dir):
 
 
 def test_a_frozen_fetcher_is_bypassed(origin, cache_dir, monkeypatch):
-    monkeypatch.setattr("millpond.cache._folder._FROZEN_SECONDS", 0.3)
+    monkeypatch.setattr("millpond.cache._disk._folder._FROZEN_SECONDS", 0.3)
     data = origin.put("a", noise(3 * BLOCK))
     with start_slow_fetcher(origin, cache_dir, **DISK_ONLY) as process:
         try:
@@ -178,7 +178,7 @@ def test_a_frozen_fetcher_is_bypassed(origin, cache_dir, monkeypatch):
 
 
 def test_a_slow_fetcher_is_waited_for(origin, monkeypatch):
-    monkeypatch.setattr("millpond.cache._folder._FROZEN_SECONDS", 2.5)
+    monkeypatch.setattr("millpond.cache._disk._folder._FROZEN_SECONDS", 2.5)
     data = origin.put("a", noise(BLOCK))
     origin.set(stream_mbs=BLOCK / 4e6)
     process = start_reader(origin.http("a"), "fs.cat_file(path)", **DISK_ONLY)
@@ -190,11 +190,11 @@ def test_a_slow_fetcher_is_waited_for(origin, monkeypatch):
 
 
 def test_a_process_frozen_in_the_ledger_is_bypassed(origin, monkeypatch):
-    monkeypatch.setattr("millpond.cache._ledger._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("millpond.cache._disk._ledger._PATIENCE_SECONDS", 0.2)
     data = origin.put("a", noise(3 * BLOCK))
     script = """
         fs.info(path)
-        with fs._catalog.blocks.tiers.disk.folder.ledger.transaction():
+        with fs._catalog.cache.tiers.disk.folder.ledger.transaction():
             print(flush=True)
             sys.stdin.read()
     """

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from millpond.cache._ledger import Ledger
-from millpond.cache._locks import Locks
+from millpond.cache._disk._ledger import Ledger
+from millpond.cache._disk._locks import Locks
 
 
 def test_a_dropped_ledger_is_closed_only_while_forks_are_kept_out(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, allocated_bytes, block_files, cached, flip_byte, noise
 
 BLOCK = 128 * KIB
@@ -86,7 +86,7 @@ def test_a_damaged_block_is_repaired_before_it_is_mapped(origin, cache_dir):
 
 
 def test_past_the_budget_of_mappings_views_are_copies(origin, cache_dir, monkeypatch):
-    monkeypatch.setattr("millpond.cache._pages._map_budget", lambda: 0)
+    monkeypatch.setattr("millpond.cache._base._pages._map_budget", lambda: 0)
     view = open_blob(origin).map(0, len(DATA))
     flip_byte(block_files(cache_dir)[0], 0)
     assert view.tobytes() == DATA

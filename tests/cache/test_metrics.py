@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from millpond.cache import metrics
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, block_files, cached, flip_byte, noise
 
 BLOCK = 128 * KIB
@@ -23,7 +23,7 @@ SETTINGS = {"block_size": BLOCK, "max_staleness": "inf"}
 @pytest.fixture(autouse=True)
 def no_leftovers():
     yield
-    for metric in list(sys.modules["millpond.cache._metric_types"].defined.values()):
+    for metric in list(sys.modules["millpond.cache._counting.prometheus._types"].defined.values()):
         metric.delete()
 
 

@@ -11,16 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from millpond.cache import CacheConfig, _eviction
-from millpond.cache._freshness import is_fresh
-from millpond.cache._ledger import _SCHEMA, Book
-from millpond.cache._tuning._events import Questions, read_trace
-from millpond.cache._tuning._link import ASSUMED
-from millpond.cache._tuning._optimum import best_possible
-from millpond.cache._tuning._outcomes import Predictor
-from millpond.cache._tuning._replay import Replay
-from millpond.cache._tuning._staleness import replay_questions
-from millpond.cache._tuning._steps import steps_of
+from millpond.cache import CacheConfig
+from millpond.cache._disk import _eviction
+from millpond.cache._disk._ledger import _SCHEMA
+from millpond.cache._records import is_fresh
+from millpond.cache._tuning.analysis import read_trace
+from millpond.cache._tuning.analysis._events import Questions
+from millpond.cache._tuning.analysis._link import ASSUMED
+from millpond.cache._tuning.analysis._optimum import best_possible
+from millpond.cache._tuning.analysis._outcomes import Predictor
+from millpond.cache._tuning.analysis._replay import Replay
+from millpond.cache._tuning.analysis._staleness import replay_questions
+from millpond.cache._tuning.analysis._steps import steps_of
 from millpond.tensor_io import open_checkpoint, open_dataset
 from tests.support.caches import KIB, MIB, cached, noise
 from tests.support.shards import tar_bytes
@@ -121,7 +123,7 @@ def test_the_caches_own_rule_decides_what_is_evicted(tmp_path, monkeypatch):
     assert predict(trace, 2 * MIB)[0].hit_rate > 0.25
 
 
-class BookWithoutTies(Book):
+class BookWithoutTies(Transaction):
     """Rows that are put back together have one time, and SQLite may give them in any order."""
 
     def put(self, rows):

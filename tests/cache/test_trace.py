@@ -10,13 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from millpond.cache import BlockCache, CacheConfig, _trace
-from millpond.cache import _trace_format as form
-from millpond.cache._tuning import _events
-from millpond.cache._tuning._analysis import report_on_trace
-from millpond.cache._tuning._events import read_trace
-from millpond.cache._tuning._link import link_in
-from millpond.fs._store import open_store
+from millpond.cache import BlockCache, CacheConfig
+from millpond.cache._tuning import _recorder
+from millpond.cache._tuning import _trace_format as form
+from millpond.cache._tuning.analysis import _events, link_in, read_trace, report_on_trace
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, MIB, cached, finish, noise, start_reader
 from tests.support.traces import write_trace
 
@@ -35,7 +33,7 @@ def data(tmp_path):
 @pytest.fixture
 def bursts(monkeypatch):
     """However slow the machine, reads count as quick."""
-    monkeypatch.setattr(_trace, "_BURST_INTERVAL_SECONDS", 1)
+    monkeypatch.setattr(_recorder, "_BURST_INTERVAL_SECONDS", 1)
 
 
 def reads_in(trace):
@@ -219,7 +217,7 @@ def recorded(tmp_path_factory):
     store.declare_loop([blob := store.open(path)], window_bytes=64 * KIB)
     blob.prefetch(0, blob.size), blob.map(0, blob.size)
     with pytest.MonkeyPatch.context() as patch, store.fs.open(path) as file:
-        patch.setattr(_trace, "_BURST_INTERVAL_SECONDS", 1)
+        patch.setattr(_recorder, "_BURST_INTERVAL_SECONDS", 1)
         for _ in range(80):
             file.seek(0), file.read(8)
     return (folder / "trace").read_bytes()

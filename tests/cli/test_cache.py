@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, allocated_bytes, block_files, cached, flip_byte, noise
 
 BLOCK = 128 * KIB
@@ -15,7 +15,7 @@ def filled(origin):
         origin.put(key, noise(blocks * BLOCK))
         fs, path = cached(origin.http(key), block_size=BLOCK, memory_bytes=0)
         fs.cat_file(path)
-    fs._catalog.blocks.tiers.disk.space.flush()
+    fs._catalog.cache.tiers.disk.space.flush()
     return origin
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from millpond.cache import CacheConfig
-from millpond.cache._config import PLAIN_NAMES
-from millpond.cache._config_files import update_settings
+from millpond.cache._settings import PLAIN_NAMES, update_settings
 from tests.support.commands import run_command
 
 FILE = Path("millpond.toml")

@@ -12,7 +12,7 @@ import pytest
 
 from millpond.cli import main
 from millpond.fs import local_path
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.reading import contents, noise
 
 FILES = {"a.bin": noise(10**5), "b.bin": noise(10**5, 1), "notes.txt": b"text", "sub/c.bin": b"c"}

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from millpond.cache import CacheConfig
-from millpond.cache._tuning._analysis import report_on_link
-from millpond.cache._tuning._link import Link
+from millpond.cache._tuning.analysis import Link, report_on_link
 from tests.support.caches import KIB, MIB, cached, noise
 from tests.support.commands import run_command
 from tests.support.traces import write_trace

@@ -10,10 +10,10 @@ import weakref
 import numpy as np
 import pytest
 
-from millpond.cache import BlockCache, CacheConfig, _pages, _workers
-from millpond.cache._forks import on_first_use
+from millpond.cache import BlockCache, CacheConfig
+from millpond.cache._base import _pages, _workers, on_first_use
 from millpond.fs import StoreUnreachableError
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, cached, finish, noise, start_reader
 from tests.support.web import Site, refusing, running
 
@@ -99,7 +99,7 @@ def test_a_file_collected_in_the_middle_of_a_request_does_not_deadlock(site):
     file = fs.open(path)
     file.read(BLOCK), file.read(BLOCK)
     gone = weakref.ref(file)
-    with fs._catalog.blocks._fetcher._lock:
+    with fs._catalog.cache._fetcher._lock:
         del file
     assert gone() is None
 

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import HfFileSystem, constants
 
 from millpond.fs import local_path
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.reading import BLOCK, cached, contents, in_new_process, noise
 from tests.support.web import Hub, refusing, running
 

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 from millpond.fs import ObjectChangedError
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.reading import BLOCK, cached, contents, in_new_process, noise
 from tests.support.web import Site, refusing, running
 
@@ -104,7 +104,7 @@ def test_a_warm_open_imports_no_client_and_asks_nothing(origin):
     code = """if True:
         import json, sys
         from millpond.fs import local_path
-        from millpond.fs._store import open_store
+        from millpond.fs._access import open_store
 
         for url in sys.argv[1:]:
             store, path = open_store(url)

@@ -36,7 +36,7 @@ def url(request, origin):
 
 @pytest.fixture
 def short_backoff(monkeypatch):
-    monkeypatch.setattr("millpond.fs._retries._FIRST_DELAY_SECONDS", 0.001)
+    monkeypatch.setattr("millpond.fs._stores.transport._retries._FIRST_DELAY_SECONDS", 0.001)
 
 
 @pytest.mark.parametrize("ending", ["sys.exit()", "os.kill(os.getpid(), 9)"])
@@ -180,7 +180,7 @@ def test_a_cold_read_opens_enough_connections_to_fill_a_link_in_bounded_memory(o
         wait_until(lambda: len(list(cache_dir.glob("v1/drafts/b-*"))) >= 12)
         origin.set(stream_mbs=0)
         assert reading.result().digest() == hashlib.md5(data).digest()
-    assert fs._catalog.blocks.tiers.memory.size <= 8 * MIB
+    assert fs._catalog.cache.tiers.memory.size <= 8 * MIB
 
 
 def test_a_flaky_link_gives_exact_bytes_and_counters_that_agree(

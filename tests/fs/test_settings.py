@@ -5,7 +5,7 @@ import pytest
 
 from millpond.cache import CacheConfig
 from millpond.fs import CachedFileSystem
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, cached, noise
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from millpond.fs import ObjectChangedError, StoreUnreachableError
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.reading import BLOCK, cached, noise
 from tests.support.web import refusing
 

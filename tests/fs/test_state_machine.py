@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from millpond.cache import CacheConfig
-from millpond.cache._blocks import Blocks
-from millpond.cache._maintenance import Maintenance
+from millpond.cache._blocks import TieredCache
+from millpond.cache._disk import Maintenance
 from millpond.fs import CachedFileSystem, ObjectChangedError
 from tests.support.caches import allocated_bytes, block_files, flip_byte, noise
 
@@ -64,7 +64,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(memory=st.sampled_from([0, 2 * BLOCK]))
     def restart(self, memory):
-        Blocks._shared.clear()
+        TieredCache._shared.clear()
         self.config = CacheConfig(
             cache_dir=self.folder,
             block_size=BLOCK,

@@ -13,7 +13,7 @@ from fsspec.callbacks import Callback
 
 from millpond.cache import CacheConfig
 from millpond.fs import CachedFileSystem
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from tests.support.reading import BLOCK, cached, contents, in_new_process, noise
 
 FILES = {

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from millpond.fs._blob import Blob
+from millpond.fs._objects import Blob
 from millpond.tensor_io import Checkpoint, FormatError
 from millpond.tensor_io.checkpoints._formats import _shards, _sniff
 from millpond.tensor_io.checkpoints._formats._tensorflow._bundle import read_manifest as read_bundle

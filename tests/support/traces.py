@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from millpond.cache import _trace_format as form
-from millpond.cache._tuning._events import EVENT
+from millpond.cache._tuning import _trace_format as form
+from millpond.cache._tuning.analysis._events import EVENT
 
 
 def _segment(kind, body):

@@ -4,8 +4,7 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 
-from ....cache._forks import ForkSafeLock
-from ....cache._units import format_size
+from ....cache._base import ForkSafeLock, format_size
 from ..._tensor import Weight
 from ._pieces import Piece
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ....fs._remote_blob import RemoteBlob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import RemoteBlob
 from ._pieces import Piece
 from ._stream import RENEWALS
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....cache._paging import FilePages
+from ....cache._base import FilePages
 from ....tensor_io.checkpoints._layout import COPY, SHARED, TensorEntry, box_shape, whole
 from ....tensor_io.checkpoints._loading import read_only
 

@@ -7,8 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from ....cache._forks import start_afresh_after_forks
-from ....cache._workers import Workers
+from ....cache._base import Workers, start_afresh_after_forks
 from ._pieces import Piece
 
 # The cache evicts by recency, so blocks that wait are renewed this often in their wait. Otherwise

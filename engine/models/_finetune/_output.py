@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ....cache._config import ConfigLike
-from ....fs._store import open_store
+from ....cache._settings import ConfigLike
+from ....fs._access import open_store
 from ....tensor_io.checkpoints._opening import open_checkpoint
 from ....tensor_io.checkpoints._saving import Destination, save_checkpoint
 from .. import _adapters

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....cache._config import ConfigLike
-from ....fs._store import open_store
+from ....cache._settings import ConfigLike
+from ....fs._access import open_store
 from ....tensor_io import open_dataset
 from ....tensor_io._mpi import Ranks
 from .._budget._account import BudgetError

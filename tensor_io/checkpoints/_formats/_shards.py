@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ....fs._blob import Blob
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._layout import MAX_HEADER_BYTES, ByteRange, ByteSource, Contents, TensorEntry, parsing
 from ._sniff import read_file

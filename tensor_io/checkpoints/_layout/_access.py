@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ....fs._blob import Blob
+from ....fs._objects import Blob
 
 _MAX_GAP_BYTES = 2**12  # room for padding and a zip member's header
 _MIN_RUN_BYTES = 2**20

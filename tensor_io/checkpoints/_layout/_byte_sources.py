@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ....fs._blob import Blob
+from ....fs._objects import Blob
 from ._access import Access, Span
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....cache._workers import Workers
+from ....cache._base import Workers
 from .._layout import SHARED, Access, BatchAccess, Box, Span, TensorEntry, box_shape, is_floating
 from ._read_ahead import ReadAhead
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from ....fs._blob import Blob
+from ....fs._objects import Blob
 from .._layout import COPY, PRIVATE, SHARED, Contents, TensorEntry, TensorSpec, whole
 from ._batches import Part, Reading, read_all, spans_of
 from ._frameworks import exporter, floating_dtype, gpu_number, read_only

@@ -7,10 +7,8 @@ from typing import Any
 
 import xxhash
 
-from ....fs._blob import Blob, chunks_of
-from ....fs._errors import ObjectChangedError
-from ....fs._locating import clean_url, is_plain_local
-from ....fs._redaction import content_query, public_url
+from ....fs._objects import Blob, chunks_of, clean_url, is_plain_local
+from ....fs._stores.transport import ObjectChangedError, content_query, public_url
 from ..._mpi import Ranks
 
 

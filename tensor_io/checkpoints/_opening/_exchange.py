@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....cache._entry_file import file_size
-from ....cache._folder import FIXED_BYTES, disk_charge
-from ....cache._units import format_size
-from ....fs._remote_blob import RemoteBlob
-from ....fs._sharing import accept_block
+from ....cache._base import format_size
+from ....cache._disk import FIXED_BYTES, disk_charge, file_size
+from ....fs._access import accept_block
+from ....fs._objects import RemoteBlob
 from ..._mpi import Ranks
 from .._loading import ByteProgress
 
@@ -35,7 +34,7 @@ class _Block(NamedTuple):
         return start, start + self.size
 
     def is_cached(self) -> bool:
-        return self.blob.blocks.renew(self.blob.source, self.number)
+        return self.blob.cache.renew(self.blob.source, self.number)
 
 
 def exchange_blocks(
@@ -109,7 +108,7 @@ def _pass_round(ranks: Ranks, turns: Sequence[tuple[_Block, bool]]) -> int:
     """Each block comes with whether this rank is its sender. Returns their bytes."""
     ours = {at: block for at, (block, is_ours) in enumerate(turns) if is_ours}
     for blob, number in ours.values():
-        blob.blocks.wait_for(blob.source, number)
+        blob.cache.wait_for(blob.source, number)
     ranks.gather(None)  # ranks that share the sender's folder have the block from here on
     needed = {at for at, (block, _) in enumerate(turns) if not block.is_cached()}
     wanted = set().union(*ranks.gather(needed))

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from ....cache._freshness import OfflineError
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....cache._records import OfflineError
+from ....fs._access import Store
+from ....fs._objects import Blob
 from .._formats import UnknownFormatError, sniff
 from .._layout import ByteRange
 

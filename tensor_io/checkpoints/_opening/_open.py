@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ....cache._config import ConfigLike
-from ....fs._blob import Blob
-from ....fs._errors import ObjectChangedError
-from ....fs._sharing import Ticket
-from ....fs._store import Store, open_store
+from ....cache._settings import ConfigLike
+from ....fs._access import Store, Ticket, open_store
+from ....fs._objects import Blob
+from ....fs._stores.transport import ObjectChangedError
 from ..._errors import FormatError
 from ..._mpi import Ranks
 from .._formats import (

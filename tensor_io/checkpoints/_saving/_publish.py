@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ....fs._store import Store
+from ....fs._access import Store
 from .._opening import CHECKPOINT_SUFFIXES, SAVED_SHARD
 from ._shard_writer import OutputShard, encode_header
 

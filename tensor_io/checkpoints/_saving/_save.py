@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ....cache._config import ConfigLike
-from ....cache._units import parse_size
-from ....fs._store import open_store
+from ....cache._base import parse_size
+from ....cache._settings import ConfigLike
+from ....fs._access import open_store
 from .._loading import Checkpoint, describe_tensor
 from ._publish import Destination
 from ._shard_writer import Fetch, Slot, checked_slot, planned_shards, spooled_shards

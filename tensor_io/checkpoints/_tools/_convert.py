@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....cache._config import CacheConfig
-from ....fs._store import open_store
+from ....cache._settings import CacheConfig
+from ....fs._access import open_store
 from .._layout import Placeholder, is_floating, is_tensor_recipe
 from .._loading import ByteProgress, Checkpoint, CheckpointInternals, floating_dtype
 from .._opening import open_with_companions

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from .._shards import Shard
 from . import _jsonl, _parquet, _tar, _tfrecord
 from ._files import FileShard

@@ -1,7 +1,7 @@
 """A plain folder: each file is one sample."""
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from .._shards import Chunk, Cursor, Damage, Recent, Sample, Shard, Summary
 
 

@@ -4,8 +4,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, ShardIndex, append
 from ._records import Framing, RecordShard, Scan

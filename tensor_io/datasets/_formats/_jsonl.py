@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from ....fs._blob import Blob
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._shards import Buffer, Damage, Sample
 from ._records import Framing, Scan, describe_foreign

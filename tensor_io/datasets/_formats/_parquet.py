@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....cache._extras import import_extra
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....cache._base import import_extra
+from ....fs._access import Store
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._shards import CHUNK_BYTES, Chunk, Cursor, Damage, Sample, Shard, Summary
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._shards import (
     EMPTY_CHUNK,

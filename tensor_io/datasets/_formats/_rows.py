@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from ..._npy import read_npy_header
 from .._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, Summary

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ....cache._units import parse_size
+from ....cache._base import parse_size
 from .._arguments import whole_number
 from .._errors import DatasetChangedError
 from .._shards import ChunkCatalog, Prefetcher, prefetch_distance

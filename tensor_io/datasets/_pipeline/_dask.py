@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ....cache._config import CacheConfig, ConfigLike
-from ....cache._extras import import_extra
-from ....fs._settings import resolve_config
+from ....cache._base import import_extra
+from ....cache._settings import CacheConfig, ConfigLike, resolve_config
 from .._shards import (
     CHUNK_BYTES,
     ChunkCatalog,
@@ -48,7 +47,7 @@ def _result(future: Any) -> Any:
 
 
 def _fetch_here(urls: list[str], config: CacheConfig | None) -> int:
-    from ....fs._fetch import fetch
+    from ....fs._jobs import fetch
 
     return sum(fetched.size for fetched in fetch(urls, config=config))
 

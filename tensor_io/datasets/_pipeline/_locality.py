@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ....cache._units import format_size
+from ....cache._base import format_size
 from .._errors import RandomAccessWarning
 from .._shards import ChunkCatalog, cache_capacity
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ....cache._pacing import has_room_for
+from ....cache._blocks import has_room_for
 from ._prefetch import Prefetcher, prefetch_distance
 from ._shard import CHUNK_BYTES, Shard
 

@@ -14,8 +14,8 @@ import zlib
 from collections.abc import Iterable
 from typing import IO
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._errors import DatasetChangedError
 from ._catalog import ChunkCatalog

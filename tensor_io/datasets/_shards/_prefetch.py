@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Self
 
-from ....cache._pacing import loop_prefetch_room
-from ....fs._store import Store
+from ....cache._blocks import loop_prefetch_room
+from ....fs._access import Store
 from ._shard import Shard
 
 MAX_PREFETCH_BYTES = 128 * 2**20

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from ....fs._blob import Blob
-from ....fs._store import Store
+from ....fs._access import Store
+from ....fs._objects import Blob
 from ._recent import Recent
 
 # Part of the order's definition, and so of every saved state. It is not the cache's block size.

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from millpond.cache import CacheConfig
-from millpond.cache._units import parse_size
+from millpond.cache._base import parse_size
 from millpond.engine.models import load_model
 from millpond.engine.models._budget import _account
 from millpond.engine.models._finetune import _run

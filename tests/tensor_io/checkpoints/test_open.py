@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from millpond.fs._store import open_store
+from millpond.fs._access import open_store
 from millpond.tensor_io import FormatError, open_checkpoint
 from millpond.tensor_io.checkpoints._opening import open_with_companions
 from tests.support.checkpoint_files import (

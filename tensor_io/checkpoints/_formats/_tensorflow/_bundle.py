@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .....fs._blob import Blob
+from .....fs._objects import Blob
 from ...._errors import FormatError
 from ...._tf_encodings import masked_crc32c, message_classes
 from ..._layout import (

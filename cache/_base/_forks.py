@@ -1,0 +1,108 @@
+"""Living with forks: a child inherits threads' work and locks in any state, and skips `atexit`."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+Value = TypeVar("Value")
+
+
+class ForkAware(Protocol):
+    def start_afresh(self) -> None:
+        """Make new locks, and forget work that belongs to the parent's threads."""
+
+
+_watched: "weakref.WeakValueDictionary[int, ForkAware]" = weakref.WeakValueDictionary()
+
+
+def start_afresh_after_forks(owner: ForkAware) -> None:
+    """Call `owner.start_afresh()` now, and again in every forked child."""
+    owner.start_afresh()
+    _watched[id(owner)] = owner
+
+
+def _reset_child() -> None:
+    for owner in list(_watched.values()):
+        owner.start_afresh()
+
+
+os.register_at_fork(after_in_child=_reset_child)
+
+
+class ForkSafeLock:
+    """A lock that a forked child finds free."""
+
+    def __init__(self) -> None:
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(RuntimeError):  # this thread forked while holding it
+            self._lock.release()
+
+
+class ForkBarrier:
+    """A lock that a fork waits for. Hold it around work that a child could never finish."""
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(
+            before=self.__enter__, after_in_parent=self.release, after_in_child=self._renew
+        )
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def try_acquire(self) -> bool:
+        return self._lock.acquire(blocking=False)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+_setting_up = ForkBarrier()  # around first-use set-up, such as an import
+
+
+class on_first_use(Generic[Value]):
+    """A `cached_property` that no fork interrupts."""
+
+    def __init__(self, make: Callable[[Any], Value]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, owner: object, kind: type | None = None) -> Value:
+        if owner is None:
+            return cast(Value, self)
+        with _setting_up:
+            if (name := self._make.__name__) not in vars(owner):
+                vars(owner)[name] = self._make(owner)
+            return vars(owner)[name]
+
+
+_last_words: dict[Callable[[], object], int] = {}  # with the process that asked
+
+
+def call_at_exit(action: Callable[[], object]) -> None:
+    """Also in this process if it is a multiprocessing worker, which skips `atexit`."""
+    if _last_words.get(action) == os.getpid():
+        return
+    if action not in _last_words:
+        atexit.register(action)
+    _last_words[action] = os.getpid()
+    if workers := sys.modules.get("multiprocessing.util"):
+        workers.Finalize(None, action, exitpriority=0)

@@ -1,0 +1,124 @@
+"""Maps files at chosen addresses, which `mmap` cannot do, and moves their pages in and out."""
+
+import ctypes
+import mmap
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+HUGE_PAGE_BYTES = 2**21
+_MAP_FIXED = 0x10  # on Linux and macOS alike
+MADV_POPULATE_READ = 22  # Linux 5.14 and later
+# On Linux, WILLNEED reads only the start of a long range.
+_BRING = MADV_POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED
+_DEFAULT_MAX_MAPS = 65530
+_ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [_ADDRESS, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mprotect.argtypes = _libc.madvise.argtypes = [_ADDRESS, _SIZE, _INT]
+
+
+@cache
+def _map_budget() -> int:
+    """Half the kernel's limit: at the limit itself, allocations fail and threads hang."""
+    limit = Path("/proc/sys/vm/max_map_count")
+    return (int(limit.read_text()) if limit.exists() else _DEFAULT_MAX_MAPS) // 2
+
+
+class Region(mmap.mmap):
+    """Private memory, parts of which files replace. It is unmapped when its last view dies.
+
+    A mapping keeps its file's `flock` after the descriptor is closed, so it is also a pin.
+    """
+
+    _maps_in_use = 0
+    _maps = 0
+    file_bytes = 0  # how much of it files stand behind
+
+    def __new__(cls, length: int, *, offset: int | None = None) -> "Region":
+        slack = HUGE_PAGE_BYTES if offset is not None and length >= HUGE_PAGE_BYTES else 0
+        return super().__new__(cls, -1, length + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+    def __init__(self, length: int, *, offset: int | None = None) -> None:
+        """`view` starts as far into a huge page as a file's `offset` does, so that the kernel can
+        map the file's huge pages whole: thirty times faster than their small ones."""
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        self._lead = ((offset or 0) - address) % HUGE_PAGE_BYTES if len(self) > length else 0
+        self._address, self.length = address + self._lead, length
+
+    def view(self) -> memoryview:
+        return memoryview(self)[self._lead : self._lead + self.length]
+
+    def __del__(self) -> None:
+        type(self)._maps_in_use -= self._maps
+
+    @staticmethod
+    def can_map(file_count: int) -> bool:
+        return Region._maps_in_use + 2 * file_count <= _map_budget()
+
+    def place_file(
+        self, at: int, descriptor: int, offset: int, length: int, *, populate: bool = True
+    ) -> None:
+        """Show part of a file at `at`, read-only until `allow_writes`."""
+        is_huge = length >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * (populate and not is_huge)
+        self._replace(at, length, mmap.PROT_READ, flags, descriptor, offset)
+        if is_huge:  # what has to come from the disk then comes in huge pages
+            _libc.madvise(self._address + at, length, mmap.MADV_HUGEPAGE)
+            if populate:
+                _libc.madvise(self._address + at, length, MADV_POPULATE_READ)
+        cost = 1 if self._maps else 2  # the memory around the files counts too
+        self._maps += cost
+        Region._maps_in_use += cost
+        self.file_bytes += length
+
+    def place_memory(self, at: int, length: int) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._replace(at, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        self.file_bytes -= length
+
+    def advise(self, advice: int) -> None:
+        """Unlike `madvise`, it releases the GIL and ignores a refusal."""
+        _libc.madvise(self._address, self.length, advice)
+
+    def allow_writes(self) -> None:
+        """Writes copy the pages that they touch, and never reach the files."""
+        if _libc.mprotect(self._address, self.length, mmap.PROT_READ | mmap.PROT_WRITE):
+            raise _last_error()
+
+    def _replace(
+        self, at: int, length: int, access: int, flags: int, file: int, at_byte: int
+    ) -> None:
+        if _libc.mmap(self._address + at, length, access, flags | _MAP_FIXED, file, at_byte) == -1:
+            raise _last_error()
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+class FilePages:
+    """A read-only mapping with files behind all of it. What is dropped comes back when touched.
+
+    Both calls are only advice, so they are safe while other threads read, and cannot fail.
+    """
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+
+    @classmethod
+    def behind(cls, array: Any) -> "FilePages | None":
+        """Those of an array on a shared mapping. None if part is a copy, which would be lost."""
+        while array is not None and not isinstance(array, Region):
+            array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+        return cls(array) if array is not None and array.file_bytes == array.length else None
+
+    def bring(self) -> None:
+        self._region.advise(_BRING)
+
+    def drop(self) -> None:
+        self._region.advise(mmap.MADV_DONTNEED)

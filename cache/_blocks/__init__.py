@@ -1,0 +1,42 @@
+"""Objects as blocks: the tiers that hold them, fetching, mapping and reading ahead."""
+
+from ._fetcher import PendingFetch
+from ._handles import BlockHandles
+from ._loops import mark_loop, resident_blocks
+from ._memory import MemoryTier
+from ._pacing import (
+    BULK_DISTANCE_BYTES,
+    IN_ORDER_PARTS,
+    blocks_in_flight,
+    blocks_per_request,
+    has_room_for,
+    loop_prefetch_room,
+    prefetch_room,
+    read_ahead_end,
+    streams_to_disk,
+)
+from ._source import BlockSource, RangeIgnoredError, Reader
+from ._tiered_cache import MIN_MAPPED_BYTES, TieredCache, filled_bytes
+
+__all__ = [
+    "BULK_DISTANCE_BYTES",
+    "IN_ORDER_PARTS",
+    "MIN_MAPPED_BYTES",
+    "BlockHandles",
+    "BlockSource",
+    "MemoryTier",
+    "PendingFetch",
+    "RangeIgnoredError",
+    "Reader",
+    "TieredCache",
+    "blocks_in_flight",
+    "blocks_per_request",
+    "filled_bytes",
+    "has_room_for",
+    "loop_prefetch_room",
+    "mark_loop",
+    "prefetch_room",
+    "read_ahead_end",
+    "resident_blocks",
+    "streams_to_disk",
+]

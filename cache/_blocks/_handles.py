@@ -1,0 +1,151 @@
+"""Block files that one busy reader keeps at hand, so that a read costs little beyond its bytes."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from time import monotonic
+
+from .._base import FileVersion, Region
+from .._disk import PIECE_BYTES, Trailer, read_payload, read_payload_into
+from ._source import BlockSource
+from ._tiered_cache import TieredCache
+
+_READS_BEFORE_MAPPING = 3
+_PINNED_SHARE = 8  # a process's open files pin at most one part in this many of disk_bytes
+_MAX_HELD, _MAX_OPEN = 4096, 32
+# A mapped file is looked at again after any pause, and at intervals, in case it was tampered with.
+_PAUSE_SECONDS, _TRUST_SECONDS = 0.0005, 0.1
+
+
+class _OpenBlock:
+    """For a reader in order. Each copy is verified, while the CPU's cache still has it."""
+
+    __slots__ = ("descriptor", "index", "trailer")
+    count = 0  # in this process
+
+    def __init__(self, index: int, descriptor: int, trailer: Trailer) -> None:
+        _OpenBlock.count += 1
+        self.index, self.descriptor, self.trailer = index, descriptor, trailer
+
+    def __del__(self, close: object = os.close) -> None:
+        type(self).count -= 1
+        if callable(close):
+            close(self.descriptor)
+
+
+class _MappedBlock:
+    """For scattered reads. Each piece is verified once, when it is first read."""
+
+    __slots__ = ("checked_at", "pages", "trailer", "unverified", "version")
+    count = 0  # in this process
+
+    def __init__(self, descriptor: int, trailer: Trailer) -> None:
+        _MappedBlock.count += 1
+        self.checked_at, self.version = 0.0, FileVersion.of(descriptor)
+        self.trailer, self.unverified = trailer, set(_pieces(0, trailer.length))
+        self.pages = Region(trailer.length)
+        self.pages.place_file(0, descriptor, 0, trailer.length, populate=False)
+
+    def __del__(self) -> None:
+        type(self).count -= 1
+
+    def verify(self, start: int, stop: int) -> bool:
+        for piece in _pieces(start, stop):
+            if piece in self.unverified:
+                if not self.trailer.vouches_for(piece, memoryview(self.pages)):
+                    return False
+                self.unverified.discard(piece)
+        return True
+
+
+def _pieces(start: int, stop: int) -> range:
+    return range(start // PIECE_BYTES, -(-stop // PIECE_BYTES))
+
+
+class BlockHandles:
+    """The open and mapped block files of one reader.
+
+    Whenever it declines a read, the ordinary path serves it, and repairs any damage.
+    """
+
+    def __init__(self, cache: TieredCache, source: BlockSource, *, disk_bytes: int) -> None:
+        self._cache, self._source, self._disk = cache, source, cache.tiers.disk
+        self._limit = min(_MAX_HELD, disk_bytes // _PINNED_SHARE // source.block_size)
+        self._open: _OpenBlock | None = None
+        self._mapped: dict[int, _MappedBlock] = {}
+        self._reads: Counter[int] = Counter()
+        self._awake_since = self._awake_until = self._trusted_until = 0.0
+
+    def read(self, index: int, start: int, stop: int) -> bytes | None:
+        """A range of one block, which is not empty."""
+        if (current := self._open) and current.index == index:
+            try:
+                return read_payload(current.descriptor, current.trailer, start, stop)
+            except OSError:
+                self._open = None
+        if (block := self._mapped.get(index)) is None:
+            return None
+        now = monotonic()
+        if now > self._awake_until or now > self._trusted_until:
+            self._awake_since, self._trusted_until = now, now + _TRUST_SECONDS
+        self._awake_until = now + _PAUSE_SECONDS
+        is_trusted = block.checked_at >= self._awake_since or self._is_untouched(index, block, now)
+        if is_trusted and (not block.unverified or block.verify(start, stop)):
+            return block.pages[start:stop]
+        del self._mapped[index]
+        return None
+
+    def read_into(self, index: int, start: int, out: memoryview) -> bool:
+        if (current := self._open) and current.index == index:
+            with suppress(OSError):
+                read_payload_into(current.descriptor, current.trailer, start, out)
+                return True
+            self._open = None
+        return False
+
+    def note_scattered_read(self, index: int) -> None:
+        self._reads[index] += 1
+        if self._reads[index] >= _READS_BEFORE_MAPPING and self._has_room() and Region.can_map(1):
+            del self._reads[index]
+            assert self._disk
+            with suppress(OSError), self._disk.pinned(self._source.block_name(index)) as entry:
+                if entry:
+                    self._mapped[index] = _MappedBlock(*entry)
+                    self._note_hit(index)
+
+    def is_open(self, index: int) -> bool:
+        return self._open is not None and self._open.index == index
+
+    def advance_to(self, index: int) -> None:
+        """For a reader in order: hold this block alone."""
+        if self.is_open(index):
+            return
+        self.release()
+        if self._has_room() and _OpenBlock.count < _MAX_OPEN:
+            self._open_block(index)
+            if not self._open:
+                self._cache.wait_for(self._source, index)
+                self._open_block(index)
+
+    def release(self) -> None:
+        self._open, self._mapped = None, {}
+
+    def _open_block(self, index: int) -> None:
+        assert self._disk
+        with suppress(OSError), self._disk.pinned(self._source.block_name(index)) as entry:
+            if entry:
+                self._open = _OpenBlock(index, os.dup(entry[0]), entry[1])
+                self._note_hit(index)
+
+    def _has_room(self) -> bool:
+        return _OpenBlock.count + _MappedBlock.count < self._limit
+
+    def _note_hit(self, index: int) -> None:
+        name, passing = self._source.block_name(index), index >= self._source.resident_blocks
+        self._cache.tiers.note_hit(name, passing=passing)
+
+    def _is_untouched(self, index: int, block: _MappedBlock, now: float) -> bool:
+        assert self._disk
+        name, block.checked_at = self._source.block_name(index), now
+        self._disk.space.touch(name, index >= self._source.resident_blocks)
+        return FileVersion.at(self._disk.folder.entry_path(name)) == block.version

@@ -1,0 +1,284 @@
+"""Byte ranges of a source, served from its blocks: copied, mapped or fetched ahead."""
+
+import dataclasses
+import io
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar
+
+from .._base import ForkSafeLock, Region, start_afresh_after_forks
+from .._counting import CacheStats, Waiting
+from .._disk import PIECE_BYTES
+from .._records import Records, Topic
+from .._settings import CacheConfig
+from ._fetcher import Fetcher, PendingFetch
+from ._pacing import blocks_in_flight, prefetch_room, streams_to_disk
+from ._source import BlockSource
+from ._tiers import Tiers
+
+MIN_MAPPED_BYTES = 2**16
+_PIECE_EDGE = max(PIECE_BYTES, mmap.PAGESIZE)
+
+
+class TieredCache:
+    """The cache itself: serves ranges from the tiers, and has the fetcher bring what they lack.
+
+    All of a process's readers that agree on the folder and the sizes share one.
+    """
+
+    _shared: ClassVar["weakref.WeakValueDictionary[object, TieredCache]"] = (
+        weakref.WeakValueDictionary()
+    )
+    _recent: ClassVar["deque[TieredCache]"] = deque(
+        maxlen=4
+    )  # so that memory outlives one-off readers
+    _sharing = ForkSafeLock()
+
+    @classmethod
+    def shared(cls, config: CacheConfig) -> "TieredCache":
+        """The cache of all this process's readers that agree on its place and size."""
+        key = (config.cache_dir, config.memory_bytes, config.disk_bytes, config.concurrency)
+        with cls._sharing:
+            cache = cls._shared.get(key) or cls._shared.setdefault(key, cls(config))
+            if cache not in cls._recent:
+                cls._recent.append(cache)
+        return cache
+
+    def __init__(self, config: CacheConfig) -> None:
+        self.stats = CacheStats()
+        self.tiers = Tiers(config, self.stats)
+        self.records = Records(self.tiers.disk)
+        self.capacity_bytes = max(config.memory_bytes, config.disk_bytes)
+        self._memory_bytes, self._concurrency = config.memory_bytes, config.concurrency
+        self._fetcher = Fetcher(
+            self.tiers, concurrency=config.concurrency, room_bytes=self.prefetch_bytes
+        )
+        self._regions: weakref.WeakValueDictionary[object, Region] = weakref.WeakValueDictionary()
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        vars(self.stats).update(vars(CacheStats()))
+
+    @property
+    def prefetch_bytes(self) -> int:
+        """How far fetching may run ahead of its reader without displacing itself."""
+        return prefetch_room(self._memory_bytes if self.tiers.is_bypassing else self.capacity_bytes)
+
+    def snapshot_stats(self) -> CacheStats:
+        disk = self.tiers.disk
+        return dataclasses.replace(self.stats, disk_bytes=disk.space.used_bytes() if disk else 0)
+
+    def read_block(self, source: BlockSource, index: int, start: int, stop: int) -> bytes:
+        """Part of one block."""
+        part = self.tiers.get(source, index, start, stop)
+        if part is None:
+            part = self._fetch(source, index)[start:stop]
+        served = len(part)
+        self.stats.bytes_served += served
+        return part
+
+    def read(self, source: BlockSource, start: int, stop: int) -> bytes:
+        """A range that is not empty and lies within the object."""
+        index, offset = divmod(start, source.block_size)
+        if offset + stop - start <= source.block_size:
+            return self.read_block(source, index, offset, offset + stop - start)
+        return filled_bytes(stop - start, partial(self.read_into, source, start))
+
+    def read_into(self, source: BlockSource, start: int, out: memoryview) -> None:
+        stop, filled = start + len(out), 0
+        for index, block in self._arrivals(source, source.blocks_of(start, stop)):
+            first, last = source.part_of(index, start, stop)
+            with out[filled : filled + last - first] as part:
+                self._copy(source, index, block, first, part)
+            filled += last - first
+        self.stats.bytes_served += filled
+
+    def map(self, source: BlockSource, start: int, stop: int, *, writable: bool) -> memoryview:
+        """The range as block files side by side in memory; what cannot be mapped is copied."""
+        if stop - start < MIN_MAPPED_BYTES:
+            data = self.read(source, start, stop)
+            return memoryview(bytearray(data) if writable else data)
+        base, key = start - start % _PIECE_EDGE, (source.key, start, stop)
+        region = None if writable else self._regions.get(key)
+        if region is None:
+            region = self._assemble(source, base, stop)
+            if writable:
+                region.allow_writes()
+            else:
+                self._regions[key] = region
+        self.stats.bytes_served += stop - start
+        view = region.view()[start - base : stop - base]
+        return view if writable else view.toreadonly()
+
+    def prefetch(
+        self,
+        source: BlockSource,
+        start: int,
+        stop: int,
+        progress: Callable[[int], None] | None = None,
+        *,
+        bulk: bool = False,
+    ) -> list[PendingFetch]:
+        """`bulk` says that the range is far ahead of its reader, so fewer requests will do."""
+
+        def report(index: int, _: object = None) -> None:
+            if progress:
+                first, last = source.part_of(index, start, stop)
+                progress(last - first)
+
+        missing = []
+        for index in source.blocks_of(start, stop):
+            if self.capacity_bytes >= source.block_size and not self.renew(source, index):
+                missing.append(index)
+            else:
+                report(index)
+        fetches = self._fetcher.request(source, missing, urgent=False, wants_bytes=False, bulk=bulk)
+        for index, (fetch, _) in fetches.items() if progress else ():
+            fetch.add_done_callback(partial(report, index))
+        return [fetch for fetch, _ in fetches.values()]
+
+    def wait_for(self, source: BlockSource, index: int) -> None:
+        """Have the block fetched if it is missing, ahead of any prefetch."""
+        if not self.tiers.has(source, index):
+            fetches = self._fetcher.request(source, [index], urgent=True, wants_bytes=False)
+            fetch, is_ours = fetches[index]
+            if (error := self._await(fetch)) and is_ours:
+                raise error
+
+    def cancel_prefetch(self, source: BlockSource) -> None:
+        self._fetcher.cancel(source)
+
+    def recall(self, key: str) -> bytes | None:
+        """Derived data that `remember` stored, if it is still cached."""
+        name, disk = Topic("derived", key).name, self.tiers.disk
+        if disk and (value := disk.read(name)) is not None:
+            disk.space.touch(name)
+            return value
+        return self.tiers.memory.get(name)
+
+    def remember(self, key: str, value: bytes) -> None:
+        name, disk = Topic("derived", key).name, self.tiers.disk
+        if not (disk and disk.write(name, value, "derived")):
+            self.tiers.memory.put(name, value)
+
+    def renew(self, source: BlockSource, index: int) -> bool:
+        """Whether the block is cached. If so, fetching its neighbours must not evict it."""
+        if disk := self.tiers.disk:  # even if it is only on its way, from another process
+            disk.space.touch(source.block_name(index), index >= source.resident_blocks)
+        return self.tiers.has(source, index)
+
+    def _await(self, fetch: PendingFetch) -> BaseException | None:
+        with Waiting(self.stats):
+            return fetch.exception()
+
+    def _fetch(self, source: BlockSource, index: int) -> bytes:
+        others_failed = False
+        while True:
+            fetches = self._fetcher.request(source, [index], urgent=True, wants_bytes=True)
+            fetch, is_ours = fetches[index]
+            if self._await(fetch) and not is_ours and not others_failed:
+                others_failed = True  # their error need not be ours, so try once more
+            elif (block := fetch.result()) is not None:
+                return block
+
+    def _arrivals(self, source: BlockSource, indexes: range) -> Iterator[tuple[int, bytes | None]]:
+        """Each block once it is here, with its bytes if it came through memory.
+
+        A bounded window of the blocks after it is on its way meanwhile.
+        """
+        window = blocks_in_flight(source.block_size, self._concurrency)
+        via_disk = self.tiers.disk and streams_to_disk(
+            len(indexes), window=window, block_size=source.block_size, room=self.prefetch_bytes
+        )
+        fetches: dict[int, tuple[PendingFetch, bool]] = {}
+        upcoming, looked_at = iter(indexes), 0
+        for done, index in enumerate(indexes):
+            if (room := window - (looked_at - done)) > window // 8:
+                batch = list(islice(upcoming, room))
+                looked_at += len(batch)
+                if missing := [ahead for ahead in batch if not self.renew(source, ahead)]:
+                    fetches |= self._fetcher.request(
+                        source, missing, urgent=True, wants_bytes=not via_disk
+                    )
+            fetch, is_ours = fetches.pop(index, (None, False))
+            usable = fetch and (not self._await(fetch) or is_ours)
+            yield index, fetch.result() if fetch and usable else None
+
+    def _copy(
+        self, source: BlockSource, index: int, block: bytes | None, start: int, out: memoryview
+    ) -> None:
+        if block is None and self.tiers.get_into(source, index, start, out):
+            return
+        out[:] = memoryview(block or self._fetch(source, index))[start : start + len(out)]
+
+    def _assemble(self, source: BlockSource, base: int, stop: int) -> Region:
+        assert source.size is not None
+        stop = min(stop + -stop % _PIECE_EDGE, source.size)  # only whole pieces can be verified
+        indexes, region = source.blocks_of(base, stop), Region(stop - base, offset=base)
+        mappable = source.block_size % mmap.PAGESIZE == 0 and Region.can_map(len(indexes))
+        for index, block in self._arrivals(source, indexes):
+            first, last = source.part_of(index, base, stop)
+            at = index * source.block_size + first - base
+            place = partial(self._place, source, index, first, last, region, at)
+            if mappable and self.tiers.disk:
+                if place(is_hit=block is None):  # else it came with its own fetch
+                    continue
+                if block is None and not self.tiers.has(source, index):  # damaged or evicted
+                    block = self._fetch(source, index)
+                    if place(is_hit=False):
+                        continue
+            with region.view()[at : at + last - first] as out:
+                self._copy(source, index, block, first, out)
+        return region
+
+    def _place(
+        self,
+        source: BlockSource,
+        index: int,
+        first: int,
+        last: int,
+        region: Region,
+        at: int,
+        *,
+        is_hit: bool,
+    ) -> bool:
+        """Map and verify part of a block's file. If that fails, leave plain memory there."""
+        disk, name = self.tiers.disk, source.block_name(index)
+        assert disk
+        with suppress(OSError), disk.pinned(name) as entry:
+            if not entry:
+                return False
+            descriptor, trailer = entry
+            if trailer.widen(first, last) != (first, last):
+                return False
+            region.place_file(at, descriptor, first, last - first)
+            if not disk.is_as_written(name, descriptor):
+                with region.view()[at : at + last - first] as mapped:
+                    trailer.check(mapped, first, last)
+            if is_hit:
+                self.tiers.note_hit(name, passing=index >= source.resident_blocks)
+            return True
+        region.place_memory(at, last - first)
+        return False
+
+
+class _Filler(io.RawIOBase):
+    def __init__(self, fill: Callable[[memoryview], object]) -> None:
+        self._fill = fill
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        self._fill(buffer)
+        return len(buffer)
+
+
+def filled_bytes(count: int, fill: Callable[[memoryview], object]) -> bytes:
+    """A `bytes` written in place, with no zeroing first and no copy afterwards."""
+    return io.BufferedReader(_Filler(fill), 1).read(count)

@@ -1,0 +1,262 @@
+"""The cache folder, and the rules by which processes share it.
+
+    v1/entries/b-KEY-INDEX   a block
+    v1/entries/r-KEY         a record: a version, a listing or derived data
+    v1/entries/t-KEY/        a tree of ordinary files, with a manifest
+    v1/drafts/NAME           an entry being written, then published by rename
+    v1/ledger.sqlite, v1/locks, v1/counts
+
+Only the holder of a name's claim writes or removes that entry. A shared `flock` on an entry pins
+it. Files with other names are not ours, and are never touched.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import stat
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import ClassVar, Self
+
+from .._base import ForkSafeLock, start_afresh_after_forks
+from ._entry_file import read_trailer
+from ._ledger import Ledger, Row, Transaction, boot_time
+from ._locks import Locks, polls
+
+FORMAT_FOLDER = "v1"
+MANIFEST = "manifest"
+FIXED_BYTES = 44 * 2**10  # the folders, the counts, and an empty ledger with its journal
+_ENTRY_NAME = re.compile(r"[brt]-[0-9a-f]{32}(-\w+)?")
+_ENTRY_OVERHEAD_BYTES = 320  # its ledger row, index entries and folder entry
+_HEARTBEAT_SECONDS = 1.0
+_FROZEN_SECONDS = 7.0
+_CLOCK_DRIFT_SECONDS = 10.0
+
+
+def disk_charge(file_bytes: int) -> int:
+    return file_bytes + -file_bytes % 4096 + _ENTRY_OVERHEAD_BYTES
+
+
+def record_charge(file_bytes: int, subject: str) -> int:
+    """Twice the file, since a renewal stands beside the old one until the rename."""
+    return 2 * (disk_charge(file_bytes) + len(subject))
+
+
+class Claim:
+    """The sole right to write one entry. Its draft's mtime shows others that we are alive."""
+
+    def __init__(self, folder: "Folder", name: str, descriptor: int) -> None:
+        self._folder, self.name, self.descriptor = folder, name, descriptor
+        self.draft = folder.draft_path(name)
+        self._published = False
+
+    def publish(self) -> None:
+        os.rename(self.draft, self._folder.entry_path(self.name))
+        self._published = True
+
+    def release(self) -> None:
+        if self._folder.claims.get(self.name) is self:
+            del self._folder.claims[self.name]
+            os.close(self.descriptor)
+            if not self._published:
+                with suppress(OSError):
+                    _delete(self.draft)
+            self._folder.locks.release(self.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Folder:
+    _shared: ClassVar["weakref.WeakValueDictionary[str, Folder]"] = weakref.WeakValueDictionary()
+    _sharing = ForkSafeLock()
+
+    @classmethod
+    def at(cls, cache_dir: Path) -> "Folder":
+        """This process's one `Folder` for the path, as its locks require."""
+        root = os.path.join(os.path.realpath(cache_dir), FORMAT_FOLDER)
+        with cls._sharing:
+            return cls._shared.get(root) or cls._shared.setdefault(root, cls(root))
+
+    def __init__(self, root: str) -> None:
+        self.root, self.entries, self.drafts = root, f"{root}/entries/", f"{root}/drafts/"
+        self.locks = Locks(f"{root}/locks")
+        self.ledger = Ledger(f"{root}/ledger.sqlite", self.locks)
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self.claims: dict[str, Claim] = {}
+        self._heartbeat_running = threading.Lock()
+
+    def entry_path(self, name: str) -> str:
+        return self.entries + name
+
+    def draft_path(self, name: str) -> str:
+        return self.drafts + name
+
+    def create(self) -> None:
+        for path in (os.path.dirname(self.root), self.root, self.entries, self.drafts):
+            os.makedirs(path, 0o700, exist_ok=True)
+
+    def names(self, *, drafts: bool = False) -> list[str]:
+        try:
+            found = os.listdir(self.drafts if drafts else self.entries)
+        except FileNotFoundError:
+            return []
+        return list(filter(_ENTRY_NAME.fullmatch, found))
+
+    def claim(self, name: str) -> Claim | None:
+        """None if someone else holds it. Raises OSError if the folder cannot be written."""
+        try:
+            return self._claim(name)
+        except FileNotFoundError:
+            self.create()
+            return self._claim(name)
+
+    def _claim(self, name: str) -> Claim | None:
+        if not self.locks.try_acquire(name):
+            return None
+        try:
+            descriptor = _create_draft(self.draft_path(name), is_tree=name.startswith("t-"))
+        except BaseException:
+            self.locks.release(name)
+            raise
+        self.claims[name] = claim = Claim(self, name, descriptor)
+        if self._heartbeat_running.acquire(blocking=False):
+            threading.Thread(target=self._beat, name="millpond-heartbeat", daemon=True).start()
+        return claim
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            for claim in list(self.claims.values()):
+                with suppress(OSError):
+                    os.utime(claim.draft)
+            if not self.claims:
+                self._heartbeat_running.release()
+                # A claim made just now saw the heartbeat running, and relies on it.
+                if not self.claims or not self._heartbeat_running.acquire(blocking=False):
+                    return
+
+    def await_claim(self, name: str, *, until_published: str | None = None) -> bool:
+        """Wait for the holder to finish or die. False if it is frozen, or cannot be watched."""
+        last_beat, seen_at = None, 0.0
+        for waited in polls():
+            if os.path.exists(self.entry_path(until_published or name)):
+                return True
+            try:
+                if self.locks.try_acquire(name):
+                    self.locks.release(name)
+                    return True
+            except OSError:
+                return False
+            with suppress(OSError):
+                if (beat := os.stat(self.draft_path(name)).st_mtime) != last_beat:
+                    last_beat, seen_at = beat, waited
+            # An old draft gives the verdict at once, so many frozen blocks cost one wait. The
+            # grace lets a new holder replace the draft of a dead one.
+            long_silent = last_beat and waited > 0.05 and time.time() - last_beat > _FROZEN_SECONDS
+            if long_silent or waited - seen_at > _FROZEN_SECONDS:
+                break
+        return False
+
+    def remove(self, name: str, *, draft_only: bool = False) -> bool:
+        """Delete an entry and any draft of it. False if it is pinned, leased or being written."""
+        if not _ENTRY_NAME.fullmatch(str(name)):
+            return True  # from a damaged ledger
+        if not self.locks.try_acquire(name):
+            return False
+        try:
+            _delete(self.draft_path(name))
+            return draft_only or self._remove_unpinned(name)
+        finally:
+            self.locks.release(name)
+
+    def _remove_unpinned(self, name: str) -> bool:
+        path, is_tree = self.entry_path(name), name.startswith("t-")
+        try:
+            descriptor = os.open(f"{path}/{MANIFEST}" if is_tree else path, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            _delete(path)
+            return True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if is_tree:
+                if os.fstat(descriptor).st_mtime > time.time():  # leased until then
+                    return False
+                os.rename(path, path := self.draft_path(name))  # nobody sees it half gone
+            _delete(path)
+        except BlockingIOError:
+            return False
+        finally:
+            os.close(descriptor)
+        return True
+
+    @contextmanager
+    def accounts(self) -> Iterator[Transaction]:
+        """A ledger transaction whose rows are known to cover the files."""
+        with self.ledger.transaction() as book:
+            checked_at = book.totals().booted_at
+            if not checked_at or abs(checked_at - boot_time()) > _CLOCK_DRIFT_SECONDS:
+                self.reconcile(book)
+            yield book
+
+    def reconcile(self, book: Transaction) -> None:
+        """Make the rows match the files."""
+        # Drafts first: one that is published meanwhile is then seen twice instead of never.
+        drafts = set(self.names(drafts=True))
+        published = set(self.names())
+        known = {row.name for row in book.rows()}
+        book.drop(known - drafts - published)
+        found = (self.measure(name) for name in (drafts | published) - known)
+        book.put([row for row in found if row])
+        book.mark_checked(boot_time())
+
+    def reclaim_drafts(self, book: Transaction) -> None:
+        """Free the space that dead processes had reserved."""
+        dead = [name for name in self.names(drafts=True) if name not in self.claims]
+        dead = [name for name in dead if self.remove(name, draft_only=True)]
+        book.drop(name for name in dead if not os.path.exists(self.entry_path(name)))
+
+    def measure(self, name: str) -> Row | None:
+        for path in (self.draft_path(name), self.entry_path(name)):
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                if stat.S_ISDIR(status.st_mode):
+                    inside = (disk_charge(file.lstat().st_size) for file in Path(path).rglob("*"))
+                    return Row(name, disk_charge(4096) + sum(inside), status.st_mtime)
+                if name.startswith("r-") and (subject := self.label(name)):
+                    charge = record_charge(status.st_size, subject)
+                    return Row(name, charge, status.st_mtime, subject=subject)
+                return Row(name, disk_charge(status.st_size), status.st_mtime)
+        return None
+
+    def label(self, name: str) -> str | None:
+        path = self.entry_path(name) + (f"/{MANIFEST}" if name.startswith("t-") else "")
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            return read_trailer(file.fileno(), name).label
+        return None
+
+
+def _create_draft(path: str, *, is_tree: bool) -> int:
+    _delete(path)  # a dead holder's
+    if not is_tree:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    os.mkdir(path, 0o700)
+    return os.open(f"{path}/{MANIFEST}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def _delete(path: str) -> None:
+    with suppress(FileNotFoundError):
+        if os.path.basename(path).startswith("t-") and stat.S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)

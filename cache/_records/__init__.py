@@ -1,0 +1,6 @@
+"""What stores have answered (versions, listings, absence), and how long that is trusted."""
+
+from ._freshness import Answer, Freshness, OfflineError, is_fresh
+from ._records import Record, Records, Topic
+
+__all__ = ["Answer", "Freshness", "OfflineError", "Record", "Records", "Topic", "is_fresh"]

@@ -1,0 +1,264 @@
+"""Records reads for `millpond tune`.
+
+Events are stored straight into a shared mapping of the file. That takes no system call, and
+nothing is lost when a process is killed or leaves through `os._exit`.
+"""
+
+import io
+import json
+import logging
+import mmap
+import os
+import stat
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import ClassVar
+
+from xxhash import xxh32_intdigest
+
+from .._base import ForkSafeLock, digest, inode_of, start_afresh_after_forks
+from .._settings import CacheConfig
+from . import _trace_format as form
+
+REPLAYED_SETTINGS = ("block_size", "memory_bytes", "disk_bytes", "max_staleness", "concurrency")
+_FIRST_SEGMENT_EVENTS, _MAX_SEGMENT_EVENTS = 64, 2**14
+_BURST_BYTES, _MAX_SEGMENT_BURSTS = form.EVENT.size + 8 * form.BURST_READS, 128
+_READS_BEFORE_BURST, _BURST_INTERVAL_SECONDS = 64, 50e-6
+_NO_SLOTS, _NO_TURNS = memoryview(b""), iter(range(0))
+_MAX_COUNT = 2**31  # a longer range becomes several events
+_MAX_REMEMBERED_NOTES = 2**17
+
+_log = logging.getLogger("millpond.cache")
+
+
+def _no_room(event: bytes) -> None:
+    raise ValueError  # as a full mapping does
+
+
+class Recorder:
+    """This process's way into one trace file. Once open it never raises: it warns and stops."""
+
+    _shared: ClassVar[dict[Path, "Recorder"]] = {}
+    _sharing = ForkSafeLock()
+
+    @classmethod
+    def of(cls, config: CacheConfig) -> "Recorder | None":
+        if not (path := config.trace):
+            return None
+        with cls._sharing:
+            recorder = cls._shared.get(path)
+            if not recorder or recorder._inode != inode_of(str(path)):
+                recorder = cls._shared[path] = cls(path)
+        settings = {name: getattr(config, name) for name in REPLAYED_SETTINGS}
+        recorder._note(("settings", *settings.values()), lambda: ["settings", settings])
+        return recorder
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._notes, self._stopped = path, dict[object, int](), False
+        self._file, self._opened_in = _open_for_appending(path), os.getpid()
+        self._inode = os.fstat(self._file.fileno()).st_ino
+        start_afresh_after_forks(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def start_afresh(self) -> None:
+        self._lock = threading.RLock()  # guards appending; a finalizer may come in while it is held
+        self._write: Callable[[bytes], object] = _no_room
+        self._began, self._began_at = monotonic(), time.time()
+        self._process = int.from_bytes(os.urandom(8))
+        self._segment_events, self._segment_bursts = _FIRST_SEGMENT_EVENTS, 1
+        self._spare_bursts = _NO_SLOTS
+
+    def follow(
+        self, *, identity: str, version: str, url: str, size: int | None, block_size: int | None
+    ) -> "ObjectTrace":
+        key = (identity, version, size)
+        note = self._note(key, lambda: ["object", digest(*key)[:16], url, size, block_size])
+        return ObjectTrace(self, note)
+
+    def question(self, topic: object, version: str | None, *, seconds: float = 0) -> None:
+        note = self._note(topic, lambda: ["topic", digest(topic)[:16]])
+        self.add(note + form.QUESTION, 0, xxh32_intdigest(ascii(version).encode()), seconds)
+
+    def loop(self, objects: Iterable["ObjectTrace"], windows: Sequence[tuple[int, int]]) -> None:
+        key = (tuple(it.note for it in objects), tuple(windows))
+        self.add(self._note(key, lambda: ["loop", *key]) + form.LOOP, 0, 0, 0)
+
+    def add(self, tag: int, start: int, count: int, extra: float) -> None:
+        while count > _MAX_COUNT and tag & form.KIND_MASK < form.LOOP:
+            self.add(tag, start, _MAX_COUNT, start)
+            start, count, extra = start + _MAX_COUNT, count - _MAX_COUNT, start + _MAX_COUNT
+        event = form.EVENT.pack(start, count, extra, tag, monotonic() - self._began)
+        while not self._stopped:
+            write = self._write
+            try:
+                write(event)
+                return
+            except ValueError:
+                with self._lock:
+                    if self._write is write:
+                        self._start_segment()
+
+    def _note(self, key: object, fields: Callable[[], list[object]]) -> int:
+        if (offset := self._notes.get(key)) is None:
+            text = json.dumps(fields(), separators=(",", ":")).encode()
+            with self._lock:
+                if len(self._notes) >= _MAX_REMEMBERED_NOTES:
+                    self._notes.clear()
+                offset = self._append(form.NOTE_SEGMENT, text + b" " * (-len(text) % 8))
+                self._notes[key] = offset = offset & ~form.KIND_MASK
+        return offset
+
+    def burst(self, tag: int, count: int, run_start: int, interval: float) -> memoryview:
+        """Slots for the starts of reads that are otherwise alike. None are given once it stops."""
+        with self._lock:
+            if not self._spare_bursts:
+                size = self._segment_bursts * _BURST_BYTES
+                self._segment_bursts = min(2 * self._segment_bursts, _MAX_SEGMENT_BURSTS)
+                if not (pages := self._map_segment(form.BURST_SEGMENT, b"\xff" * size)):
+                    return _NO_SLOTS
+                self._spare_bursts = memoryview(pages)[pages.tell() :]
+            room, self._spare_bursts = (
+                self._spare_bursts[:_BURST_BYTES],
+                self._spare_bursts[_BURST_BYTES:],
+            )
+        seconds = monotonic() - self._began
+        form.EVENT.pack_into(room, 0, int(interval * 1e9), count, run_start, tag, seconds)
+        return room[form.EVENT.size :].cast("Q")
+
+    def _start_segment(self) -> None:
+        room = bytes(self._segment_events * form.EVENT.size)
+        self._segment_events = min(2 * self._segment_events, _MAX_SEGMENT_EVENTS)
+        if pages := self._map_segment(form.EVENT_SEGMENT, room):
+            self._write = pages.write
+
+    def _map_segment(self, kind: int, room: bytes) -> mmap.mmap | None:
+        """A mapping whose position is at the room for events."""
+        # The room is written, not left as a hole, so that a full volume cannot fault a store.
+        body = bytes(form.OWNER.size) + room
+        offset = self._append(kind, body)
+        if self._stopped:
+            return None
+        base = offset - offset % mmap.ALLOCATIONGRANULARITY
+        lead = offset - base + form.HEADER.size
+        try:
+            pages = mmap.mmap(self._file.fileno(), lead + len(body), offset=base)
+        except (OSError, ValueError) as error:
+            self._stop(error)
+            return None
+        pages.seek(lead)
+        pages.write(form.OWNER.pack(offset, self._process, self._began_at))
+        return pages
+
+    def _append(self, kind: int, body: bytes) -> int:
+        """Where the segment landed."""
+        if self._stopped:
+            return 0
+        length = form.HEADER.size + len(body)
+        try:
+            if self._opened_in != os.getpid():  # a position shared with the parent tells us nothing
+                if inode_of(str(self._path)) != self._inode:
+                    raise OSError("it was removed or replaced")
+                self._file.close()
+                self._file, self._opened_in = _open_for_appending(self._path), os.getpid()
+            header = form.HEADER.pack(form.MAGIC, form.FORMAT_VERSION, kind, length)
+            if self._file.write(header + body) != length:
+                raise OSError("the volume is full")
+            if (end := self._file.tell()) >= form.MAX_TRACE_BYTES:
+                raise OSError("it has reached 4 GiB")
+        except (OSError, ValueError) as error:
+            self._stop(error)
+            return 0
+        return end - length
+
+    def _stop(self, cause: Exception) -> None:
+        _log.warning("no more reads are recorded in %s: %s", self._path, cause)
+        self._stopped, self._write = True, len
+
+
+def _open_for_appending(path: Path) -> io.FileIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
+    except OSError as cause:
+        # A plain OSError, since callers take FileNotFoundError and its kin to be about their URL.
+        raise OSError(
+            f"cannot record reads in {path}: {cause.strerror}; set trace to another file"
+        ) from cause
+    expected = form.HEADER.pack(form.MAGIC, form.FORMAT_VERSION, 0, 0)[: len(form.MAGIC) + 2]
+    is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+    if not is_file or os.pread(descriptor, len(expected), 0) not in (b"", expected):
+        os.close(descriptor)
+        raise ValueError(
+            f"trace is {path}, which is not a trace in this millpond's format; name a new file"
+        )
+    return io.FileIO(descriptor, "a+")
+
+
+class ObjectTrace:
+    """Records what happens to one version of one object."""
+
+    def __init__(self, recorder: Recorder, note: int) -> None:
+        self.recorder, self.note = recorder, note
+
+    def read(self, start: int, count: int, run_start: int) -> None:
+        self.recorder.add(self.note + form.READ, start, count, run_start)
+
+    def map(self, start: int, view: memoryview) -> None:
+        if not isinstance(view.obj, mmap.mmap):  # a copy pins nothing
+            self.read(start, len(view), start)
+            return
+        add = self.recorder.add
+        add(self.note + form.MAP, start, len(view), start)
+        release = weakref.finalize(view.obj, add, self.note + form.RELEASE, start, len(view), start)
+        release.atexit = False
+
+    def prefetch(self, start: int, stop: int) -> None:
+        if start < stop:
+            self.recorder.add(self.note + form.PREFETCH, start, stop - start, start)
+
+    def fetch(self, count: int, *, began: float, answered: float) -> None:
+        """One request has ended. The times are by `time.monotonic`."""
+        microseconds = min(int((answered - began) * 1e6), _MAX_COUNT)
+        self.recorder.add(self.note + form.FETCH, count, microseconds, monotonic() - began)
+
+
+class FileTrace:
+    """Records one open file's reads.
+
+    An event would add a tenth to a warm read, and even a call shows. So while reads come quickly
+    and differ only in their start, the file itself stores that in `slots[next(turns)]`. They are
+    alike if they have this `count` and this `run`: where their run began, or -1 if scattered.
+    """
+
+    __slots__ = ("__weakref__", "_alike", "_object", "_since", "count", "run", "slots", "turns")
+
+    def __init__(self, trace: ObjectTrace) -> None:
+        self._object = trace
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self.count, self.run, self._alike, self._since = -1, -1, 0, 0.0
+        self.slots, self.turns = _NO_SLOTS, _NO_TURNS
+
+    def read(self, start: int, count: int, run_start: int) -> None:
+        """For a read that no slot is ready for."""
+        trace, run = self._object, -1 if start == run_start else run_start
+        trace.read(start, count, run_start)
+        if count != self.count or run != self.run:
+            self.count, self.run, self._alike = count, run, 0
+            self.turns, self._since = _NO_TURNS, monotonic()
+        self._alike += 1
+        if self._alike >= _READS_BEFORE_BURST:
+            now = monotonic()
+            interval, self._alike, self._since = (now - self._since) / self._alike, 0, now
+            if interval < _BURST_INTERVAL_SECONDS and count <= _MAX_COUNT:
+                self.slots = trace.recorder.burst(trace.note + form.READ, count, run, interval)
+                self._alike = len(self.slots)
+                self.turns = iter(range(self._alike))

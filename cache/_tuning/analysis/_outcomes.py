@@ -1,0 +1,115 @@
+"""What a trace would have cost under given settings."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._blocks import has_room_for
+from ..._disk import FIXED_BYTES, record_charge
+from ..._settings import CacheConfig
+from .. import _trace_format as form
+from ._events import Trace
+from ._link import Link
+from ._optimum import best_possible
+from ._replay import Counts, Replay
+from ._steps import MAX_STEPS, Steps, steps_of
+
+_RECORD_BYTES = record_charge(512, " " * 96)
+_UNLIMITED = 2**62
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    block_size: int
+    disk_bytes: int
+    hit_rate: float  # hits / (hits + misses), as `CacheStats` counts them
+    bytes_fetched: int
+    requests: int  # for data
+    wait_seconds: float
+    optimal_hit_rate: float
+    optimal_bytes_fetched: int
+
+
+class Predictor:
+    """Replays with the config's `memory_bytes` and `concurrency`."""
+
+    def __init__(self, trace: Trace, config: CacheConfig, link: Link, *, exact: bool) -> None:
+        self._trace, self._config, self._link = trace, config, link
+        self._max_steps = np.inf if exact else MAX_STEPS
+        self._record_bytes = len(np.unique(trace.questions.topic)) * _RECORD_BYTES
+        self._samples: dict[int, Steps] = {}
+        self._counts: dict[tuple[int, int], Counts] = {}
+        self.is_sampled = False
+
+    def keep_only(self, *block_sizes: int) -> None:
+        """Free the steps of other block sizes."""
+        self._samples = {size: it for size, it in self._samples.items() if size in block_sizes}
+
+    def working_set(self, block_size: int) -> int:
+        """The `disk_bytes` with which nothing is evicted."""
+        if not block_size:
+            return 0
+        peak = self._replay(block_size, _UNLIMITED).peak_disk_bytes
+        return int(peak) + self._record_bytes + FIXED_BYTES
+
+    def outcome(self, block_size: int, disk_bytes: int) -> Outcome:
+        if not 0 < block_size <= max(disk_bytes, self._config.memory_bytes):
+            return self._uncached(block_size, disk_bytes)
+        # Read-ahead takes up to half of the room, so a cache acts as endless only beyond that.
+        is_endless = disk_bytes >= max(2 * self.working_set(block_size), 2**29)
+        is_endless &= self._sample(block_size, disk_bytes) is self._samples[block_size]
+        counts = self._replay(block_size, _UNLIMITED if is_endless else disk_bytes)
+        sample = self._sample(block_size, disk_bytes)
+        best_bytes, best_misses = best_possible(sample, disk_bytes + int(counts.peak_memory_bytes))
+        hits = max(0, sample.lookups - counts.first_reads)
+        return Outcome(
+            block_size=block_size,
+            disk_bytes=disk_bytes,
+            hit_rate=hits / max(hits + counts.misses, 1),
+            bytes_fetched=round(counts.bytes_fetched),
+            requests=round(counts.requests),
+            wait_seconds=counts.wait_seconds,
+            optimal_hit_rate=max(0, sample.lookups - best_misses) / max(sample.lookups, 1),
+            optimal_bytes_fetched=round(best_bytes),
+        )
+
+    def bytes_if_all_fits(self, block_size: int) -> int:
+        return self.outcome(block_size, _UNLIMITED).bytes_fetched
+
+    def _sample(self, block_size: int, disk_bytes: int) -> Steps:
+        if block_size not in self._samples:
+            sample = steps_of(self._trace, block_size, max_steps=self._max_steps)
+            self._samples[block_size] = sample
+            self.is_sampled |= sample.stride > 1 or sample.is_thinned
+        sample, too_large = self._samples[block_size], set[int]()
+        for loop in self._trace.loops:
+            if not has_room_for(sum(sample.layout.sizes[it] for it in loop.objects), disk_bytes):
+                too_large.update(loop.objects)
+        return sample.without_room_for(too_large) if too_large else sample
+
+    def _replay(self, block_size: int, disk_bytes: int) -> Counts:
+        if (block_size, disk_bytes) not in self._counts:
+            config = dataclasses.replace(self._config, disk_bytes=disk_bytes)
+            sample = self._sample(block_size, disk_bytes)
+            replay = Replay(
+                self._trace, sample, config, self._link, record_bytes=self._record_bytes
+            )
+            self._counts[block_size, disk_bytes] = replay.run()
+        return self._counts[block_size, disk_bytes]
+
+    def _uncached(self, block_size: int, disk_bytes: int) -> Outcome:
+        """With nowhere to keep a block, each read is one request for its own bytes."""
+        events, link = self._trace.events, self._link
+        is_read = events.kind <= form.MAP
+        reads, size = int(is_read.sum()), int(events.length.sum(where=is_read, dtype=np.int64))
+        return Outcome(
+            block_size=block_size,
+            disk_bytes=disk_bytes,
+            hit_rate=0,
+            bytes_fetched=size,
+            requests=reads,
+            wait_seconds=reads * link.latency_seconds + size / link.stream_bytes_per_second,
+            optimal_hit_rate=0,
+            optimal_bytes_fetched=size,
+        )

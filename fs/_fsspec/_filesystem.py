@@ -1,0 +1,266 @@
+"""`CachedFileSystem`: any fsspec filesystem, read through the cache and written past it."""
+
+import copy
+import dataclasses
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.chained import ChainedFileSystem
+from fsspec.utils import stringify_path
+
+from ...cache._base import digest
+from ...cache._counting import CacheStats
+from ...cache._records import OfflineError
+from ...cache._settings import (
+    CacheConfig,
+    ConfigLike,
+    fsspec_options,
+    resolve_config,
+    without_prefix,
+)
+from .._objects import Catalog, RemoteBlob
+from .._stores import Listing, ObjectInfo, Target, target_of
+from .._stores.transport import library_errors, status_of
+from ._reading import ReadingFileSystem
+from ._written_file import WrittenFile
+
+
+class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
+    """Caches `fs`, or the filesystem that `target_protocol` and `target_options` describe.
+
+    `config` is a `CacheConfig` or a config file's path, and `settings` override it.
+    """
+
+    protocol = "millpond"
+    _strip_tokenize_options = ("fo",)
+
+    def __init__(
+        self,
+        fs: AbstractFileSystem | None = None,
+        *,
+        config: ConfigLike = None,
+        target_protocol: str | None = None,
+        target_options: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        settings.pop("fo", None)  # fsspec's name for the path that it will ask for
+        settings.pop("asynchronous", None)  # zarr asks for it, then copes without
+        if (fs is None) == (target_protocol is None):
+            raise ValueError(
+                "millpond needs one filesystem to cache; pass fs=, or put millpond:: before a URL"
+            )
+        if fs is not None:
+            spec = target_of(fs)
+        else:
+            options = dict(target_options or {})
+            if target_protocol in ("http", "https"):  # fsspec hands on only the URL's own scheme
+                options = settings.pop("http", {}) | settings.pop("https", {}) | options
+            spec = Target(str(target_protocol), options)
+        super().__init__(Catalog(spec, resolve_config(config, _without_fsspec_defaults(settings))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With the settings as resolved here, whatever files and variables the receiver has.
+        return (
+            filesystem_over,
+            (self._catalog, type(self), self._fs_token),
+            {"storage_args": self.storage_args, "storage_options": self.storage_options},
+        )
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        options = dict(self.storage_options)  # fsspec can encode neither a config nor None
+        if isinstance(options.get("config"), CacheConfig):
+            options = dataclasses.asdict(options.pop("config")) | options
+        plain = copy.copy(self)
+        plain.storage_options = {name: it for name, it in options.items() if it is not None}
+        return AbstractFileSystem.to_dict(plain, include_password=include_password)
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(item) for item in path]
+        return without_prefix(str(stringify_path(path)))
+
+    @property
+    def fs(self) -> AbstractFileSystem:
+        """The filesystem behind the cache."""
+        return self._backend.target
+
+    @property
+    def config(self) -> CacheConfig:
+        return self._catalog.config
+
+    def stats(self) -> CacheStats:
+        return self._catalog.cache.snapshot_stats()
+
+    def prefetch(self, paths: str | Iterable[str], *, wait: bool = True) -> None:
+        """Bring files, folders or globs into the cache, as far as they fit."""
+        from .._jobs import download
+        from .._objects import require_files, select
+
+        chosen = self._catalog.concurrently(
+            lambda path: require_files(select(self._catalog, path), path),
+            self._strip([paths] if isinstance(paths, str | os.PathLike) else list(paths)),
+        )
+        blobs = [blob for selection in chosen for blob in selection.blobs().values()]
+        download(blobs, room_bytes=self._catalog.cache.capacity_bytes, wait=wait)
+
+    def snapshot(self, prefix: str) -> AbstractFileSystem:
+        """A read-only filesystem of what is under `prefix` now. Paths are spelled as here."""
+        from ._snapshot import Snapshot
+
+        return Snapshot.take(self._catalog, self._strip(prefix))
+
+    def invalidate_cache(self, path: str | None = None) -> None:
+        """Confirm the path, and all below it, with the store at its next use. None means all."""
+        self._catalog.invalidate(None if path is None else self._strip(path))
+        super().invalidate_cache(path)
+
+    def _entry(self, path: str, *, refresh: bool = False) -> ObjectInfo:
+        as_of = time.time() if refresh else None
+        return self._catalog.entry(self._catalog.pin(path, as_of=as_of), as_of=as_of)
+
+    def _children(self, path: str, *, refresh: bool) -> Listing:
+        return self._catalog.ls(path, as_of=time.time() if refresh else None)
+
+    def _descendants(self, path: str, maxdepth: int | None, *, refresh: bool) -> Listing:
+        return self._catalog.find(path, maxdepth, as_of=time.time() if refresh else None)
+
+    def _blob(self, path: str) -> RemoteBlob:
+        return RemoteBlob.current(self._catalog, path)
+
+    # Writes.
+
+    @contextmanager
+    def _changing(self, *targets: Any, below: bool = False) -> Iterator[AbstractFileSystem]:
+        """The store's filesystem. Afterwards, even after a failure, the targets are forgotten.
+
+        `below` says that they may be folders or globs, which takes a pass over all records.
+        """
+        paths = [
+            path
+            for it in targets
+            for path in self._strip(it if isinstance(it, list | tuple) else [it])
+        ]
+        url = self._backend.describe(paths[0]) if paths else self._backend.url("")
+        if self.config.offline or any(self._catalog.config_for(path).offline for path in paths):
+            raise OfflineError(f"cannot change {url} while offline is set; unset it to write")
+        try:
+            with library_errors(url, retried=True):
+                self.fs.invalidate_cache()
+                try:
+                    yield self.fs
+                except OSError as error:
+                    if status_of(error) == 412:  # a write's only condition is to be the first
+                        raise FileExistsError("it exists already") from None
+                    raise
+        finally:
+            for path in paths:
+                if below and self._backend.is_pattern(path):
+                    self._catalog.invalidate(re.split(r"[*?\[]", path)[0].rpartition("/")[0])
+                self._catalog.invalidate(path, below=below)
+
+    def _for_store(self, path: Any) -> Any:
+        """The path as given, since a trailing slash matters to `put` and `copy`."""
+        if isinstance(path, list | tuple):
+            return [self._for_store(item) for item in path]
+        return without_prefix(str(stringify_path(path)))
+
+    def _open(self, path: str, mode: str = "rb", *args: Any, **options: Any) -> Any:
+        if mode == "rb":
+            return super()._open(path)
+        options = {name: value for name, value in options.items() if value is not None}
+        with self._changing(path) as store:
+            if "x" in mode and store.exists(path):  # most stores would only say so on closing
+                raise FileExistsError("it exists already")
+            store = store if options.get("autocommit", True) else self._backend.deferring_target
+            file = store._open(path, mode=mode, **options)
+        return WrittenFile(file, partial(self._note_written, path, mode))
+
+    def _note_written(self, path: str, mode: str) -> None:
+        if "+" in mode:
+            self._backend.note_edit(path)
+        self._catalog.invalidate(path, below=False)
+
+    def pipe_file(self, path: str, value: bytes, mode: str = "overwrite", **options: Any) -> None:
+        if self._intrans:  # only a file that we opened can be held back
+            super().pipe_file(path, value, mode, **options)
+            return
+        with self._changing(path) as store:
+            store.pipe_file(self._strip(path), value, mode=mode, **options)
+
+    def pipe(self, path: Any, value: bytes | None = None, **options: Any) -> None:
+        if self._intrans:
+            super().pipe(path, value, **options)
+            return
+        values = path if isinstance(path, dict) else {path: value}
+        with self._changing(list(values)) as store:
+            store.pipe({self._strip(name): data for name, data in values.items()}, **options)
+
+    def put_file(self, lpath: str, rpath: str, *args: Any, **options: Any) -> None:
+        with self._changing(rpath) as store:
+            store.put_file(lpath, self._strip(rpath), *args, **options)
+
+    def put(self, lpath: Any, rpath: Any, *args: Any, **options: Any) -> None:
+        with self._changing(rpath, below=True) as store:
+            store.put(lpath, self._for_store(rpath), *args, **options)
+
+    def cp_file(self, path1: str, path2: str, **options: Any) -> None:
+        with self._changing(path2) as store:
+            store.cp_file(self._strip(path1), self._strip(path2), **options)
+
+    def copy(self, path1: Any, path2: Any, *args: Any, **options: Any) -> None:
+        with self._changing(path2, below=True) as store:
+            store.copy(self._for_store(path1), self._for_store(path2), *args, **options)
+
+    def mv(self, path1: Any, path2: Any, *args: Any, **options: Any) -> None:
+        with self._changing(path1, path2, below=True) as store:
+            store.mv(self._for_store(path1), self._for_store(path2), *args, **options)
+
+    def rm_file(self, path: str) -> None:
+        with self._changing(path) as store:
+            store.rm_file(self._strip(path))
+
+    def rm(self, path: Any, *args: Any, **options: Any) -> None:
+        with self._changing(path, below=True) as store:
+            store.rm(self._for_store(path), *args, **options)
+
+    def touch(self, path: str, *args: Any, **options: Any) -> None:
+        with self._changing(path) as store:
+            store.touch(self._strip(path), *args, **options)
+
+    def mkdir(self, path: str, *args: Any, **options: Any) -> None:
+        with self._changing(path) as store:
+            store.mkdir(self._strip(path), *args, **options)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        with self._changing(path) as store:
+            store.makedirs(self._strip(path), exist_ok=exist_ok)
+
+    def rmdir(self, path: str) -> None:
+        with self._changing(path, below=True) as store:
+            store.rmdir(self._strip(path))
+
+    def sign(self, path: str, expiration: int = 100, **options: Any) -> str:
+        return self.fs.sign(self._strip(path), expiration, **options)
+
+
+def filesystem_over(
+    catalog: Catalog, kind: type[CachedFileSystem] = CachedFileSystem, token: str | None = None
+) -> CachedFileSystem:
+    fs: Any = object.__new__(kind)
+    ReadingFileSystem.__init__(fs, catalog)
+    fs.storage_args, fs.storage_options = (), {}
+    fs._fs_token_ = token or digest(catalog.backend.subject(""), catalog.config)
+    return fs
+
+
+def _without_fsspec_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """fsspec adds its config to a filesystem's arguments, where it would outrank `config=`."""
+    options = fsspec_options()
+    return {name: it for name, it in arguments.items() if options.get(name, options) is not it}

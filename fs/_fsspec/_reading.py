@@ -1,0 +1,283 @@
+"""The reading half of the fsspec interface, for any filesystem that can hand out blobs."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK, Callback
+from fsspec.utils import stringify_path
+
+from ...cache._base import digest, replacing
+from ...cache._records import OfflineError
+from ...cache._settings import without_prefix
+from .._objects import Catalog, RemoteBlob, chunks_of
+from .._stores import Listing, ObjectInfo
+from .._stores.transport import HiddenError, ObjectChangedError, missing_error
+from ._file import CachedFile
+
+_MAX_LOOK_AHEAD_BYTES = 2**28
+
+
+class ReadingFileSystem(AbstractFileSystem):
+    cachable = False  # what is worth sharing lives outside the instance, and settings may change
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__()
+        self._catalog, self._backend = catalog, catalog.backend
+        self.root_marker = self._backend.root_marker
+        # Lets `fsspec.open_local` ask for a path. On the class, it would make Hugging Face datasets
+        # drop the scheme and look for the rest on the local disk.
+        self.local_file = True
+        # fsspec declares these on the class, but the answers depend on the store.
+        vars(self).update(_strip_protocol=self._strip, _parent=self._parent_of)
+
+    def _entry(self, path: str, *, refresh: bool = False) -> ObjectInfo:
+        raise NotImplementedError
+
+    def _children(self, path: str, *, refresh: bool) -> Listing:
+        raise NotImplementedError
+
+    def _descendants(self, path: str, maxdepth: int | None, *, refresh: bool) -> Listing:
+        raise NotImplementedError
+
+    def _blob(self, path: str) -> RemoteBlob:
+        raise NotImplementedError
+
+    def _strip(self, path: Any) -> Any:
+        if isinstance(path, list | tuple):
+            return [self._strip(item) for item in path]
+        text = str(stringify_path(path))
+        return self._backend.strip(without_prefix(text))
+
+    def _parent_of(self, path: str) -> str:
+        return self._backend.split(self._strip(path))[0]
+
+    def unstrip_protocol(self, name: str) -> str:
+        return f"millpond::{self._backend.url(self._strip(name))}"
+
+    # Questions. Unlike fsspec's own, these never take an outage for absence.
+
+    def info(self, path: str, **options: Any) -> dict[str, Any]:
+        path = self._strip(path)
+        return self._entry(path, refresh=bool(options.get("refresh"))).info(path)
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return self.info(path)["type"]
+        except FileNotFoundError:
+            return None
+
+    def exists(self, path: str, **options: Any) -> bool:
+        return self._type(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        path = self._strip(path)
+        with suppress(FileNotFoundError):
+            entry = self._entry(path)
+            if self._backend.may_be_index(path, entry):
+                return bool(self._children(path, refresh=False))
+            return not entry.is_file
+        return False
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def ls(self, path: str, detail: bool = True, **options: Any) -> list[Any]:
+        found = self._children(self._strip(path), refresh=bool(options.get("refresh")))
+        return [entry.info(name) for name, entry in found.items()] if detail else list(found)
+
+    def walk(self, path: str, *args: Any, on_error: Any = "omit", **options: Any) -> Any:
+        def omit_unless_outage(error: OSError) -> None:
+            if isinstance(error, ConnectionError | OfflineError):
+                raise error
+
+        on_error = omit_unless_outage if on_error == "omit" else on_error
+        return super().walk(path, *args, on_error=on_error, **options)
+
+    def find(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        **options: Any,
+    ) -> Any:
+        if maxdepth is not None and maxdepth < 1:
+            raise ValueError(f"maxdepth is {maxdepth}; set it to 1 or more")
+        found = self._descendants(self._strip(path), maxdepth, refresh=bool(options.get("refresh")))
+        names = sorted(name for name, entry in found.items() if withdirs or entry.is_file)
+        return {name: found[name].info(name) for name in names} if detail else names
+
+    def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
+        if self._backend.is_pattern(stripped := self._strip(path)):
+            return super().glob(str(stringify_path(path)), maxdepth, **options)
+        found = {stripped: self.info(stripped)} if self.exists(stripped) else {}
+        return found if options.get("detail") else list(found)  # a URL's "?" is no wildcard
+
+    def expand_path(self, path: Any, *args: Any, **options: Any) -> list[str]:
+        try:
+            return self._strip(super().expand_path(path, *args, **options))
+        except HiddenError:
+            raise
+        except FileNotFoundError:  # which quotes the paths, signatures and all
+            paths = self._strip(path if isinstance(path, list | tuple) else [path])
+            raise missing_error(", ".join(map(self._backend.describe, paths))) from None
+
+    def modified(self, path: str) -> datetime:
+        return self._time(
+            path, "LastModified", "last_modified", "mtime", "Last-Modified", "created"
+        )
+
+    def created(self, path: str) -> datetime:
+        return self._time(path, "created", "creation_time", "ctime")
+
+    def _time(self, path: str, *fields: str) -> datetime:
+        info = self.info(path)
+        for value in filter(None, map(info.get, fields)):
+            if isinstance(value, str):
+                return parsedate_to_datetime(value)
+            return value if isinstance(value, datetime) else datetime.fromtimestamp(value, UTC)
+        raise NotImplementedError(
+            f"the store gives no such time for {self._backend.describe(path)}"
+        )
+
+    def ukey(self, path: str) -> str:
+        blob = self._blob(self._strip(path))
+        return digest(blob.identity, blob.version, blob.size)
+
+    def checksum(self, path: str) -> int:
+        return int(self.ukey(path), 16)
+
+    # Data.
+
+    def _open(self, path: str, mode: str = "rb", *args: Any, **options: Any) -> Any:
+        from .._jobs import copy_of_file
+
+        blob = self._blob(path)
+        return CachedFile(self, path, blob, partial(copy_of_file, self._catalog, blob))
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **options: Any
+    ) -> bytes:
+        path = self._strip(path)
+        with suppress(ObjectChangedError):  # nothing was handed out yet, so take the new version
+            return _read_slice(self._blob(path), start, end)
+        return _read_slice(self._blob(path), start, end)
+
+    def cat_ranges(
+        self,
+        paths: list[str],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **options: Any,
+    ) -> list[Any]:
+        """All ranges of one path come from one version. Blocks merge them, so `max_gap` is moot."""
+        if not isinstance(paths, list):
+            raise TypeError(f"paths is a {type(paths).__name__}; pass a list")
+        starts, ends = (
+            it if isinstance(it, Iterable) else [it] * len(paths) for it in (starts, ends)
+        )
+        spans = list(zip(self._strip(paths), starts, ends, strict=True))
+        results = self._read_spans(spans)
+        if any(isinstance(result, ObjectChangedError) for result in results):
+            results = self._read_spans(spans)
+        for result in results:
+            if on_error == "raise" and isinstance(result, OSError):
+                raise result
+        return results
+
+    def _blobs(self, paths: Iterable[str]) -> dict[str, RemoteBlob | OSError]:
+        def attempt(path: str) -> RemoteBlob | OSError:
+            try:
+                return self._blob(path)
+            except OSError as error:
+                return error
+
+        unique = list(dict.fromkeys(paths))
+        return dict(zip(unique, self._catalog.concurrently(attempt, unique), strict=True))
+
+    def _read_spans(self, spans: Sequence[tuple[str, Any, Any]]) -> list[bytes | OSError]:
+        blobs = self._blobs(path for path, _, _ in spans)
+        results: list[bytes | OSError] = []
+        room = min(_MAX_LOOK_AHEAD_BYTES, self._catalog.cache.prefetch_bytes)
+        upcoming, costs = iter(spans), deque[int]()
+        for path, start, end in spans:
+            while (room > 0 or not costs) and (span := next(upcoming, None)):
+                cost = 0
+                if isinstance(ahead := blobs[span[0]], RemoteBlob):
+                    first, last, _ = slice(*span[1:]).indices(ahead.size)
+                    started = ahead.start_fetching(first, min(last, first + room), None)
+                    cost = len(started) * min(ahead.block_size, ahead.size)
+                costs.append(cost)
+                room -= cost
+            room += costs.popleft()
+            blob = blobs[path]
+            try:
+                results.append(blob if isinstance(blob, OSError) else _read_slice(blob, start, end))
+            except OSError as error:
+                results.append(error)
+                blobs[path] = error  # its other ranges would only wait to fail the same way
+        return results
+
+    def cat(
+        self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
+    ) -> Any:
+        start, end = options.get("start"), options.get("end")
+        is_one = not isinstance(path, list | tuple)
+        if is_one and not recursive and not self._backend.is_pattern(self._strip(path)):
+            return self.cat_file(path, start, end)
+        paths = self.expand_path(path, recursive=recursive)
+        if is_one and paths == [self._strip(path)]:
+            return self.cat_file(paths[0], start, end)
+        if recursive:
+            paths = [name for name in paths if not self.isdir(name)]
+        found = zip(paths, self.cat_ranges(paths, start, end, on_error=on_error), strict=True)
+        return {name: it for name, it in found if on_error != "omit" or not isinstance(it, OSError)}
+
+    def get(
+        self, rpath: Any, lpath: Any, recursive: bool = False, *args: Any, **options: Any
+    ) -> None:
+        if isinstance(rpath, str) and "?" in rpath and not self._backend.is_pattern(rpath):
+            if os.path.isdir(lpath) or str(lpath).endswith("/"):  # fsspec takes a query for a glob
+                lpath = os.path.join(lpath, os.path.basename(self._backend.split(rpath)[1]))
+            rpath, lpath = [rpath], [os.fspath(lpath)]
+        # fsspec copies one file after another, so have the small ones arrive together.
+        paths = self.expand_path(rpath, recursive=recursive, maxdepth=options.get("maxdepth"))
+        room = self._catalog.cache.prefetch_bytes
+        for blob in self._blobs(paths).values():
+            if isinstance(blob, RemoteBlob) and room > 0:
+                blob.prefetch(0, room)
+                room -= blob.size
+        super().get(rpath, lpath, recursive, *args, **options)
+
+    def get_file(
+        self,
+        rpath: str,
+        lpath: Any = None,
+        callback: Callback = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **options: Any,
+    ) -> None:
+        if outfile is None and hasattr(lpath, "write"):
+            outfile = lpath
+        if outfile is None and self.isdir(rpath):
+            os.makedirs(lpath, exist_ok=True)
+            return
+        blob = self._blob(self._strip(rpath))
+        callback.set_size(blob.size)
+        with nullcontext(outfile) if outfile is not None else replacing(lpath) as file:
+            for chunk in chunks_of(blob, ahead_bytes=self._catalog.cache.prefetch_bytes):
+                file.write(chunk)
+                callback.relative_update(len(chunk))
+
+
+def _read_slice(blob: RemoteBlob, start: int | None, end: int | None) -> bytes:
+    return blob.read(*slice(start, end).indices(blob.size)[:2])

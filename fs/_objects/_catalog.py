@@ -1,0 +1,340 @@
+"""What a store holds, no staler than allowed: files, folders, listings and absence."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from ...cache._base import Workers
+from ...cache._blocks import TieredCache
+from ...cache._records import Answer, Freshness, OfflineError, Record, Topic
+from ...cache._settings import CacheConfig, for_listing, override
+from ...cache._tuning import Recorder
+from .._stores import FOLDER, Listing, ObjectInfo, Target, backend_for
+from .._stores.transport import HiddenError, missing_error, with_retries
+
+_ABSENT = "absent"
+_CROWD = 16  # from this many files in one folder, listing it is cheaper than asking for each
+_KINDS = ("stat", "folder", "ls", "find", "commit")
+_MAX_RECORDED_DEPTH = 4  # deeper searches are answered from one of unlimited depth
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_nesting = threading.local()
+
+
+def entry_in(record: Record) -> ObjectInfo | None:
+    return ObjectInfo(*record.value) if record.value else None
+
+
+class Catalog:
+    """Answers questions about one store from its records, and asks it when those are too old."""
+
+    def __init__(self, spec: Target, config: CacheConfig) -> None:
+        self.cache = TieredCache.shared(config)
+        self.backend = backend_for(spec, self.cache.stats)
+        if self.backend.is_offline:
+            config = override(config, {"offline": True})
+        self._spec, self.config = spec, config
+        self._records = self.cache.records
+        self.recorder = Recorder.of(config)
+        self._freshness = Freshness(self._records, config, self.cache.stats)
+        self._freshness_under_prefixes: dict[CacheConfig, Freshness] = {}
+        self._askers: dict[int, Workers] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With the options that the backend settled on, such as an endpoint from a variable.
+        return Catalog, (self._spec._replace(options=self.backend.options), self.config)
+
+    def config_for(self, path: str) -> CacheConfig:
+        """The settings with the tables of the path's prefixes applied."""
+        config = self.config
+        return config.for_url(self.backend.describe(path)) if config.prefix else config
+
+    def concurrently(self, call: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        if len(items) < 2:
+            return list(map(call, items))
+        # A pool for each depth, or calls that make calls of their own could fill it and wait.
+        depth = getattr(_nesting, "depth", 0)
+        askers = self._askers.setdefault(depth, Workers(self.config.concurrency))
+
+        def nested(item: Item) -> Result:
+            _nesting.depth = depth + 1
+            return call(item)
+
+        return list(askers.map(nested, items))
+
+    def pin(self, path: str, *, as_of: float | None = None) -> str:
+        """The path at the commit that its branch points to, on stores that have commits."""
+        if not (branch := self.backend.branch_of(path)):
+            return path
+
+        def ask() -> Answer:
+            commit = self.backend.commit_of(branch)
+            return Answer(commit, commit)
+
+        return self.backend.at_commit(path, self._answer("commit", branch, ask, as_of=as_of).value)
+
+    def stat(self, path: str, *, as_of: float | None = None) -> Record:
+        """The record for a pinned path. Its value is an entry, or None for no such file."""
+        if self.backend.is_immutable(path):  # one listing answers for all its neighbours too
+            folder, _ = self.backend.split(path)
+            if self.backend.is_immutable(folder) and not self._recall_stat(path):
+                self._listing("ls", folder, partial(self.backend.ls, folder))
+        ask = partial(_ask_about, self.backend.stat, path)
+        return self._answer("stat", path, ask, as_of=as_of, recall=partial(self._recall_stat, path))
+
+    def entry(self, path: str, *, as_of: float | None = None) -> ObjectInfo:
+        """The file or folder at a pinned path."""
+        entry = entry_in(self.stat(path, as_of=as_of))
+        if not entry and not self.backend.stats_find_folders:
+            entry = self._folder(path, as_of)
+        if not entry:
+            raise missing_error(self.backend.describe(path))
+        return entry
+
+    def ls(self, path: str, *, as_of: float | None = None) -> Listing:
+        return self._list("ls", path, as_of, self.backend.ls)
+
+    def find(self, path: str, maxdepth: int | None, *, as_of: float | None = None) -> Listing:
+        """Everything under the path, folders included."""
+        depth = maxdepth if maxdepth and maxdepth <= _MAX_RECORDED_DEPTH else None
+        whole = self._records.get(self._topic("find", self.pin(path)))
+        if whole and as_of is None and self._serves("find", path, whole):
+            depth = None
+        try:
+            kind = f"find{depth or ''}"
+            found = self._list(kind, path, as_of, lambda at: self.backend.find(at, depth))
+        except HiddenError:
+            raise
+        except FileNotFoundError:
+            return {}
+        deepest = path.rstrip("/").count("/") + (maxdepth or 2**16) - (not path)
+        return {name: it for name, it in found.items() if name.rstrip("/").count("/") <= deepest}
+
+    def together(self, paths: Iterable[str]) -> dict[str, Record]:
+        """Records of pinned paths whose versions were all current at one moment."""
+        paths = list(dict.fromkeys(paths))
+        known = {path: self._recall_stat(path) for path in paths}
+        records = {path: record for path, record in known.items() if record}
+        if all(map(self.backend.is_immutable, paths)):
+            return {path: self.stat(path) for path in paths}
+        complete = len(records) == len(paths) and all(map(self._is_fresh, paths, records.values()))
+        if complete and _overlap(list(records.values())):
+            for path, record in records.items():
+                self._note_question("stat", path, record)
+            return records
+        outcomes = self.concurrently(partial(self._try_stat, as_of=time.time()), paths)
+        records = {
+            path: it for path, it in zip(paths, outcomes, strict=True) if isinstance(it, Record)
+        }
+        # S3 refuses, rather than denies the existence of, a missing key that we may not list.
+        # And offline, a name that was never asked about is one that the model did without.
+        failures = [outcome for outcome in outcomes if isinstance(outcome, OSError)]
+        if failures and not any(record.value for record in records.values()):
+            raise failures[0]
+        self._require_one_generation(records)
+        return records
+
+    def each(self, paths: Sequence[str]) -> list[Record]:
+        """Records of many pinned paths, with as few requests as will do."""
+        records = {path: self._recall_stat(path) for path in paths}
+        unknown = [path for path, it in records.items() if not (it and self._is_fresh(path, it))]
+        started = time.time()
+        if self.backend.lists_versions:
+            folders = Counter(self.backend.split(path)[0] for path in unknown)
+            self.concurrently(self._try_ls, [name for name, n in folders.items() if n >= _CROWD])
+            records |= {path: self._recall_stat(path) for path in unknown}
+            unknown = [
+                path for path in unknown if not (it := records[path]) or it.confirmed < started
+            ]
+        records |= zip(unknown, self.concurrently(self.stat, unknown), strict=True)
+        return [record for path in paths if (record := records[path])]
+
+    def invalidate(self, path: str | None, *, below: bool = True) -> None:
+        """Forget the path, what lies below it, and the listings that showed it."""
+        kinds = [*_KINDS, *(f"find{depth}" for depth in range(1, _MAX_RECORDED_DEPTH + 1))]
+        subjects = self.backend.subjects_showing(path or "")
+        self._records.forget([Topic(kind, name) for name in subjects for kind in kinds])
+        for prefix in self.backend.prefixes_below(path or "") if below else ():
+            self._records.forget([], under=prefix)
+
+    def _topic(self, kind: str, path: str) -> Topic:
+        return Topic(kind, self.backend.subject(path))
+
+    def _freshness_for(self, kind: str, path: str) -> Freshness:
+        if not self.config.prefix:
+            return self._freshness
+        url, known = self.backend.describe(path), self._freshness_under_prefixes
+        config = self.config.for_url(url) if kind == "stat" else for_listing(self.config, url)
+        if config not in known:
+            known.setdefault(config, Freshness(self._records, config, self.cache.stats))
+        return known[config]
+
+    def _is_fresh(self, path: str, record: Record) -> bool:
+        return self._freshness_for("stat", path).is_usable(record)
+
+    def _serves(self, kind: str, path: str, listing: Record) -> bool:
+        return self.config_for(path).offline or self._freshness_for(kind, path).is_usable(listing)
+
+    def _note_question(self, kind: str, path: str, record: Record, asked_at: float = 0) -> None:
+        if self.recorder and not self.backend.is_immutable(path):
+            seconds = time.time() - asked_at if 0 < asked_at <= record.confirmed else 0
+            self.recorder.question(self._topic(kind, path), record.version, seconds=seconds)
+
+    def _answer(self, kind: str, path: str, ask: Callable[[], Answer], **options: Any) -> Record:
+        asked_at = time.time()
+        try:
+            record = self._freshness_for(kind, path).answer(
+                self._topic(kind, path),
+                partial(with_retries, ask, self.cache.stats),
+                url=self.backend.describe(path),
+                immutable=self.backend.is_immutable(path),
+                **options,
+            )
+        except (PermissionError, HiddenError):
+            self.invalidate(path, below=False)  # or an outage would bring it back from a listing
+            raise
+        self._note_question(kind, path, record, asked_at)
+        return record
+
+    def _search_over(self, path: str, later_than: Record | None) -> tuple[Record, str] | None:
+        """The latest search of all under the path or a folder above it, and the path's name there.
+
+        It lets whatever lies in a fetched folder be found without the store.
+        """
+        config = self.config_for(path)
+        if not (config.offline or config.stale_on_error):
+            return None
+        best, folder, path = None, path.rstrip("/"), path.rstrip("/")
+        while folder.strip("/"):
+            for topic in {self._topic("find", folder), self._topic("find", f"{folder}/")}:
+                search = self._records.get(topic)
+                if search and search.value and _is_later(search, later_than):
+                    best, later_than = (search, path[len(folder) :]), search
+            folder = folder.rpartition("/")[0]
+        return best
+
+    def _recall_listing(self, kind: str, path: str) -> Record | None:
+        own = self._records.get(self._topic(kind, path))
+        if not (over := self._search_over(path, own)):
+            return own
+        search, inner = over
+        names = {
+            name[len(inner) :]: entry
+            for name, entry in search.value.items()
+            if name == inner or name.startswith(f"{inner}/")
+        }
+        if not names:
+            return search._replace(value=None)
+        if kind == "ls" and any(name.strip("/") for name in names):
+            names = {name: it for name, it in names.items() if name.rstrip("/").count("/") == 1}
+        elif kind == "ls":
+            names = {name: it for name, it in names.items() if ObjectInfo(*it).is_file}
+        return search._replace(value=names)
+
+    def _recall_stat(self, path: str) -> Record | None:
+        """The path's own record or a listing that covers it, whichever is later."""
+        own = self._records.get(self._topic("stat", path))
+        folder, name = self.backend.split(path)
+        if not self.backend.lists_versions or not folder:
+            return own
+        listing, name = self._records.get(self._topic("ls", folder)), f"/{name}"
+        listing, name = self._search_over(path, listing) or (listing, name)
+        if not listing or not _is_later(listing, own):
+            return own
+        found = listing.value and (listing.value.get(name) or listing.value.get(f"{name}/"))
+        token = ObjectInfo(*found).token if found else _ABSENT
+        if own and token is not None and own.version == token:
+            return own._replace(confirmed=listing.confirmed)
+        return Record(found or None, token, listing.confirmed, listing.confirmed, bool(own))
+
+    def _folder(self, path: str, as_of: float | None) -> ObjectInfo | None:
+        for kind in ("ls", "find") if as_of is None else ():
+            listing = self._recall_listing(kind, path)
+            if listing and self._serves(kind, path, listing):
+                return FOLDER if listing.value is not None else None
+        ask = partial(_ask_about, self.backend.stat_folder, path)
+        return entry_in(self._answer("folder", path, ask, as_of=as_of))
+
+    def _list(
+        self, kind: str, path: str, as_of: float | None, lister: Callable[[str], Listing]
+    ) -> Listing:
+        pinned = self.pin(path, as_of=as_of)
+        names = self._listing(kind, pinned, partial(lister, pinned), as_of=as_of).value
+        if (
+            not names
+            and self.backend.is_immutable(pinned)
+            and (entry := self.entry(pinned)).is_file
+        ):
+            return {path: entry}
+        if names is None:
+            raise missing_error(self.backend.describe(path))
+        base = path.rstrip("/")
+        return {
+            name[1:] if name.startswith("=") else base + name: ObjectInfo(*entry)
+            for name, entry in names.items()
+        }
+
+    def _listing(
+        self, kind: str, path: str, lister: Callable[[], Listing], *, as_of: float | None = None
+    ) -> Record:
+        """Names are kept relative to the path, or after "=" where they lie outside it."""
+
+        def ask() -> Answer:
+            try:
+                found = lister()
+            except HiddenError:
+                raise
+            except FileNotFoundError:
+                return Answer(None)
+            base, names = path.rstrip("/"), dict[str, ObjectInfo]()
+            for name, entry in found.items():
+                inside = name == base or name.startswith(f"{base}/")
+                names[name[len(base) :] if inside else f"={name}"] = entry
+            return Answer(names, persist=all(map(self.backend.is_public, names)))
+
+        recall = partial(self._recall_listing, kind, path)
+        return self._answer(kind, path, ask, as_of=as_of, recall=recall)
+
+    def _try_ls(self, folder: str) -> None:
+        with suppress(PermissionError, OfflineError):  # the files may be readable all the same
+            self.ls(folder)
+
+    def _try_stat(self, path: str, *, as_of: float) -> Record | OSError:
+        try:
+            return self.stat(path, as_of=as_of)
+        except (PermissionError, OfflineError) as error:
+            return error
+
+    def _require_one_generation(self, records: dict[str, Record]) -> None:
+        """Without the store we cannot confirm, but we can refuse what is known to be mixed."""
+        oldest = min((record.confirmed for record in records.values()), default=0.0)
+        for path, record in records.items():
+            if record.replaced and record.since > oldest:
+                raise OfflineError(
+                    f"{self.backend.describe(path)} changed after the files beside it were cached, "
+                    "and the store cannot be asked about them; open them once while online"
+                )
+
+
+def _ask_about(stat: Callable[[str], ObjectInfo], path: str) -> Answer:
+    try:
+        entry = stat(path)
+    except HiddenError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        return Answer(None, _ABSENT)
+    return Answer(entry, entry.token)
+
+
+def _is_later(record: Record, other: Record | None) -> bool:
+    return not other or record.confirmed > other.confirmed
+
+
+def _overlap(records: Sequence[Record]) -> bool:
+    return not records or max(it.since for it in records) <= min(it.confirmed for it in records)

@@ -1,0 +1,19 @@
+"""What each kind of store calls identity and version, and how one version of it is read."""
+
+from ._backend import Listing, Target
+from ._choosing import backend_for, target_of
+from ._download import Download
+from ._info import FOLDER, ObjectInfo
+from ._table import client_class, kind_of
+
+__all__ = [
+    "FOLDER",
+    "Download",
+    "Listing",
+    "ObjectInfo",
+    "Target",
+    "backend_for",
+    "client_class",
+    "kind_of",
+    "target_of",
+]

@@ -1,0 +1,55 @@
+"""The one table of stores. A scheme that it lacks takes the general path."""
+
+from typing import NamedTuple
+
+import fsspec
+from fsspec import AbstractFileSystem
+
+from ...cache._settings import main_scheme, spellings_of
+
+
+class StoreKind(NamedTuple):
+    """What is known of a store before its file, or its client, is imported."""
+
+    schemes: tuple[str, ...]  # without their aliases
+    backend: str | None = None  # the module in this folder, and the class in it
+    client: str | None = None  # the fsspec class that the backend is written for
+    extra: str | None = None  # installs that class
+    options_in_url: bool = True  # whether a URL can hold options, such as an account
+    is_thread_safe: bool = True
+    is_archive: bool = False
+
+    @property
+    def spellings(self) -> list[str]:
+        return [spelling for scheme in self.schemes for spelling in spellings_of(scheme)]
+
+
+STORES = (
+    StoreKind(("s3",), "_s3.S3Backend", "S3FileSystem", "s3", options_in_url=False),
+    StoreKind(("gs",), "_gcs.GcsBackend", "GCSFileSystem", "gcs"),
+    StoreKind(("az",), "_azure.AzureBackend", "AzureBlobFileSystem", "azure"),
+    StoreKind(("hf",), "_hub.HubBackend", "HfFileSystem", options_in_url=False),
+    StoreKind(("http", "https"), "_http.HttpBackend", "HTTPFileSystem", options_in_url=False),
+    StoreKind(("file",), "_local.LocalBackend", "LocalFileSystem", options_in_url=False),
+    StoreKind(("memory",), "_memory.MemoryBackend", "MemoryFileSystem", options_in_url=False),
+    StoreKind(("zip",), is_archive=True),
+    StoreKind(("tar", "libarchive"), is_archive=True, is_thread_safe=False),
+    StoreKind(("ftp", "sftp", "ssh", "smb", "git"), is_thread_safe=False),
+)
+
+
+def kind_of(scheme: str) -> StoreKind:
+    main = main_scheme(scheme)
+    return next((kind for kind in STORES if main in kind.schemes), StoreKind((main,)))
+
+
+def client_class(scheme: str) -> type[AbstractFileSystem]:
+    try:
+        return fsspec.get_filesystem_class(scheme)
+    except ImportError as cause:
+        if extra := kind_of(scheme).extra:
+            raise ImportError(
+                f"{scheme}:// needs a client that is not installed; "
+                f"install millpond with its [{extra}] extra"
+            ) from cause
+        raise

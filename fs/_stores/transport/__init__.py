@@ -1,0 +1,39 @@
+"""Requests to stores: the HTTP client, retries, and errors free of credentials."""
+
+from ._client import CONNECT_SECONDS, SILENCE_SECONDS, Reply, Transport, headers_for
+from ._errors import (
+    HiddenError,
+    ObjectChangedError,
+    StoreUnreachableError,
+    TransientError,
+    changed_error,
+    library_errors,
+    missing_error,
+    status_error,
+    status_of,
+)
+from ._redaction import content_query, public_url, redact
+from ._retries import Backoff, Hedger, with_retries
+
+__all__ = [
+    "CONNECT_SECONDS",
+    "SILENCE_SECONDS",
+    "Backoff",
+    "Hedger",
+    "HiddenError",
+    "ObjectChangedError",
+    "Reply",
+    "StoreUnreachableError",
+    "TransientError",
+    "Transport",
+    "changed_error",
+    "content_query",
+    "headers_for",
+    "library_errors",
+    "missing_error",
+    "public_url",
+    "redact",
+    "status_error",
+    "status_of",
+    "with_retries",
+]
