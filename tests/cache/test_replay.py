@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from millpond.cache import CacheConfig
 from millpond.cache._disk import _eviction
-from millpond.cache._disk._ledger import _SCHEMA
+from millpond.cache._disk._ledger import _SCHEMA, Transaction
 from millpond.cache._records import is_fresh
 from millpond.cache._tuning.analysis import read_trace
 from millpond.cache._tuning.analysis._events import Questions

@@ -5,18 +5,17 @@ Blocking sockets on our own threads cost far less CPU a byte than an event loop 
 
 import os
 import ssl
-import urllib.request
 from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
-
-import urllib3
-from urllib3.util import parse_url
 
 from ....cache._base import start_afresh_after_forks
 from ....cache._counting import CacheStats
 from ._errors import TransientError, library_errors
+
+if TYPE_CHECKING:
+    import urllib3  # only on first use, since a warm cache needs no client
 
 CONNECT_SECONDS, SILENCE_SECONDS = 5.0, 15.0
 _MAX_REDIRECTS, _MAX_KEPT_HOSTS = 10, 16
@@ -47,6 +46,8 @@ class Transport:
     def __init__(
         self, stats: CacheStats, *, ca_bundle: str | None = None, silence: float = SILENCE_SECONDS
     ) -> None:
+        import urllib3
+
         self._stats, self._ca_bundle = stats, ca_bundle
         self._timeout = urllib3.Timeout(connect=CONNECT_SECONDS, read=silence)
         start_afresh_after_forks(self)
@@ -95,7 +96,9 @@ class Transport:
         read = partial(_read, response, name)
         return Reply(response.status, response.headers, url, read, partial(_finish, response))
 
-    def _pool(self, url: str) -> urllib3.PoolManager:
+    def _pool(self, url: str) -> "urllib3.PoolManager":
+        import urllib3
+
         scheme, host = urlsplit(url)[:2]
         proxy = self._proxy_for(scheme, host)
         if not (pool := self._pools.get((scheme, proxy))):
@@ -120,6 +123,8 @@ def headers_for(url: str, headers: Mapping[str, str], *, meant_for: str) -> Mapp
 
 def _proxy_for(scheme: str, host: str) -> str | None:
     """From variables only: asking macOS for its proxies crashes a forked child."""
+    import urllib.request
+
     proxy = urllib.request.getproxies_environment().get(scheme)
     if not proxy or urllib.request.proxy_bypass_environment(host):  # pyright: ignore[reportAttributeAccessIssue]
         return None
@@ -127,11 +132,15 @@ def _proxy_for(scheme: str, host: str) -> str | None:
 
 
 def _proxy_login(proxy: str) -> dict[str, str]:
-    login = parse_url(proxy).auth
+    import urllib3
+
+    login = urllib3.util.parse_url(proxy).auth
     return urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else {}
 
 
-def _read(response: urllib3.BaseHTTPResponse, name: str, count: int) -> bytes:
+def _read(response: "urllib3.BaseHTTPResponse", name: str, count: int) -> bytes:
+    import urllib3
+
     try:
         return response.read(count)
     except urllib3.exceptions.SSLError as error:  # past the handshake, this is a broken link
@@ -141,7 +150,7 @@ def _read(response: urllib3.BaseHTTPResponse, name: str, count: int) -> bytes:
             raise
 
 
-def _finish(response: urllib3.BaseHTTPResponse) -> None:
+def _finish(response: "urllib3.BaseHTTPResponse") -> None:
     """Keep the connection if little is left on it."""
     left = response.length_remaining
     if left is not None and left <= _MAX_DRAINED_BYTES:
