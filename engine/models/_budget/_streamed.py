@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....cache._config import CacheConfig, ConfigLike
-from ....fs._settings import resolve_config
+from ....cache._settings import CacheConfig, ConfigLike, resolve_config
 from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ... import _ops
 from ..._ops._layers import linear
