@@ -1,22 +1,30 @@
 """Tensors, ops, gradients and graphs. By convention, `import millpond.engine as mp`."""
 
-import importlib as _importlib
 import typing as _typing
 
-# First, because tensors and ops refer to each other and the ops must start that circle.
-from . import _ops  # noqa: F401
-from ._autodiff import grad, value_and_grad, vjp
-from ._calls import recompute
-from ._control_flow import cond, while_loop
-from ._custom_gradient import custom_gradient
-from ._devices import list_devices, virtual_devices
-from ._dispatch import apply
-from ._dtypes import bfloat16
-from ._function import Function
-from ._graph import Graph
-from ._kernels import kernel
-from ._node import Node, Symbol
-from ._op import Call, Op, get_op, list_ops, register_gradient, register_op
+from . import _core
+from . import kernels as kernels  # it tells the core about each type of device
+from ._compiler import function
+from ._core import (
+    Call,
+    Op,
+    Tensor,
+    TensorSpec,
+    Weight,
+    apply,
+    bfloat16,
+    get_op,
+    kernel,
+    list_devices,
+    list_ops,
+    register_gradient,
+    register_op,
+    tensor,
+    tree_map,
+    virtual_devices,
+)
+from ._gradients import custom_gradient, grad, recompute, value_and_grad, vjp
+from ._graphs import Function, Graph, Node, Symbol, Variable, cond, while_loop
 from ._ops import (
     abs,
     add,
@@ -32,6 +40,7 @@ from ._ops import (
     argmin,
     argsort,
     astype,
+    attention,
     avg_pool,
     batch_norm,
     bias_add,
@@ -63,6 +72,7 @@ from ._ops import (
     floor_divide,
     full,
     full_like,
+    gelu,
     greater,
     greater_equal,
     identity,
@@ -71,9 +81,11 @@ from ._ops import (
     isfinite,
     isinf,
     isnan,
+    layer_norm,
     leaky_relu,
     less,
     less_equal,
+    linear,
     log,
     log1p,
     log2,
@@ -112,6 +124,7 @@ from ._ops import (
     remainder,
     repeat,
     reshape,
+    rms_norm,
     roll,
     round,
     rsqrt,
@@ -121,6 +134,7 @@ from ._ops import (
     shape,
     sigmoid,
     sign,
+    silu,
     sin,
     sinh,
     softmax,
@@ -152,71 +166,75 @@ from ._ops import (
     zeros,
     zeros_like,
 )
-from ._ops._layers import gelu, layer_norm, linear, rms_norm, silu
-from ._ops._layers_attention import attention
-from ._shapes import TensorSpec
-from ._tensor import Tensor, Weight, tensor
-from ._traced import function
-from ._tree import tree_map
-from ._variables import Variable
 
+# Imported on first use, so that running a model does not wait for them.
 if _typing.TYPE_CHECKING:
-    from ._collectives import all_gather, all_reduce, reduce_scatter
-    from ._dlpack import from_dlpack
-    from ._gradient_check import check_gradients, numerical_gradient
-    from ._graph_gradients import gradients
-    from ._losses import (
+    from ._compiler import (
+        PassRequest,
+        Plugin,
+        Session,
+        create_optimizers,
+        optimize_graph,
+        register_pass,
+        register_plugin,
+    )
+    from ._core import from_dlpack
+    from ._gradients import check_gradients, gradients, numerical_gradient
+    from ._graphs import import_graph_def
+    from ._parallel import ParallelDevice, all_gather, all_reduce, reduce_scatter
+    from ._training import (
+        SGD,
+        AdamW,
         binary_cross_entropy,
+        clip_by_global_norm,
+        clip_by_value,
+        constant_schedule,
+        cosine_schedule,
         cross_entropy,
+        global_norm,
         huber_loss,
+        linear_schedule,
         mean_absolute_error,
         mean_squared_error,
         reduce_loss,
         shard_step,
     )
-    from ._optimizers import SGD, AdamW, clip_by_global_norm, clip_by_value, global_norm
-    from ._parallel import ParallelDevice
-    from ._passes import optimize_graph
-    from ._passes._plugins import (
-        PassRequest,
-        Plugin,
-        create_optimizers,
-        register_pass,
-        register_plugin,
+else:
+    __getattr__ = _core.import_on_first_use(
+        globals(),
+        {
+            "_core": ["from_dlpack"],
+            "_graphs": ["import_graph_def"],
+            "_gradients": ["check_gradients", "gradients", "numerical_gradient"],
+            "_compiler": [
+                "PassRequest",
+                "Plugin",
+                "Session",
+                "create_optimizers",
+                "optimize_graph",
+                "register_pass",
+                "register_plugin",
+            ],
+            "_parallel": ["ParallelDevice", "all_gather", "all_reduce", "reduce_scatter"],
+            "_training": [
+                "SGD",
+                "AdamW",
+                "binary_cross_entropy",
+                "clip_by_global_norm",
+                "clip_by_value",
+                "constant_schedule",
+                "cosine_schedule",
+                "cross_entropy",
+                "global_norm",
+                "huber_loss",
+                "linear_schedule",
+                "mean_absolute_error",
+                "mean_squared_error",
+                "reduce_loss",
+                "shard_step",
+            ],
+        },
     )
-    from ._schedules import constant_schedule, cosine_schedule, linear_schedule
-    from ._session import Session
-    from ._tensorflow import import_graph_def
-
-# Imported on first use, so that running a model does not wait for them.
-_LAZY = {
-    "_losses": (
-        "binary_cross_entropy",
-        "cross_entropy",
-        "huber_loss",
-        "mean_absolute_error",
-        "mean_squared_error",
-        "reduce_loss",
-        "shard_step",
-    ),
-    "_optimizers": ("AdamW", "SGD", "clip_by_global_norm", "clip_by_value", "global_norm"),
-    "_schedules": ("constant_schedule", "cosine_schedule", "linear_schedule"),
-    "_parallel": ("ParallelDevice",),
-    "_collectives": ("all_gather", "all_reduce", "reduce_scatter"),
-    "_dlpack": ("from_dlpack",),
-    "_gradient_check": ("check_gradients", "numerical_gradient"),
-    "_graph_gradients": ("gradients",),
-    "_session": ("Session",),
-    "_passes": ("optimize_graph",),
-    "_passes._plugins": (
-        "PassRequest",
-        "Plugin",
-        "create_optimizers",
-        "register_pass",
-        "register_plugin",
-    ),
-    "_tensorflow": ("import_graph_def",),
-}
 
 __all__ = [
     "SGD",
@@ -419,14 +437,6 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-
-
-def __getattr__(name: str) -> _typing.Any:
-    for module, names in _LAZY.items():
-        if name in names:
-            globals()[name] = getattr(_importlib.import_module(f".{module}", __name__), name)
-            return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

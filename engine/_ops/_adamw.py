@@ -1,33 +1,40 @@
 """One AdamW step on one tensor as a single op, so that a GPU passes over its memory once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from .. import _ops
-from .._dispatch import apply
-from .._dtypes import DType, accumulator, require_float
-from .._errors import DTypeError
-from .._op import Op, register_op
-from .._shapes import Shape, sharpen
-from .._tensor import Tensor
-from ._layers_fusing import _evaluate, _pull_back
+from .._core import (
+    DType,
+    DTypeError,
+    Op,
+    Shape,
+    Tensor,
+    accumulator,
+    apply,
+    register_op,
+    require_float,
+    sharpen,
+)
+from ._elementwise import sqrt
+from ._formulas import evaluate_formula, formula_gradient
 
 
-def _formula(
+def adamw_formula(
     parameter: Tensor,
     gradient: Tensor,
     mean: Tensor,
     variance: Tensor,
-    factors: Tensor,
+    factors: Iterable[Tensor],
     *,
     betas: Sequence[float],
     eps: float,
 ) -> list[Tensor]:
+    """The same step as `adamw_step`, in elementwise ops."""
     (first, second), (decay, step_size, correction) = betas, factors
     mean = mean * first + gradient * (1 - first)
     variance = variance * second + gradient * gradient * (1 - second)
-    change = mean * step_size / (_ops.sqrt(variance) * correction + eps)
+    change = mean * step_size / (sqrt(variance) * correction + eps)
     return [parameter * decay - change, mean, variance]
 
 
@@ -45,10 +52,10 @@ def _dtypes(*dtypes: DType, **_: Any) -> list[DType]:
 ADAMW_STEP = register_op(
     Op(
         "adamw_step",
-        partial(_evaluate, _formula),
+        partial(evaluate_formula, adamw_formula),
         _shapes,
         _dtypes,
-        partial(_pull_back, _formula),
+        partial(formula_gradient, adamw_formula),
         inputs=("parameter", "gradient", "mean", "variance", "factors"),
         outputs=("parameter", "mean", "variance"),
         multiple=True,

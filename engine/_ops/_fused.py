@@ -5,11 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._autodiff import pull_back
-from .._dispatch import apply
-from .._op import Call, Op, get_op, register_op
-from .._shapes import broadcast_shapes
-from .._tensor import Tensor
+from .._core import Call, Op, Tensor, apply, broadcast_shapes, get_op, register_op
+from ._tape import pull_back
 
 # Each instruction is (op name, operand numbers, result dtype). The inputs are numbered first,
 # then the instructions' results; the last of those is the output.

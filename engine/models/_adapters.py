@@ -9,8 +9,7 @@ import numpy as np
 
 from ...cache._settings import ConfigLike
 from ...tensor_io._mpi import Ranks
-from .._shapes import format_shape
-from .._tensor import tensor
+from .._core import format_shape, tensor
 from ._architecture import Architecture, LowRank
 from ._folder import ModelFolder
 from ._settings import Settings

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _ops
-from .._ops._layers import embedding, linear
-from .._ops._layers_attention import attention, cached_attention
-from .._tensor import Tensor
+from .._core import Tensor
+from .._ops import attention, cached_attention, embedding, linear
 from ._settings import Settings
 
 _ACTIVATIONS = {  # as config.json spells it: as the engine does

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .. import _ops
-from .._devices import CPU
-from .._tensor import Tensor, tensor
-from .._traced import function
+from .._compiler import function
+from .._core import CPU, Tensor, tensor
 from ._architecture import Architecture, Parameters, Tokens
 
 CHUNK_TOKENS = 512  # bounds the memory that a long prompt's activations take

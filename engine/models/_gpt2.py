@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from .._ops._layers import activate, embedding, layer_norm
-from .._tensor import Tensor
+from .._core import Tensor
+from .._ops import activate, embedding, layer_norm
 from ._architecture import Architecture, NamedShape, Parameters, Tokens, read_activation
 from ._settings import Settings
 

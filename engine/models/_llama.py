@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._ops._layers import activate, rms_norm, rope
-from .._tensor import Tensor
+from .._core import Tensor
+from .._ops import activate, rms_norm, rope
 from ._architecture import Architecture, NamedShape, Parameters, Tokens, read_activation
 from ._gguf import GGUFConfig
 from ._rotary import interleaved_rows, read_frequencies, rotation_at

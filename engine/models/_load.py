@@ -8,7 +8,7 @@ from typing import Any
 from ...cache._base import parse_size
 from ...cache._settings import ConfigLike
 from ...tensor_io.checkpoints._opening import opening_together
-from .._devices import CPU, resolve_device
+from .._core import CPU, resolve_device
 from ._adapters import load_adapter
 from ._architecture import Architecture, Parameters, is_reduced
 from ._budget._account import CommandBudget

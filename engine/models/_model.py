@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from .._tensor import tensor
+from .._core import tensor
 from . import _batching
 from ._architecture import Architecture, Parameters
 from ._batching import Request

@@ -8,11 +8,8 @@ import numpy as np
 
 from ...tensor_io.checkpoints._layout import TensorEntry
 from ...tensor_io.checkpoints._loading import CheckpointInternals
-from .._devices import CPU, backend_of
-from .._dtypes import FLOAT32, bfloat16
-from .._ops._layers_quantized import ENCODINGS, QuantizedWeight
-from .._shapes import format_shape
-from .._tensor import Tensor, Weight
+from .._core import CPU, FLOAT32, Tensor, Weight, backend_of, bfloat16, format_shape
+from .._ops import ENCODINGS, QuantizedWeight
 from ._architecture import Architecture
 from ._folder import ModelFolder
 from ._gguf import ROPE_DIVISORS, gguf_name

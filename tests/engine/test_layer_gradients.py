@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 import millpond.engine as mp
-from millpond.engine._ops import _layers as layers
-from millpond.engine._ops._layers_attention import attention
+from millpond.engine import _ops as layers
+from millpond.engine._ops import attention
 
 IDS = np.array([[0, 3, 3], [1, 2, 0]])
 

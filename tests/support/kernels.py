@@ -4,9 +4,7 @@ import sys
 
 import numpy as np
 
-from millpond.engine._kernels import find_binder
-from millpond.engine._op import get_op
-from millpond.engine._shapes import TensorSpec
+from millpond.engine._core import TensorSpec, find_binder, get_op
 from millpond.engine.kernels.cpu import _compiler, _launch, _target
 
 random = np.random.default_rng(0)

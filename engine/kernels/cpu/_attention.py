@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._dtypes import FLOAT32
-from ..._kernels import Arrays, Step, kernel
-from ..._ops._layers_attention import ATTENTION, CACHED_ATTENTION
+from ..._core import FLOAT32, Arrays, Step, kernel
+from ..._ops import ATTENTION, CACHED_ATTENTION
 from ._attention_blocks import MAX_HEAD_SIZE, launch_blocks
 from ._attention_step import launch_step
 from ._heads import Heads, fits, head_arguments, problem_arguments

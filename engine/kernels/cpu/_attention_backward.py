@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._dtypes import FLOAT32
-from ..._kernels import Arrays, Step, kernel
+from ..._core import FLOAT32, Arrays, Step, kernel
 from ._blocked import blocked_kernel
 from ._compiler import address_of
 from ._heads import Heads, Matrix, Problem, head_arguments, problem_arguments

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ..._ops._layers_quantized import ENCODINGS
+from ..._ops import ENCODINGS
 from . import _rounding
 from ._compiler import Kernel
 from ._encodings import READERS, RUN, Run, decode_row, for_each_run

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..._ops._layers_quantized import ENCODINGS
+from ..._ops import ENCODINGS
 
 if TYPE_CHECKING:
     from ._code import Code

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..._kernels import Arrays, Step, kernel
-from ..._ops._fused import FUSED, Program
+from ..._core import Arrays, Step, kernel
+from ..._ops import FUSED, Program
 from . import _math
 from ._launch import launch
 

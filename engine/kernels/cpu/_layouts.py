@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._dtypes import FLOAT32, INT64, bfloat16
+from ..._core import FLOAT32, INT64, bfloat16
 
 # The names that kernels know them by. Looking up `dtype.name` takes microseconds.
 WEIGHT_TYPES = {FLOAT32: "float32", np.dtype(np.float16): "float16", bfloat16: "bfloat16"}

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._dtypes import FLOAT32
-from ..._kernels import Arrays, Step, kernel
-from ..._ops._layers import LINEAR
+from ..._core import FLOAT32, Arrays, Step, kernel
+from ..._ops import LINEAR
 from ._blocked import BLOCK_ROWS, blocked_kernel, panel_width
 from ._encodings import RUN
 from ._launch import NativeStep, launch

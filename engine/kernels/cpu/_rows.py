@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._kernels import Arrays, Step, kernel
-from ..._ops import _layers
-from ..._ops._layers_quantized import QUANTIZED_ROWS
+from ... import _ops
+from ..._core import Arrays, Step, kernel
+from ..._ops import QUANTIZED_ROWS
 from ._compiler import Kernel
 from ._encodings import decode_row
 from ._launch import Argument, launch
@@ -45,7 +45,7 @@ def _emit_embedding(code: Code, dtype: str) -> None:
         code.sweep(0, width, copy)
 
 
-@kernel(_layers.EMBEDDING, "cpu")
+@kernel(_ops.EMBEDDING, "cpu")
 def _bind_embedding(inputs: Arrays, outputs: Arrays) -> Step | None:
     (table, ids, *addend), (out,) = inputs, outputs
     if not ((dtype := weight_type(table)) and is_index(ids) and is_dense(out, *addend)):
@@ -102,7 +102,7 @@ def _emit_normalize(code: Code, dtype: str, centered: bool, has_bias: bool) -> N
         code.sweep(0, width, scale)
 
 
-@kernel(_layers.NORMALIZE, "cpu")
+@kernel(_ops.NORMALIZE, "cpu")
 def _bind_normalize(
     inputs: Arrays, outputs: Arrays, *, centered: bool, epsilon: float
 ) -> Step | None:
@@ -153,7 +153,7 @@ def _gate(x: Value, kind: str) -> tuple[Value, Value]:
     if kind == "silu":
         gate = sigmoid(x)
         return gate, gate * (1.0 - gate)
-    linear, cubic = 2 * _layers.GELU_SCALE, 2 * _layers.GELU_SCALE * _layers.GELU_CUBIC
+    linear, cubic = 2 * _ops.GELU_SCALE, 2 * _ops.GELU_SCALE * _ops.GELU_CUBIC
     gate = sigmoid(x * (x * x * cubic + linear))
     return gate, gate * (1.0 - gate) * (x * x * (3 * cubic) + linear)
 
@@ -184,7 +184,7 @@ def _emit_activate_backward(code: Code, kind: str, is_gated: bool) -> None:
     code.sweep(code.start * width, code.stop * width, body)
 
 
-@kernel(_layers.ACTIVATE, "cpu")
+@kernel(_ops.ACTIVATE, "cpu")
 def _bind_activate(inputs: Arrays, outputs: Arrays, *, kind: str) -> Step | None:
     if not is_dense(*inputs, *outputs):
         return None
@@ -223,7 +223,7 @@ def _emit_rope(code: Code, interleaved: bool) -> None:
         code.sweep(0, half, turn)
 
 
-@kernel(_layers.ROPE, "cpu")
+@kernel(_ops.ROPE, "cpu")
 @kernel("rope_backward", "cpu")
 def _bind_rope(
     inputs: Arrays, outputs: Arrays, *, interleaved: bool = False, **_: Any
@@ -268,7 +268,7 @@ def exponentiate(code: Code, x: Pointer, out: Pointer, count: Value, top: Value)
     return code.reduce(count, term)
 
 
-@kernel(_layers.TOKEN_LOSSES, "cpu")
+@kernel(_ops.TOKEN_LOSSES, "cpu")
 @kernel("token_losses_backward", "cpu")
 def _bind_token_losses(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None:
     logits, labels, *upstream = inputs

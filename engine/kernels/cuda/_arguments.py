@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._dtypes import DType, is_float
+from ..._core import DType, is_float
 from ._array import DeviceArray, Ramp, merge_axes
 from ._sources import enum
 

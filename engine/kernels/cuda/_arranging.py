@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._dtypes import FLOAT64, INT64, accumulator, is_float
-from ..._ops._convolution import _offset_keys
-from ..._ops._slicing import Key, _numpy_key
+from ..._core import FLOAT64, INT64, accumulator, is_float
+from ..._ops import Key, numpy_key, offset_keys
 from ._array import DeviceArray, Ramp
 from ._steps import Arrays, Steps, binds
 
@@ -24,7 +23,7 @@ def _shape(steps: Steps, inputs: Arrays, outputs: Arrays) -> None:
 
 @binds("update_slice")
 def _update_slice(steps: Steps, inputs: Arrays, outputs: Arrays, *, key: Key) -> None:
-    steps.copy(steps.copy(outputs[0], inputs[0])[_numpy_key(key)], inputs[1])
+    steps.copy(steps.copy(outputs[0], inputs[0])[numpy_key(key)], inputs[1])
 
 
 def _cut(whole: DeviceArray, parts: Arrays, axis: int) -> list[tuple[DeviceArray, DeviceArray]]:
@@ -57,7 +56,7 @@ def _pad(steps: Steps, inputs: Arrays, outputs: Arrays, *, widths: Any, value: f
 
 @binds("patches")
 def _patches(steps: Steps, inputs: Arrays, outputs: Arrays, *, window: Any) -> None:
-    for offset, key in enumerate(_offset_keys(inputs[0].shape, window)):
+    for offset, key in enumerate(offset_keys(inputs[0].shape, window)):
         steps.copy(outputs[0][:, :, offset], inputs[0][key])
 
 
@@ -66,7 +65,7 @@ def _add_patches(steps: Steps, inputs: Arrays, outputs: Arrays, *, window: Any) 
     base, patches = inputs
     with steps.output(outputs[0], accumulator(base.dtype)) as total:
         steps.copy(total, base)
-        for offset, key in enumerate(_offset_keys(base.shape, window)):
+        for offset, key in enumerate(offset_keys(base.shape, window)):
             steps.map("add", total[key], total[key], patches[:, :, offset])
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from ....tensor_io._cuda import Gpu
-from ..._dtypes import INT64, DType
+from ..._core import INT64, DType
 
 Sizes = tuple[int, ...]
 

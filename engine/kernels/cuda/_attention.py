@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._dtypes import FLOAT32, FLOAT64, INT64
-from ..._ops._layers_attention import ATTENTION
+from ..._core import FLOAT32, FLOAT64, INT64
+from ..._ops import ATTENTION
 from ._array import DeviceArray
 from ._reductions import reduce
 from ._sources import HEAD_SIZES

@@ -5,10 +5,8 @@ from functools import partial
 from typing import Any
 
 from ....tensor_io._cuda import Gpu, find_gpus
-from ... import _dlpack
-from ..._backend import HOST, Array, Backend, Step
-from ..._dtypes import DType
-from ..._op import Op
+from ... import _core
+from ..._core import HOST, Array, Backend, DType, Op, Step
 from ._arranging import arange, broadcast_to_sizes, reshape_to
 from ._array import DeviceArray
 from ._copies import bind_copy
@@ -65,7 +63,7 @@ class CudaBackend(Backend):
 
     def export_dlpack(self, array: Array, **options: Any) -> Any:
         copy, wanted = options.pop("copy", None), options.pop("dl_device", None)
-        carrier = _dlpack.carrier_dtype(array.dtype)
+        carrier = _core.carrier_dtype(array.dtype)
         is_elsewhere = wanted is not None and tuple(wanted) != self.dlpack_device
         if copy is False and (is_elsewhere or not array.is_row_major):
             raise BufferError("only a row-major tensor, on its own GPU, is shared without a copy")
@@ -74,14 +72,14 @@ class CudaBackend(Backend):
         if copy or not array.is_row_major:
             array = array.copy()
         shared = self._gpu.as_cupy(array.pointer, array.shape, carrier, owner=array.owner)
-        return _dlpack.labelled(self._gpu.capsule_of(shared, **options), array.dtype)
+        return _core.labelled(self._gpu.capsule_of(shared, **options), array.dtype)
 
     def import_dlpack(self, producer: Any) -> Array:
         capsule = producer
         if hasattr(producer, "__dlpack__"):
             ask = partial(self._gpu.capsule_of, producer, stream=_DLPACK_DEFAULT_STREAM)
-            capsule = _dlpack.negotiate(producer, ask)
-        dtype, shape = _dlpack.unlabel(capsule)
+            capsule = _core.negotiate(producer, ask)
+        dtype, shape = _core.unlabel(capsule)
         pointer, owner = self._gpu.open_capsule(capsule)
         return DeviceArray(self._gpu, owner, pointer, dtype, shape, None)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ....tensor_io._cuda import upload
-from ..._kernels import Step
+from ..._core import Step
 from ._array import DeviceArray
 from ._steps import Steps
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ....tensor_io._cuda import Gpu
-from ..._dtypes import BOOL, DType, accumulator
-from ..._ops._fused import FUSED, Program
+from ..._core import BOOL, DType, accumulator
+from ..._ops import FUSED, Program
 from ._arguments import c_type, strided
 from ._sources import enum, expand
 from ._steps import Arrays, Steps, binds

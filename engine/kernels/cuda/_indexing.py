@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._dtypes import BOOL, INT64
+from ..._core import BOOL, INT64
 from ._arguments import bits, c_type, flat, strided
 from ._array import DeviceArray, row_major
 from ._reductions import reduce, scan, sorting_order

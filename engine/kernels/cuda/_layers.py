@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..._dtypes import FLOAT32, is_float
-from ..._ops._adamw import ADAMW_STEP
-from ..._ops._softmax import _check_labels
+from ..._core import FLOAT32, is_float
+from ..._ops import ADAMW_STEP, check_labels
 from ._arguments import c_type, flat
 from ._array import DeviceArray
 from ._indexing import check_extremes
@@ -112,7 +111,7 @@ def _cross_entropy(steps: Steps, inputs: Arrays, outputs: Arrays, *, of: Any = N
 
 @binds("sparse_softmax_cross_entropy", "sparse_softmax_cross_entropy_backward")
 def _checked_cross_entropy(steps: Steps, inputs: Arrays, outputs: Arrays) -> None:
-    check_extremes(steps, inputs[1], partial(_check_labels, classes=inputs[0].shape[-1]))
+    check_extremes(steps, inputs[1], partial(check_labels, classes=inputs[0].shape[-1]))
     _cross_entropy(steps, inputs, outputs)
 
 

@@ -7,7 +7,7 @@ projections, and the gate and up projections together with their activation.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..._dtypes import FLOAT32
+from ..._core import FLOAT32
 from ._arguments import flat
 from ._array import DeviceArray
 from ._sources import ROWS_AT_ONCE

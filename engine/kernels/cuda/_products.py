@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ....tensor_io._cuda import Matrices
-from ..._dtypes import FLOAT32, accumulator, bfloat16, is_float
+from ..._core import FLOAT32, accumulator, bfloat16, is_float
 from ._arguments import flat, strided
 from ._array import DeviceArray
 from ._matvec import Projection, bind_matvec

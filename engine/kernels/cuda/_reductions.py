@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..._dtypes import BOOL, INT64, accumulator
-from ..._ops._reductions import _broadcast_axes
-from ..._shapes import as_axes
+from ..._core import BOOL, INT64, accumulator, as_axes
+from ..._ops import broadcast_axes
 from ._arguments import c_type, flat, strided
 from ._array import DeviceArray, Ramp
 from ._sources import enum
@@ -87,7 +86,7 @@ for _name in ("max", "min"):
 @binds("sum_like")
 def _sum_like(steps: Steps, inputs: Arrays, outputs: Arrays) -> None:
     x, like = inputs
-    reduce(steps, "sum", x, _broadcast_axes(x.shape, like.shape), outputs[0])
+    reduce(steps, "sum", x, broadcast_axes(x.shape, like.shape), outputs[0])
 
 
 def scan(steps: Steps, x: DeviceArray, out: DeviceArray) -> None:

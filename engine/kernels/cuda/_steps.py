@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....tensor_io._cuda import Gpu
-from ..._dtypes import DType
-from ..._kernels import Step, kernel
+from ..._core import DType, Step, kernel
 from ._arguments import bits, c_type, pack, strided
 from ._array import DeviceArray, Ramp
 from ._sources import enum, find_kernel

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 from ....cache._base import ForkSafeLock, format_size
-from ..._tensor import Weight
+from ..._core import Weight
 from ._pieces import Piece
 
 # Working memory up to this is part of the process's fixed overhead, not of the budget.

@@ -11,9 +11,8 @@ import numpy as np
 from ....cache._settings import CacheConfig, ConfigLike, resolve_config
 from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ... import _ops
-from ..._ops._layers import linear
-from ..._ops._layers_quantized import decoded_shape, encoding_of
-from ..._tensor import Tensor, Weight
+from ..._core import Tensor, Weight
+from ..._ops import decoded_shape, encoding_of, linear
 from .._architecture import Architecture, LowRank, Parameters
 from .._folder import ModelFolder
 from .._weights import match_weights

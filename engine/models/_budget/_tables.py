@@ -6,11 +6,8 @@ import numpy as np
 
 from ....tensor_io.checkpoints._layout import SHARED
 from ....tensor_io.checkpoints._loading import read_indexed
-from ..._dispatch import apply
-from ..._dtypes import FLOAT32
-from ..._op import Op, no_gradient
-from ..._ops._layers import embedding
-from ..._tensor import Tensor, Weight, tensor
+from ..._core import FLOAT32, Op, Tensor, Weight, apply, no_gradient, tensor
+from ..._ops import embedding
 from .._weights import StoredWeight
 from ._pieces import Piece
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ....tensor_io._mpi import Ranks
-from ..._tensor import Tensor, tensor
+from ..._core import Tensor, tensor
 
 _BUCKET_VALUES = 2**22  # small tensors travel together, since each message has a fixed cost
 

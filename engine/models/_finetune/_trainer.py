@@ -10,13 +10,18 @@ import numpy as np
 
 from ....tensor_io._mpi import Ranks
 from ... import _ops
-from ..._autodiff import value_and_grad
-from ..._calls import recompute
-from ..._ops._layers import token_losses
-from ..._optimizers import AdamW, global_norm
-from ..._schedules import Schedule, constant_schedule, cosine_schedule, linear_schedule
-from ..._tensor import Tensor, tensor
-from ..._traced import function
+from ..._compiler import function
+from ..._core import Tensor, tensor
+from ..._gradients import recompute, value_and_grad
+from ..._ops import token_losses
+from ..._training import (
+    AdamW,
+    Schedule,
+    constant_schedule,
+    cosine_schedule,
+    global_norm,
+    linear_schedule,
+)
 from .._adapters import tensor_names
 from .._architecture import Architecture, LowRank, Parameters, Tokens
 from .._budget._streamed import StreamedParameters

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import millpond.engine as mp
-from millpond.engine._backend import Backend
-from millpond.engine._devices import install_backends
+from millpond.engine._core import Backend, install_backends
 
 
 class Sealed:

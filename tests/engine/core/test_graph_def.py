@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import millpond.engine as mp
-from millpond.engine._tensorflow._messages import messages
+from millpond.engine._graphs._tensorflow._messages import messages
 
 TYPE_CODES = {"float32": 1, "float64": 2, "int32": 3, "int64": 9, "bool": 10}
 RANDOM = np.random.default_rng(0)

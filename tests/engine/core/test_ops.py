@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import millpond.engine as mp
-from millpond.engine._op import no_gradient
+from millpond.engine._core import no_gradient
 
 LABELS = np.array([2, 0, 3])
 INDEX = np.array([[1, 1, 0, 2], [2, 0, 0, 1]])

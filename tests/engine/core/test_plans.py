@@ -189,5 +189,5 @@ def test_importing_the_engine_loads_nothing_heavy_and_every_public_name_exists()
         "[getattr(mp, name) for name in mp.__all__]"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    heavy = {"numba", "llvmlite", "google.protobuf", "fsspec", "millpond.engine._passes"}
+    heavy = {"numba", "llvmlite", "google.protobuf", "fsspec", "millpond.engine._compiler._passes"}
     assert heavy.isdisjoint(run.stdout.split())

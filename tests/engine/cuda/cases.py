@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import millpond.engine as mp
-from millpond.engine._ops._layers_quantized import ENCODINGS
+from millpond.engine._ops import ENCODINGS
 
 F16, BF16, F32, F64 = map(np.dtype, (np.float16, mp.bfloat16, np.float32, np.float64))
 FLOATS = [F16, BF16, F32, F64]

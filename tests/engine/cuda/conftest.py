@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from millpond.engine._devices import install_backends, list_devices
+from millpond.engine._core import install_backends, list_devices
 from millpond.engine.kernels.cuda._backend import CudaBackend
 from millpond.tensor_io._cuda import _driver
 from tests.engine.cuda.emulator import stand_in

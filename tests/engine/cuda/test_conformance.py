@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import millpond.engine as mp
-from millpond.engine._dispatch import apply
-from millpond.engine._kernels import find_binder
+from millpond.engine._core import apply, find_binder
 from millpond.engine.kernels.cuda._backend import SIZED_BY_VALUES
 from millpond.engine.kernels.cuda._sources import KERNELS
 from tests.engine.core.test_ops import ALL_CASES, inputs_of, with_gradients

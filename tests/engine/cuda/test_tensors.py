@@ -13,9 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import millpond.engine as mp
-from millpond.engine._ops._layers import activate, embedding, token_losses
-from millpond.engine._ops._layers_attention import cached_attention
-from millpond.engine._ops._layers_quantized import quantized_rows
+from millpond.engine._ops import activate, cached_attention, embedding, quantized_rows, token_losses
 from millpond.engine.kernels.cuda import _products
 from millpond.tensor_io._cuda import _driver
 from tests.engine.cuda.cases import BF16, draw, quantized

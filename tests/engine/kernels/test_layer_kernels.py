@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 import millpond.engine as mp
-from millpond.engine._op import get_op
+from millpond.engine._core import get_op
 from millpond.engine.kernels.cpu import _attention_step, _compiler, _pool, _target
 from millpond.engine.kernels.cpu._attention_blocks import _emit_blocks
 from millpond.engine.kernels.cpu._blocked import blocked_kernel
@@ -163,7 +163,7 @@ def test_a_position_outside_the_cache_writes_nothing(tokens, start):
 
 
 def test_what_a_kernel_declines_goes_to_the_reference():
-    from millpond.engine._ops._layers import linear
+    from millpond.engine._ops import linear
 
     x, weight = normal(3, 5, dtype=np.float64), normal(4, 5)
     np.testing.assert_allclose(linear(mp.tensor(x), mp.tensor(weight)).numpy(), x @ weight.T)

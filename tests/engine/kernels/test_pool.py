@@ -122,7 +122,7 @@ def test_vector_functions_are_accurate_everywhere(name, exact, absolute):
 
 PROGRAM = """
 import sys, numpy as np
-from millpond.engine._ops._layers import linear
+from millpond.engine._ops import linear
 print(linear(np.ones((1, 9), "f"), np.ones((9000, 9), "f")).numpy().sum())
 print("millpond.engine.kernels.cpu._code" in sys.modules)
 """

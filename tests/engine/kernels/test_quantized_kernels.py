@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 import millpond.engine as mp
-from millpond.engine._op import get_op
-from millpond.engine._ops._layers_quantized import ENCODINGS, QuantizedWeight
+from millpond.engine._core import get_op
+from millpond.engine._ops import ENCODINGS, QuantizedWeight
 from millpond.engine.kernels.cpu._rounding import can_round_for
 from millpond.engine.kernels.cpu._target import host
 from tests.support.gguf_files import decode, encode

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from millpond.engine._ops._layers_quantized import ENCODINGS
+from millpond.engine._ops import ENCODINGS
 from millpond.engine.models import load_model
 from tests.support.gguf_files import write_gguf
 from tests.support.tiny_models import VOCABULARY, assert_agrees, reference_model, save_tiny_model

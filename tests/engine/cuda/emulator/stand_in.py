@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from millpond.engine._dlpack import _Capsule, _header
+from millpond.engine._core._capsules import _Capsule, read_header
 
 from .machine import HOST, INVALID, bytes_at
 
@@ -277,12 +277,12 @@ class ndarray:
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         assert not copy
         capsule = self._shared().__dlpack__(max_version=max_version)
-        _header(capsule).device_type, _header(capsule).device_id = self.__dlpack_device__()
+        read_header(capsule).device_type, read_header(capsule).device_id = self.__dlpack_device__()
         return capsule
 
 
 def from_dlpack(array):
-    header = _header(array)
+    header = read_header(array)
     assert (header.device_type, header.device_id) == (_DLPACK_CUDA, _current.device)
     header.device_type, header.device_id = _DLPACK_HOST, 0
     shared = np.from_dlpack(_Capsule(array))

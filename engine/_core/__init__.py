@@ -1,0 +1,178 @@
+"""What every other part of the engine is built on: dtypes, tensors, devices, ops and dispatch.
+
+It imports nothing else of the engine.
+"""
+
+from typing import TYPE_CHECKING
+
+from ._backend import HOST, Array, Backend, Step
+from ._context import building, context
+from ._devices import (
+    CPU,
+    PARALLEL,
+    backend_of,
+    bind_transfer,
+    copy_array,
+    device_type,
+    from_host,
+    install_backends,
+    list_devices,
+    register_device_type,
+    resolve_device,
+    to_host,
+    virtual_devices,
+)
+from ._dispatch import apply, choose_device, dispatch, graph_for, run_now
+from ._dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    accumulator,
+    as_dtype,
+    bfloat16,
+    is_float,
+    promote,
+    promote_with_scalar,
+    require_float,
+    require_indices,
+    require_same,
+    widen,
+)
+from ._errors import DTypeError, NotFoundError
+from ._execution import Arrays, bind, execute, find_binder, kernel
+from ._late_binding import bind_methods, import_on_first_use
+from ._op import (
+    Call,
+    GradientRule,
+    Op,
+    get_op,
+    gradient_rule,
+    list_ops,
+    no_gradient,
+    register_gradient,
+    register_op,
+)
+from ._shapes import (
+    Axes,
+    Shape,
+    TensorSpec,
+    as_axes,
+    as_shape,
+    broadcast_shapes,
+    element_count,
+    format_shape,
+    is_compatible,
+    is_static,
+    pad_rank,
+    relax,
+    sharpen,
+)
+from ._tensor import EagerTensor, GraphTensor, Literal, Tensor, Weight, as_array, as_tensor, tensor
+from ._tree import LEAF, Packed, Structure, flatten, flatten_like, tree_map, unflatten
+
+if TYPE_CHECKING:
+    from ._capsules import carrier_dtype, labelled, negotiate, unlabel
+    from ._dlpack import from_dlpack
+else:
+    __getattr__ = import_on_first_use(
+        globals(),
+        {
+            "_capsules": ["carrier_dtype", "labelled", "negotiate", "unlabel"],
+            "_dlpack": ["from_dlpack"],
+        },
+    )
+
+__all__ = [
+    "BOOL",
+    "CPU",
+    "FLOAT32",
+    "FLOAT64",
+    "HOST",
+    "INT64",
+    "LEAF",
+    "PARALLEL",
+    "Array",
+    "Arrays",
+    "Axes",
+    "Backend",
+    "Call",
+    "DType",
+    "DTypeError",
+    "EagerTensor",
+    "GradientRule",
+    "GraphTensor",
+    "Literal",
+    "NotFoundError",
+    "Op",
+    "Packed",
+    "Shape",
+    "Step",
+    "Structure",
+    "Tensor",
+    "TensorSpec",
+    "Weight",
+    "accumulator",
+    "apply",
+    "as_array",
+    "as_axes",
+    "as_dtype",
+    "as_shape",
+    "as_tensor",
+    "backend_of",
+    "bfloat16",
+    "bind",
+    "bind_methods",
+    "bind_transfer",
+    "broadcast_shapes",
+    "building",
+    "carrier_dtype",
+    "choose_device",
+    "context",
+    "copy_array",
+    "device_type",
+    "dispatch",
+    "element_count",
+    "execute",
+    "find_binder",
+    "flatten",
+    "flatten_like",
+    "format_shape",
+    "from_dlpack",
+    "from_host",
+    "get_op",
+    "gradient_rule",
+    "graph_for",
+    "import_on_first_use",
+    "install_backends",
+    "is_compatible",
+    "is_float",
+    "is_static",
+    "kernel",
+    "labelled",
+    "list_devices",
+    "list_ops",
+    "negotiate",
+    "no_gradient",
+    "pad_rank",
+    "promote",
+    "promote_with_scalar",
+    "register_device_type",
+    "register_gradient",
+    "register_op",
+    "relax",
+    "require_float",
+    "require_indices",
+    "require_same",
+    "resolve_device",
+    "run_now",
+    "sharpen",
+    "tensor",
+    "to_host",
+    "tree_map",
+    "unflatten",
+    "unlabel",
+    "virtual_devices",
+    "widen",
+]

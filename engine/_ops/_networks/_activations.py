@@ -1,0 +1,61 @@
+"""Activation functions."""
+
+import math
+from typing import Any
+
+from ..._core import Shape, Tensor, apply, as_tensor, sharpen
+from .._elementwise import erf, expm1, sigmoid, where
+from .._formulas import formula_op, given_inputs
+
+GELU_CUBIC = 0.044715
+GELU_SCALE = math.sqrt(2 / math.pi)
+
+
+_GATES = {  # an activation is x times its gate
+    "silu": sigmoid,
+    "gelu": lambda x: (1 + erf(x * math.sqrt(0.5))) * 0.5,
+    "gelu_tanh": lambda x: sigmoid((x + x * x * x * GELU_CUBIC) * (2 * GELU_SCALE)),
+    "relu": lambda x: (x > 0).astype(x.dtype),
+}
+
+
+def _activate(x: Tensor, factor: Tensor | None = None, *, kind: str) -> Tensor:
+    activated = x * _GATES[kind](x)
+    return activated if factor is None else activated * factor
+
+
+def _activate_shape(x: Shape, factor: Shape | None = None, *, kind: str) -> Shape:
+    if kind not in _GATES:
+        raise ValueError(f"the activation is {kind!r}; use one of {', '.join(_GATES)}")
+    return sharpen(x, factor)
+
+
+ACTIVATE = formula_op("activate", _activate, shape=_activate_shape, fused_gradients=[0, 1])
+
+
+def activate(x: Tensor, kind: str, *, times: Tensor | None = None) -> Tensor:
+    """An activation function, multiplied by `times` in a gated layer."""
+    return apply(ACTIVATE, *given_inputs(x, times), kind=kind)
+
+
+def silu(x: Tensor) -> Tensor:
+    """x times its sigmoid."""
+    return activate(x, "silu")
+
+
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """x times the normal distribution's CDF at x, or GPT-2's tanh approximation of that."""
+    return activate(x, "gelu_tanh" if approximate else "gelu")
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    x = as_tensor(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = as_tensor(x)
+    positive = x > 0
+    return where(positive, x, expm1(where(positive, 0, x)) * alpha)

@@ -1,0 +1,139 @@
+"""A layer's matrix product. Weights may be 16-bit or quantized; results are float32 or better."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core import Call, DType, Op, Shape, Tensor, apply, as_tensor, register_op, sharpen, widen
+from .._formulas import attrs_if_set, widest_float
+from ._quantized import decoded_shape, dequantize, encoding_of, quantized_rows, require_bytes
+
+
+def _product_shape(x: Shape, weight: Shape, transposed: bool) -> Shape:
+    if not x or len(weight) != 2:
+        raise ValueError("needs an input with a feature axis, and a matrix")
+    depth, columns = reversed(weight) if transposed else weight
+    sharpen(x[-1:], (depth,))
+    return (*x[:-1], columns)
+
+
+def _linear_shape(
+    x: Shape,
+    weight: Shape,
+    *others: Shape,
+    transposed: bool,
+    extras: Sequence[str],
+    encoding: str | None = None,
+    **_: Any,
+) -> Shape:
+    if encoding:
+        if not transposed:
+            raise ValueError("a quantized matrix must be [outputs, inputs]")
+        weight = decoded_shape(weight, encoding)
+    shape, named = _product_shape(x, weight, transposed), dict(zip(extras, others, strict=True))
+    sharpen(named.get("bias"), shape[-1:])
+    sharpen(named.get("addend"), shape)
+    if "narrow" in named:
+        sharpen(_product_shape(named["narrow"], named["up"], True), shape)
+    return shape
+
+
+def _linear_dtype(*dtypes: DType, encoding: str | None = None, **_: Any) -> DType:
+    if encoding:
+        require_bytes(dtypes[1])
+    return widest_float(*dtypes)
+
+
+def _linear_reference(
+    x: np.ndarray,
+    weight: np.ndarray,
+    *others: np.ndarray,
+    transposed: bool,
+    extras: Sequence[str],
+    scale: float,
+    encoding: str | None = None,
+    reduced: bool = False,
+) -> np.ndarray:
+    if encoding:
+        weight = dequantize(weight, encoding)
+    named = dict(zip(extras, map(widen, others), strict=True))
+    if "narrow" in named:
+        named["narrow"] = named["narrow"] @ named.pop("up").T
+    return sum(named.values(), widen(x) @ widen(weight.T if transposed else weight) * scale)
+
+
+def _product_gradients(
+    x: Tensor,
+    weight: Tensor,
+    upstream: Tensor,
+    needs: Sequence[bool],
+    transposed: bool,
+    scale: float,
+) -> list[Tensor | None]:
+    gradients: list[Tensor | None] = [None, None]
+    if needs[0]:
+        gradients[0] = linear(upstream, weight, transposed=not transposed, scale=scale)
+    if needs[1]:
+        rows = -1 if None in x.shape else math.prod(x.shape[:-1])
+        given, returned = (each.reshape(rows, each.shape[-1]) for each in (x, upstream))
+        left, right = (returned, given) if transposed else (given, returned)
+        gradients[1] = linear(left.T, right, transposed=False, scale=scale)
+    return gradients
+
+
+def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
+    inputs, needs, attrs = call.inputs, call.needs, call.attrs
+    x, weight = inputs[:2]
+    if needs[0] and (encoding := attrs.get("encoding")):
+        weight = quantized_rows(weight, np.arange(len(weight)), encoding)
+    gradients = _product_gradients(x, weight, upstream, needs, attrs["transposed"], attrs["scale"])
+    for index, name in enumerate(attrs["extras"], 2):
+        if name == "bias":
+            gradients.append(
+                upstream.sum(tuple(range(upstream.ndim - 1))) if needs[index] else None
+            )
+        elif name == "addend":
+            gradients.append(upstream)
+        elif name == "narrow":
+            narrow, up = inputs[index:]
+            gradients += _product_gradients(narrow, up, upstream, needs[index:], True, 1.0)
+    return gradients
+
+
+LINEAR = register_op(
+    Op("linear", _linear_reference, _linear_shape, _linear_dtype, gradient=_linear_gradient)
+)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = True,
+    addend: Tensor | None = None,
+    scale: float = 1.0,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    reduced: bool = False,
+) -> Tensor:
+    """`scale * x @ weight.T + bias + addend`, or with `weight` itself if not `transposed`.
+
+    `low_rank=(narrow, up)` adds `narrow @ up.T`, which as an addend the tape would have to keep.
+    `reduced` lets a kernel round `x` to bfloat16 or int8, if the weight is stored that narrowly.
+    """
+    narrow, up = low_rank or (None, None)
+    named = {"bias": bias, "addend": addend, "narrow": narrow, "up": up}
+    extras = {name: each for name, each in named.items() if each is not None}
+    attrs = {"transposed": transposed, "extras": tuple(extras), "scale": float(scale)}
+    attrs |= attrs_if_set(encoding=encoding_of(weight), reduced=reduced)
+    return apply(LINEAR, x, weight, *extras.values(), **attrs)
+
+
+def bias_add(x: Any, bias: Any) -> Tensor:
+    """`x` plus a vector along its last axis."""
+    x, bias = as_tensor(x), as_tensor(bias)
+    if not x.ndim or bias.ndim != 1 or len({x.shape[-1], bias.shape[0]} - {None}) > 1:
+        raise ValueError(f"the bias {bias.spec} is not a vector as long as the rows of {x.spec}")
+    return x + bias
