@@ -4,12 +4,11 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ._terminal import one_line
+from ._failures import print_traceback_if_wanted, report
 
 if TYPE_CHECKING:
     from ..tensor_io._mpi import Ranks
@@ -42,14 +41,12 @@ def joined_job() -> Iterator[Job]:
             yield Job(ranks, _share_host(ranks))
     except BaseException as error:
         if error is not ranks.common_error:  # the others are busy, or stuck, and do not know
-            _report(error, ranks.rank)
+            report(error, rank=ranks.rank)
             world.Abort(1)
         if not ranks.rank:
             raise
-        from ._app import _EXPECTED_FAILURES
-
-        if error.__cause__ and not isinstance(error, _EXPECTED_FAILURES):
-            traceback.print_exception(error.__cause__)
+        if error.__cause__:  # it began on this rank, and rank 0 has only its message
+            print_traceback_if_wanted(error.__cause__)
         # Rank 0 gives the job's status. Another here could have it killed before it has said why.
         sys.exit(0)
 
@@ -62,7 +59,7 @@ def _start_mpi() -> Any:
     except (ImportError, RuntimeError) as error:  # the latter if there is no MPI library
         # MPICH lets others wait forever for a rank that exits before it joins, unless by signal.
         if (rank := os.environ.get("PMI_RANK", "")).isdecimal():
-            _report(error, int(rank))
+            report(error, rank=int(rank))
             signal.raise_signal(signal.SIGTERM)
         raise
 
@@ -72,11 +69,6 @@ def _launched_ranks() -> int:
     if "PMIX_RANK" in os.environ:
         names.append("SLURM_STEP_NUM_TASKS")
     return next((int(size) for name in names if (size := os.environ.get(name, "")).isdecimal()), 1)
-
-
-def _report(error: BaseException, rank: int) -> None:
-    reason = one_line(str(error) or type(error).__name__)
-    print(f"millpond: rank {rank}: {reason}", file=sys.stderr, flush=True)
 
 
 def _share_host(ranks: "Ranks") -> int:

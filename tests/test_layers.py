@@ -8,7 +8,9 @@ SOUND = {
     "cache/__init__.py": '"""Blocks."""\nfrom ._disk import Disk\n__all__ = ["Disk"]',
     "cache/metrics.py": '__all__ = ["collect"]',
     "cache/_disk/__init__.py": '"""Files."""\nfrom ._tier import *\n__all__ = ["Disk", "_odd"]',
-    "cache/_disk/_tier.py": "class Disk:\n _limit = 1\n def _evict(self): self._book = 1\n def _replace(): ...",
+    "cache/_disk/_tier.py": (
+        "class Disk:\n _limit = 1\n def _evict(self): self._book = 1\n def _replace(): ..."
+    ),
     "fs/__init__.py": '"""Files."""',
     "fs/_file.py": (
         "from ..cache import Disk, metrics\nfrom ..cache._disk import Disk\n"

@@ -97,6 +97,22 @@ def test_a_failing_rank_ends_the_job_with_its_error(arguments, launch):
     assert (done.returncode, done.stderr) == (1, "millpond: rank 1: there is no room\n")
 
 
+@pytest.mark.parametrize(
+    ("switch", "error", "last_line"),
+    [
+        (["--traceback"], "OSError('gone')", "millpond: rank 1: gone\n"),
+        ([], "ZeroDivisionError('oops')", "(ZeroDivisionError: rank 1: oops). This is a bug"),
+    ],
+    ids=["asked for", "a bug"],
+)
+def test_the_failing_rank_shows_its_own_traceback(arguments, launch, switch, error, last_line):
+    options = *switch, *arguments("out", "--steps", 1000)
+    done = launch((*COMMAND, *options), ("-c", MISHAP.format(f"raise {error}"), *options))
+    assert done.returncode == 1
+    assert 'File "<string>"' in done.stderr  # only rank 1 runs such code
+    assert done.stderr.count(last_line) == 1
+
+
 def test_a_failing_rank_does_not_wait_for_one_that_is_stuck(arguments, launch):
     options = arguments("out", "--steps", 1000)
     stuck = "-c", MISHAP.format("signal.pause()")
