@@ -61,12 +61,12 @@ class Backend:
 
     def can_fuse(self, op_name: str, operand_dtype: str, result_dtype: str) -> bool:
         """Whether the kernel for fused ops takes this one, given its last operand's dtype."""
-        # the host's is bound in kernels/__init__.py
+        raise NotImplementedError  # the host's is bound in kernels/__init__.py
 
     def export_dlpack(self, array: Array, **options: Any) -> Any:
         from ._capsules import export_capsule
 
-        return export_capsule(array, **options)
+        return export_capsule(array, self.dlpack_device, **options)
 
     def import_dlpack(self, producer: Any) -> Array:
         """An array that shares the memory of a producer or a capsule."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import HOST
 from ._dtypes import DType, bfloat16
 from ._errors import DTypeError
 
@@ -70,6 +69,8 @@ def read_header(capsule: Any) -> _DLTensor:
 
 def export_capsule(
     array: np.ndarray,
+    device: tuple[int, int],
+    /,
     *,
     stream: Any = None,
     max_version: tuple[int, int] | None = None,
@@ -77,7 +78,7 @@ def export_capsule(
     copy: bool | None = None,
 ) -> Any:
     carrier = carrier_dtype(array.dtype)
-    if dl_device is not None and tuple(dl_device) != HOST.dlpack_device:
+    if dl_device is not None and tuple(dl_device) != device:
         raise ValueError(f"a tensor on the CPU cannot go to DLPack device {dl_device}")
     # torch ignores the read-only flag, and a write to a read-only mapping would kill the process.
     if copy or not (array.flags.c_contiguous and array.flags.writeable and array.flags.aligned):

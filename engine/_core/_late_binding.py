@@ -1,6 +1,5 @@
 """Two ways to offer a name whose code is not imported here, which keep imports pointing one way."""
 
-import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,12 +17,19 @@ def bind_methods(owner: type, **bodies: Callable[..., Any]) -> None:
         if isinstance(declared, property):
             bound = property(body, doc=declared.__doc__)
         elif isinstance(declared, staticmethod):
-            bound = staticmethod(functools.update_wrapper(body, declared.__func__))
+            bound = staticmethod(_described(body, declared.__func__))
         else:
-            description = declared.__doc__ or body.__doc__
-            bound = functools.update_wrapper(body, declared)
-            bound.__doc__ = description
+            bound = _described(body, declared)
         setattr(owner, name, bound)
+
+
+def _described(body: Any, declared: Any) -> Any:
+    """`body`, as `help`, `inspect` and `pickle` should see it."""
+    body.__wrapped__, body.__doc__ = declared, declared.__doc__ or body.__doc__
+    body.__module__, body.__qualname__ = declared.__module__, declared.__qualname__
+    if not declared.__name__.startswith("__"):  # pickle finds a bound method by its name
+        body.__name__ = declared.__name__
+    return body
 
 
 def import_on_first_use(

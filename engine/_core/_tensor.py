@@ -106,12 +106,14 @@ class Tensor:
 
     def to(self, device: str) -> Tensor:
         """This tensor if it is on `device`, or else a copy there. Gradients flow back."""
+        raise NotImplementedError
 
     def _beside(self, value: Tensor) -> Tensor:
         """`value`, brought to this tensor's device if it is on the CPU."""
+        raise NotImplementedError
 
     @staticmethod
-    def _stack(items: Sequence[Any]) -> Tensor: ...
+    def _stack(items: Any) -> Tensor: ...
     @property
     def T(self) -> Tensor: ...
     @property

@@ -309,6 +309,7 @@ class Graph:
 
     def to_bytes(self) -> bytes:
         """The saved form, with the function library."""
+        raise NotImplementedError
 
     def import_bytes(
         self,
@@ -323,9 +324,11 @@ class Graph:
         `input_map` sends readers of a saved tensor ("op:0") or control source ("^op") to one that
         is already here. Every imported op waits for `control_inputs`.
         """
+        raise NotImplementedError
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language."""
+        raise NotImplementedError
 
     def __str__(self) -> str: ...
 

@@ -105,6 +105,7 @@ class Function(Subgraph):
         append_hash: bool = False,
     ) -> Function:
         """Cut a function out of `graph`. The body defaults to every op but the inputs."""
+        raise NotImplementedError
 
     @staticmethod
     def from_bytes(data: bytes) -> Function: ...
@@ -113,9 +114,11 @@ class Function(Subgraph):
 
     def __call__(self, *arguments: Any) -> Any:
         """Call it as one op. One output is returned as a tensor, any other number as a tuple."""
+        raise NotImplementedError
 
     def run(self, arrays: Sequence[Array], device: str = CPU) -> list[Array]:
         """The outputs for these inputs, all on `device`, from a plan kept for their shapes."""
+        raise NotImplementedError
 
 
 class Library:
