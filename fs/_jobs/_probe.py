@@ -3,13 +3,16 @@
 import statistics
 import time
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from ...cache._base import Workers, format_size
 from ...cache._blocks import RangeIgnoredError
 from ...cache._settings import CacheConfig, override
-from ...cache._tuning.analysis import Link
 from .._objects import Url, locate, require_files, select
 from .._stores import Download
+
+if TYPE_CHECKING:
+    from ...cache._tuning.analysis import Link
 
 MIN_OBJECT_BYTES = 2**20
 _LATENCY_SAMPLES = 5
@@ -45,7 +48,7 @@ class _Prober:
         return time.perf_counter() - began
 
 
-def probe(url: Url, config: CacheConfig) -> Link:
+def probe(url: Url, config: CacheConfig) -> "Link":
     """Reads at most 450 MB of the object, or of the largest one in a folder. Caches nothing."""
     prober = _Prober(url, config)
     if prober.size < MIN_OBJECT_BYTES:
@@ -63,7 +66,9 @@ def probe(url: Url, config: CacheConfig) -> Link:
         ) from None
 
 
-def _measure(prober: _Prober) -> Link:
+def _measure(prober: _Prober) -> "Link":
+    from ...cache._tuning.analysis import Link  # which imports NumPy
+
     prober.seconds(1)  # connects
     latency = statistics.median(prober.seconds(1, turn=turn) for turn in range(_LATENCY_SAMPLES))
 
