@@ -5,12 +5,18 @@ import math
 import re
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..cache._base import ForkSafeLock
 from ._errors import FormatError
+from ._validation import (
+    DamageError,
+    decode_text,
+    expect,
+    require,
+)
 
 NPY_MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**17
@@ -45,10 +51,10 @@ def read_npy_header(read: Callable[[int, int], bytes], *, size: int, url: str) -
         )
     text = read(text_start, data_start)
     try:
-        dtype, shape, fortran_order = _parse(text.decode("utf-8" if version == 3 else "latin-1"))
-    except (ArithmeticError, LookupError, MemoryError, RecursionError) as cause:
-        raise FormatError(f"{url} has a damaged .npy header; download or save it again") from cause
-    except (SyntaxError, TypeError, ValueError) as cause:
+        dtype, shape, fortran_order = _parse(
+            decode_text(text) if version == 3 else text.decode("latin-1")
+        )
+    except DamageError as cause:
         raise FormatError(
             f"{url} has a damaged .npy header ({cause!s:.200}); download or save it again"
         ) from cause
@@ -69,15 +75,26 @@ def read_npy_header(read: Callable[[int, int], bytes], *, size: int, url: str) -
 _silencing = ForkSafeLock()  # two threads at once could leave all warnings off for good
 
 
-def _parse(text: str) -> tuple[np.dtype, tuple[int, ...], bool]:
+def _interpret(library_parser: Callable[[Any], Any], value: object) -> Any:
+    """Python's and NumPy's parsers have no one error for bad input."""
     with _silencing, warnings.catch_warnings(action="ignore"):
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
-        dtype = np.lib.format.descr_to_dtype(fields["descr"])
-    shape, fortran_order = fields["shape"], fields["fortran_order"]
+        try:
+            return library_parser(value)
+        except (ArithmeticError, LookupError, MemoryError, RecursionError) as cause:
+            raise DamageError("it is malformed, or nested too deeply") from cause
+        except (SyntaxError, TypeError, ValueError) as cause:
+            raise DamageError(str(cause)) from cause
+
+
+def _parse(text: str) -> tuple[np.dtype, tuple[int, ...], bool]:
+    text = re.sub(r"(?<=\d)L(?=[,)])", "", text)  # Python 2 wrote 3L
+    fields = expect(_interpret(ast.literal_eval, text), dict, "the header")
+    dtype = _interpret(np.lib.format.descr_to_dtype, require(fields, "descr"))
+    shape, fortran_order = require(fields, "shape"), require(fields, "fortran_order")
     if type(shape) is not tuple or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
-        raise ValueError("the shape is not a tuple of sizes")
+        raise DamageError("the shape is not a tuple of sizes")
     if dtype.subdtype or dtype.itemsize <= 0 or type(fortran_order) is not bool:
-        raise ValueError("the dtype or the order is not valid")
+        raise DamageError("the dtype or the order is not valid")
     if len(shape) > MAX_AXES or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**63:
-        raise ValueError("the shape is larger than any array")
+        raise DamageError("the shape is larger than any array")
     return dtype, shape, fortran_order

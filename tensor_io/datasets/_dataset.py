@@ -250,14 +250,12 @@ def open_dataset(
         return open_store(location, config=resolved, storage_options=storage_options)
 
     asked, gzipped = parse_format(format, dtype=dtype)
-    sources, kind = find_files(urls, format=asked, locate=locate)
+    files, kind = find_files(urls, format=asked, locate=locate)
     make = shard_maker(kind, gzipped=gzipped, columns=columns, dtype=dtype, window=window)
-    catalog = ChunkCatalog(
-        [make(*source) for source in sources], [source.name for source in sources]
-    )
+    catalog = ChunkCatalog([make(*file) for file in files], [file.name for file in files])
     if index is not None:
         store, path = locate(index)
         adopt_index(store.open(path), catalog)
-    selection = None if kind == "parquet" else columns
+    selection = None if kind.selects_columns else columns
     finish = Finisher(skips=on_damage == "skip", columns=selection, transform=transform)
     return Dataset(catalog, finish, storage_options)

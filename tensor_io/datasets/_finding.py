@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...fs._access import Store
 from ...fs._objects import Blob
-from ._formats import format_named
+from ._formats import FILES, DatasetFormat, format_named
 
 MAX_BRACE_NAMES = 1_000_000
 _MAX_ASKED_SINGLY = 128  # a few rounds of requests are quicker than starting a listing client
@@ -20,6 +20,8 @@ _NOTE = re.compile(
 
 
 class DataFile(NamedTuple):
+    """One file of a dataset, at the version that was found."""
+
     store: Store
     blob: Blob
     name: str  # its path below the folder that all the dataset's files share
@@ -32,8 +34,8 @@ class _Found(NamedTuple):
 
 
 def find_files(
-    urls: Sequence[str], *, format: str | None, locate: Callable[[str], tuple[Store, str]]
-) -> tuple[list[DataFile], str]:
+    urls: Sequence[str], *, format: DatasetFormat | None, locate: Callable[[str], tuple[Store, str]]
+) -> tuple[list[DataFile], DatasetFormat]:
     """The files in order, and their format. Matches are sorted; lists and braces keep theirs."""
     found: list[_Found] = []
     searched = False
@@ -96,7 +98,9 @@ def _folder_of(found: _Found) -> str:
     return found.store.describe(found.store.split(found.path)[0])
 
 
-def _search(store: Store, path: str, *, url: str, format: str | None, alone: bool) -> list | None:
+def _search(
+    store: Store, path: str, *, url: str, format: DatasetFormat | None, alone: bool
+) -> list | None:
     """The files that a glob or folder holds, or None if the path names one file."""
     is_http = "://" in path
     pattern = path.partition("?")[0].partition("://")[2].partition("/")[2] if is_http else path
@@ -125,17 +129,17 @@ def _search(store: Store, path: str, *, url: str, format: str | None, alone: boo
     raise FileNotFoundError(f"{store.describe(path)} holds no data files; check the path")
 
 
-def _choose_in_folder(files: list[str], format: str | None) -> list[str]:
+def _choose_in_folder(files: list[str], format: DatasetFormat | None) -> list[str]:
     """Leave out the notes and listings that lie beside shards. In a plain folder, all is data."""
     shards = [name for name in files if format_named(name) and format in (None, format_named(name))]
-    if format == "files" or not (format or shards):
+    if format is FILES or not (format or shards):
         return files
     if format and shards:
         return shards
     return [name for name in files if format_named(name) or not _NOTE.search(name)] or files
 
 
-def _detect(found: list[_Found], *, several: bool) -> str:
+def _detect(found: list[_Found], *, several: bool) -> DatasetFormat:
     examples = {format_named(each.name): each.store.describe(each.path) for each in found}
     if len(examples) > 1:
         raise ValueError(
@@ -148,4 +152,4 @@ def _detect(found: list[_Found], *, several: bool) -> str:
         raise ValueError(
             f'the name {example} does not tell its format; pass format="jsonl" or such'
         )
-    return format or "files"
+    return format or FILES

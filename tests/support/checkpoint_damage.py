@@ -14,10 +14,11 @@ from contextlib import suppress
 import numpy as np
 
 from millpond.fs._objects import Blob
-from millpond.tensor_io import Checkpoint, FormatError
-from millpond.tensor_io.checkpoints._formats import _shards, _sniff
-from millpond.tensor_io.checkpoints._formats._tensorflow._bundle import read_manifest as read_bundle
-from millpond.tensor_io.checkpoints._formats._torch import _distributed
+from millpond.tensor_io import Checkpoint
+from millpond.tensor_io.checkpoints._formats import read_file
+from millpond.tensor_io.checkpoints._formats._sharded import read_json_index
+from millpond.tensor_io.checkpoints._formats._tensorflow import read_bundle
+from millpond.tensor_io.checkpoints._formats._torch import read_distributed
 from millpond.tensor_io.checkpoints._layout._byte_sources import ByteRange
 from millpond.tensor_io.checkpoints._tools import summarize
 from tests.support import checkpoint_files as files
@@ -66,12 +67,10 @@ def source(data):
 
 
 def single_file(data):
-    return use(_sniff.read_file(source(data)))
+    return use(read_file(source(data)))
 
 
 def assemble(manifest, shard):
-    if manifest is None:
-        raise FormatError("another format")
     return use(manifest.assemble(dict.fromkeys(manifest.files, BytesBlob(shard))))
 
 
@@ -86,12 +85,12 @@ def torch_pickle(data):
 
 def json_index(data):
     index, _, shard = data.partition(SEPARATOR)
-    return assemble(_shards.read_json_index(source(index)), shard)
+    return assemble(read_json_index(source(index), "a.json"), shard)
 
 
 def distributed(data):
     metadata, _, shard = data.partition(SEPARATOR)
-    return assemble(_distributed.read_manifest(source(metadata)), shard)
+    return assemble(read_distributed(source(metadata), ".metadata"), shard)
 
 
 def bundle(data):

@@ -1,15 +1,17 @@
 """The checkpoint formats. Each turns a file's headers into `Contents`, and fetches no tensor."""
 
-from ._shards import MAX_SHARDS, Manifest, checked_shard_name, merge_files, read_json_index
-from ._sniff import UnknownFormatError, read_file, sniff
+from ._registry import CHECKPOINT_SUFFIXES, FORMATS
+from ._sharded import NUMBERED_SHARD, SAVED_SHARD, merge_files
+from ._sniff import UnknownFormatError, read_file, read_manifest, sniff
 
 __all__ = [
-    "MAX_SHARDS",
-    "Manifest",
+    "CHECKPOINT_SUFFIXES",
+    "FORMATS",
+    "NUMBERED_SHARD",
+    "SAVED_SHARD",
     "UnknownFormatError",
-    "checked_shard_name",
     "merge_files",
     "read_file",
-    "read_json_index",
+    "read_manifest",
     "sniff",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._errors import FormatError
+from ..._validation import DamageError, TruncationError
 from .._layout import (
     MAX_HEADER_BYTES,
     ByteSource,
@@ -68,25 +69,25 @@ def read_contents(source: ByteSource) -> Contents:
         metadata: dict[str, Any] = {}
         for _ in range(key_count):
             if (key := header.text()) in metadata:
-                raise ValueError(f"the key {key!r} appears twice")
+                raise DamageError(f"the key {key!r} appears twice")
             metadata[key] = header.value(*header.unpack("<I"))
         table = {}
         for _ in range(tensor_count):
             name, (axes,) = header.text(), header.unpack("<I")
             if axes > _MAX_AXES or name in table:
-                raise ValueError(f"{name!r} appears twice, or has more than {_MAX_AXES} axes")
+                raise DamageError(f"{name!r} appears twice, or has more than {_MAX_AXES} axes")
             table[name] = header.unpack(f"<{axes}QIQ")
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
-            raise ValueError("general.alignment is not a power of two")
+            raise DamageError("general.alignment is not a power of two")
         base = position = header.position + -header.position % alignment
         entries: dict[str, TensorEntry] = {}
         for name, (*sizes, code, offset) in sorted(table.items(), key=lambda item: item[1][-1]):
             if offset % alignment or base + offset < position:
-                raise ValueError(f"{name!r} is misaligned, or overlaps the tensor before it")
+                raise DamageError(f"{name!r} is misaligned, or overlaps the tensor before it")
             entries[name] = _entry(source, base + offset, code, sizes[::-1], name)
             position = base + offset + entries[name].spec.stored_bytes
-    return Contents("gguf", entries, metadata)
+    return Contents(entries, metadata)
 
 
 def _entry(source: ByteSource, start: int, code: int, shape: list[int], name: str) -> TensorEntry:
@@ -108,9 +109,9 @@ class _Header:
     def require(self, count: int) -> None:
         """Fail at once if the header cannot hold `count` more bytes."""
         if (stop := self.position + count) > MAX_HEADER_BYTES:
-            raise ValueError(f"its header claims {stop:,} bytes, over {MAX_HEADER_BYTES:,}")
+            raise DamageError(f"its header claims {stop:,} bytes, over {MAX_HEADER_BYTES:,}")
         if stop > self._size:
-            raise EOFError(f"its header runs to byte {stop:,} of {self._size:,}")
+            raise TruncationError(f"its header runs to byte {stop:,} of {self._size:,}")
 
     def take(self, count: int) -> bytes:
         self.require(count)
@@ -130,7 +131,7 @@ class _Header:
         if kind in _SCALAR_CODES:
             return self.unpack(f"<{_SCALAR_CODES[kind]}")[0]
         if kind != _ARRAY or depth > _MAX_ARRAY_DEPTH:
-            raise ValueError(f"a value has the unknown type {kind}, or is nested too deep")
+            raise DamageError(f"a value has the unknown type {kind}, or is nested too deep")
         kind, count = self.unpack("<IQ")
         if kind in _SCALAR_CODES:
             dtype = np.dtype(f"<{_SCALAR_CODES[kind]}")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..._npy import ObjectArrayError, read_npy_header
+from ..._validation import DamageError
 from .._layout import (
     COPY,
     ByteSource,
@@ -20,8 +21,8 @@ from .._layout import (
 _HEADERS_AHEAD = 32
 
 
-def read_contents(source: ByteSource) -> Contents:
-    return Contents("npy", {"data": _entry(source, "data", url=source.url)}, {})
+def read_npy(source: ByteSource) -> Contents:
+    return Contents({"data": _entry(source, "data", url=source.url)}, {})
 
 
 def read_npz(url: str, members: Mapping[str, ByteSource]) -> Contents:
@@ -38,7 +39,7 @@ def read_npz(url: str, members: Mapping[str, ByteSource]) -> Contents:
             others[name] = Placeholder("numpy.object_")
         else:
             (others if entry.spec.dtype.kind in "SU" else entries)[name] = entry
-    return Contents("npz", entries, partial(_read_others, url, others))
+    return Contents(entries, partial(_read_others, url, others))
 
 
 def _entry(source: ByteSource, name: str, *, url: str) -> TensorEntry:
@@ -55,6 +56,6 @@ def _read_others(url: str, others: Mapping[str, TensorEntry | Placeholder]) -> d
             text = entry.read(whole(entry.spec.shape), COPY)
             with parsing(url, ".npz file"):
                 if text.dtype.kind == "U" and (text.ravel().view("u4") > 0x10FFFF).any():
-                    raise ValueError(f"{name!r} is not Unicode text")
+                    raise DamageError(f"{name!r} is not Unicode text")
                 metadata[name] = text.tolist() if text.size else []
     return metadata

@@ -1,7 +1,6 @@
 """safetensors: a length, a JSON header, then every tensor's bytes with no gaps."""
 
-import json
-
+from ..._validation import DamageError, TruncationError, decode_text, expect, load_json, require
 from .._layout import (
     MAX_HEADER_BYTES,
     ByteSource,
@@ -40,27 +39,37 @@ def read_contents(source: ByteSource) -> Contents:
     with parsing(source.url, "safetensors file"):
         length = int.from_bytes(source.read(0, 8), "little")
         if length > MAX_HEADER_BYTES:
-            raise ValueError(f"its header claims {length:,} bytes, over {MAX_HEADER_BYTES:,}")
+            raise DamageError(f"its header claims {length:,} bytes, over {MAX_HEADER_BYTES:,}")
         position = base = 8 + length
         if base > source.size:
-            raise EOFError(f"its header ends at byte {base:,} of {source.size:,}")
-        header = json.loads(source.read(8, base).decode())
-        metadata = header.pop(METADATA_KEY, None) or {}
+            raise TruncationError(f"its header ends at byte {base:,} of {source.size:,}")
+        header = expect(load_json(decode_text(source.read(8, base))), dict, "its header")
+        metadata = expect(header.pop(METADATA_KEY, None) or {}, dict, METADATA_KEY)
         if not all(isinstance(value, str) for value in metadata.values()):
-            raise ValueError(f"{METADATA_KEY} holds something other than text")
+            raise DamageError(f"{METADATA_KEY} holds something other than text")
         entries: dict[str, TensorEntry] = {}
-        for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            start, stop = checked_sizes(fields["data_offsets"], what=repr(name))
+        offsets = {name: _offsets(name, fields) for name, fields in header.items()}
+        for name in sorted(offsets, key=offsets.__getitem__):
+            fields, (start, stop) = header[name], offsets[name]
             if base + start != position:
-                raise ValueError(f"{name!r} overlaps the tensor before it, or leaves a gap")
-            code, shape = fields["dtype"], fields["shape"]
+                raise DamageError(f"{name!r} overlaps the tensor before it, or leaves a gap")
+            code, shape = require(fields, "dtype", str), require(fields, "shape")
             if code in _PACKED:
                 entry = Quantized(source, position, _PACKED[code], shape, name=name)
             else:
-                entry = Strided(source, position, dtype_named(DTYPE_NAMES[code]), shape, name=name)
+                dtype = dtype_named(require(DTYPE_NAMES, code))
+                entry = Strided(source, position, dtype, shape, name=name)
             if entry.spec.stored_bytes != stop - start:
-                raise ValueError(f"{name!r} has {stop - start:,} bytes for {code} {shape}")
+                raise DamageError(f"{name!r} has {stop - start:,} bytes for {code} {shape}")
             entries[name], position = entry, base + stop
         if position != source.size:
-            raise ValueError(f"its tensors end at byte {position:,} of {source.size:,}")
-    return Contents("safetensors", entries, metadata)
+            raise DamageError(f"its tensors end at byte {position:,} of {source.size:,}")
+    return Contents(entries, metadata)
+
+
+def _offsets(name: str, fields: object) -> tuple[int, ...]:
+    what = repr(name)
+    offsets = checked_sizes(require(expect(fields, dict, what), "data_offsets"), what=what)
+    if len(offsets) != 2:
+        raise DamageError(f"{what} has {len(offsets)} offsets, not a start and a stop")
+    return offsets

@@ -1,33 +1,12 @@
-"""Tells formats apart by their content."""
+"""Tells formats apart by their content, and hands a file to its format's reader."""
 
-import importlib
 import re
-from typing import Literal
 
 from ..._errors import FormatError
-from ..._npy import NPY_MAGIC
-from .._layout import ByteSource, Contents
-
-Kind = Literal["safetensors", "zip", "pickle", "npy", "gguf", "json", "bundle", "bundle state"]
+from .._layout import ByteSource, Contents, Manifest, parsing
+from ._registry import FORMATS, MARKER_REACH_BYTES, CheckpointFormat
 
 _HEAD_BYTES = 512
-_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
-_SIGNATURES: dict[bytes, Kind] = {
-    rb"GGUF": "gguf",
-    re.escape(NPY_MAGIC): "npy",
-    rb"PK\x03\x04|PK\x05\x06": "zip",
-    rb".{4}\x00{4}\s*\{": "safetensors",
-    rb"\x80[\x02-\x05]": "pickle",
-    rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{": "json",
-    rb"(\xef\xbb\xbf)?\s*model_checkpoint_path\s*:": "bundle state",
-}
-_READERS = {
-    "safetensors": "_safetensors",
-    "zip": "_archives",
-    "pickle": "_torch._legacy",
-    "npy": "_numpy",
-    "gguf": "_gguf",
-}
 _UNPACK = "unpack it first"
 _EXPORT = "export its weights as safetensors"
 _IMPOSTORS = {
@@ -64,27 +43,59 @@ class UnknownFormatError(FormatError):
     """The file is in none of the checkpoint formats."""
 
 
-def sniff(source: ByteSource) -> Kind:
+def sniff(source: ByteSource) -> CheckpointFormat:
     """The file's format. If there is none, the error says what the file is instead."""
     head = source.read(0, min(_HEAD_BYTES, max(16, source.block_size)))
-    for pattern, kind in _SIGNATURES.items():
-        if re.match(pattern, head, re.DOTALL):
-            return kind
-    if source.read(max(0, source.size - 8), source.size) == _TABLE_MAGIC:
-        return "bundle"
+    for format in (*FORMATS, _ANY_ZIP):
+        if not format.magic or not re.match(format.magic, head, re.DOTALL):
+            continue
+        if not format.marker or format.marker in source.read(0, MARKER_REACH_BYTES):
+            return format
+    tail = source.read(max(0, source.size - 8), source.size)
+    for format in FORMATS:
+        if format.end_magic == tail:
+            return format
     for pattern, verdict in _IMPOSTORS.items():
         if re.match(pattern, head, re.DOTALL):
             raise UnknownFormatError(f"{source.url} is {verdict}")
+    names = ", ".join(dict.fromkeys(format.name for format in FORMATS))
     raise UnknownFormatError(
-        f"{source.url} starts with {head[:12]!r}, which is no safetensors, PyTorch, NumPy or GGUF "
-        "file and no whole TensorFlow .index; check the URL, or download it again"
+        f"{source.url} starts with {head[:12]!r}, and is no whole file of a format that millpond "
+        f"reads ({names}); check the URL, or download it again"
     )
 
 
 def read_file(source: ByteSource) -> Contents:
     """The contents of a checkpoint that is complete in one file."""
-    kind = sniff(source)
-    if kind not in _READERS:
+    format = sniff(source)
+    if not format.read_contents:
         raise FormatError(f"{source.url} is an index or other text, and holds no tensors itself")
-    reader = importlib.import_module(f".{_READERS[kind]}", __package__)
-    return reader.read_contents(source)
+    return format.read_contents(source).in_format(format.name)
+
+
+def read_manifest(format: CheckpointFormat, source: ByteSource, name: str) -> Manifest | None:
+    """The other files that the file called `name` needs, or None if its format has no others."""
+    if not format.read_manifest:
+        return None
+    files, assemble = format.read_manifest(source, name)
+    return Manifest(files, lambda blobs: assemble(blobs).in_format(format.name))
+
+
+def _read_zip(source: ByteSource) -> Contents:
+    from ._zip import read_members
+
+    with parsing(source.url, "PyTorch or .npz archive"):
+        members = read_members(source)
+    for format in FORMATS:
+        pattern, read = format.zip_member, format.read_members
+        if pattern and read and any(re.fullmatch(pattern, it, re.DOTALL) for it in members or [""]):
+            return read(source.url, members).in_format(format.name)
+    kind = "a Keras archive" if "model.weights.h5" in members else "a zip archive"
+    raise FormatError(
+        f"{source.url} is {kind} holding {', '.join(list(members)[:3]):.200}, not a PyTorch or "
+        ".npz file; unpack it, or export its weights as safetensors"
+    )
+
+
+# Which kind of archive it is shows only in the directory at its end, which costs another block.
+_ANY_ZIP = CheckpointFormat("zip", magic=rb"PK\x03\x04|PK\x05\x06", read_contents=_read_zip)

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 
 from ..._errors import FormatError
+from ..._validation import DamageError, TruncationError, raised_by_library
 from .._layout import MAX_HEADER_BYTES, SHARED, Access, ByteSource, HeaderFile, Span, parsing
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -17,23 +18,29 @@ def read_members(source: ByteSource) -> dict[str, ByteSource]:
     try:
         with zipfile.ZipFile(HeaderFile(source, budget=MAX_HEADER_BYTES)) as archive:
             listed = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError) as cause:
+    except (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError) as cause:
+        if not raised_by_library(cause):
+            raise
         if isinstance(cause.__context__, OSError):  # zipfile disguises the store's errors
             raise cause.__context__ from None
-        raise EOFError(f"the directory at its end is missing or damaged ({cause})") from cause
+        if isinstance(cause, OverflowError | ValueError):
+            raise DamageError(str(cause)) from cause
+        raise TruncationError(
+            f"the directory at its end is missing or damaged ({cause})"
+        ) from cause
     listed.sort(key=lambda info: info.header_offset)
     stops = [*(info.header_offset for info in listed[1:]), source.size]
     members: dict[str, ByteSource] = {}
     for info, stop in zip(listed, stops, strict=False):
         if not 0 <= info.header_offset <= min(stop, source.size) - info.compress_size:
-            raise ValueError(f"{info.filename!r} overlaps another member, or the end")
+            raise DamageError(f"{info.filename!r} overlaps another member, or the end")
         if info.flag_bits & 1 or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise FormatError(
                 f"{source.url} holds {info.filename!r} encrypted, or compressed by a method other "
                 "than deflate; zip it again without either"
             )
         if info.file_size > info.compress_size * (_MAX_DEFLATE_RATIO if info.compress_type else 1):
-            raise ValueError(f"{info.filename!r} claims more bytes than it can hold")
+            raise DamageError(f"{info.filename!r} claims more bytes than it can hold")
         if not info.filename.endswith("/"):
             stored = _Stored(source, info, stop)
             members[info.filename] = _Deflated(stored, info) if info.compress_type else stored
@@ -43,10 +50,10 @@ def read_members(source: ByteSource) -> dict[str, ByteSource]:
 def read_whole(member: ByteSource) -> bytes:
     """A member that is part of the header, such as a pickle."""
     if member.size > MAX_HEADER_BYTES:
-        raise ValueError(f"a header of {member.size:,} bytes is over {MAX_HEADER_BYTES:,}")
+        raise DamageError(f"a header of {member.size:,} bytes is over {MAX_HEADER_BYTES:,}")
     data = member.read(0, member.size)
     if isinstance(member, _Stored) and member.crc not in (0, zlib.crc32(data)):  # 0: not computed
-        raise ValueError(f"{member.name!r} fails its checksum")
+        raise DamageError(f"{member.name!r} fails its checksum")
     return data
 
 
@@ -74,10 +81,12 @@ class _Stored(ByteSource):
         header_stop = self._header_start + _LOCAL_HEADER.size
         header = bytes(self._archive.map(self._header_start, header_stop, access))
         with parsing(self.url, "zip archive"):
+            if len(header) < _LOCAL_HEADER.size:
+                raise TruncationError(f"the header of {self.name!r} is cut short")
             magic, *lengths = _LOCAL_HEADER.unpack(header)
             start = header_stop + sum(lengths)
             if magic != b"PK\x03\x04" or start + self.size > self._stop:
-                raise ValueError(f"{self.name!r} is not where the directory puts it")
+                raise DamageError(f"{self.name!r} is not where the directory puts it")
         return start
 
     def locate(self, start: int, stop: int) -> Span:
@@ -104,7 +113,7 @@ class _Deflated(ByteSource):
             try:
                 return memoryview(self._inflate(start, min(stop, self.size)))
             except zlib.error as cause:
-                raise ValueError(f"{self._stored.name!r} does not inflate ({cause})") from cause
+                raise DamageError(f"{self._stored.name!r} does not inflate ({cause})") from cause
 
     def locate(self, start: int, stop: int) -> Span:
         # Deflate never grows data by more than a few bytes in each of its blocks.
@@ -120,9 +129,11 @@ class _Deflated(ByteSource):
                 data = self._stored.read(offset, offset + step)
             chunk = inflater.decompress(data, min(_INFLATE_BYTES, stop - position))
             if not chunk and (inflater.eof or not data):
-                raise EOFError(f"{self._stored.name!r} ends at byte {position:,} of {self.size:,}")
+                raise TruncationError(
+                    f"{self._stored.name!r} ends at byte {position:,} of {self.size:,}"
+                )
             kept += chunk[max(0, start - position) :]
             position, crc = position + len(chunk), zlib.crc32(chunk, crc)
         if stop == self.size and crc != self._stored.crc:
-            raise ValueError(f"{self._stored.name!r} fails its checksum")
+            raise DamageError(f"{self._stored.name!r} fails its checksum")
         return kept

@@ -1,8 +1,16 @@
 """Where a tensor's elements are, and how to read any part of them. Formats are built from this."""
 
 from ._access import COPY, PRIVATE, SHARED, Access, BatchAccess, Span
-from ._byte_sources import ByteRange, ByteSource, HeaderFile
-from ._contents import MAX_DEPTH, MAX_HEADER_BYTES, Contents, parsing
+from ._byte_sources import ByteRange, ByteSource, HeaderFile, part_of
+from ._contents import (
+    MAX_DEPTH,
+    MAX_HEADER_BYTES,
+    MAX_SHARDS,
+    Contents,
+    Manifest,
+    parsing,
+    read_index_file,
+)
 from ._dtypes import dtype_named, is_floating
 from ._entries import (
     Box,
@@ -22,6 +30,7 @@ __all__ = [
     "COPY",
     "MAX_DEPTH",
     "MAX_HEADER_BYTES",
+    "MAX_SHARDS",
     "PRIVATE",
     "SHARED",
     "Access",
@@ -32,6 +41,7 @@ __all__ = [
     "Contents",
     "HeaderFile",
     "Joined",
+    "Manifest",
     "Placeholder",
     "Quantization",
     "Quantized",
@@ -47,7 +57,9 @@ __all__ = [
     "is_floating",
     "is_tensor_recipe",
     "parsing",
+    "part_of",
     "plain_spec",
+    "read_index_file",
     "row_major_strides",
     "whole",
 ]

@@ -5,6 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ....fs._objects import Blob
+from ..._errors import FormatError
+from ..._validation import (
+    DamageError,
+)
 from ._access import Access, Span
 
 
@@ -51,6 +55,16 @@ class ByteRange(ByteSource):
         return Span(self._outer, *self._range(start, stop))
 
 
+def part_of(blob: Blob, start: int, size: int, *, name: str) -> ByteRange:
+    """The bytes at which an index places `name`, once they are known to lie inside the file."""
+    if start + size > blob.size:
+        raise FormatError(
+            f"{blob.url} is truncated: {name!r} ends at byte {start + size:,} of {blob.size:,}; "
+            "download or save it again"
+        )
+    return ByteRange(blob, start, size)
+
+
 class _RawFile(io.RawIOBase):
     def __init__(self, source: ByteSource, budget: int) -> None:
         self._source, self._budget = source, budget
@@ -74,7 +88,7 @@ class _RawFile(io.RawIOBase):
         self._position += len(data)
         self._consumed += len(data)
         if self._consumed > self._budget:
-            raise ValueError(f"its header is over the limit of {self._budget:,} bytes")
+            raise DamageError(f"its header is over the limit of {self._budget:,} bytes")
         buffer[: len(data)] = data
         return len(data)
 
@@ -91,6 +105,8 @@ class HeaderFile(io.BufferedReader):
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > self.BUFFER_BYTES:
             if size > self._budget:
-                raise ValueError(f"a field of {size:,} bytes is over the limit of {self._budget:,}")
+                raise DamageError(
+                    f"a field of {size:,} bytes is over the limit of {self._budget:,}"
+                )
             size = max(0, min(size, self._size - self.tell()))
         return super().read(size)

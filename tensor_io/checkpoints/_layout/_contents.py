@@ -1,17 +1,21 @@
 """What a format reader returns, and how its complaints become one kind of error."""
 
-import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+from ....fs._objects import Blob
 from ..._errors import FormatError
+from ..._validation import (
+    DamageError,
+    TruncationError,
+)
+from ._byte_sources import ByteSource
 from ._entries import TensorEntry
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit, used for every format
 MAX_DEPTH = 200
-
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+MAX_SHARDS = 100_000
 
 
 class Contents:
@@ -19,15 +23,19 @@ class Contents:
 
     def __init__(
         self,
-        format: str,
         entries: Mapping[str, TensorEntry],
         metadata: dict[str, Any] | Callable[[], dict[str, Any]],
     ) -> None:
-        self._format, self._entries, self._metadata = format, entries, metadata
+        self._format, self._entries, self._metadata = "", entries, metadata
 
     @property
     def format(self) -> str:
         return self._format
+
+    def in_format(self, name: str) -> Self:
+        """Name the format, unless a reader further in has, as for the kinds of zip archive."""
+        self._format = self._format or name
+        return self
 
     @property
     def names(self) -> Collection[str]:
@@ -40,19 +48,27 @@ class Contents:
         return self._metadata() if callable(self._metadata) else self._metadata
 
 
+class Manifest(NamedTuple):
+    """The other files that a checkpoint needs, named from its folder, and how to read them."""
+
+    files: Collection[str]
+    assemble: Callable[[Mapping[str, Blob]], Contents]
+
+
 @contextmanager
 def parsing(url: str, kind: str) -> Iterator[None]:
-    """Report damage as `FormatError`. Inside, raise EOFError for a file that ends too soon."""
+    """Report a parser's `DamageError` as a `FormatError` that names the file."""
     try:
         yield
-    except (FormatError, OSError):
-        raise
-    except EOFError as cause:
+    except DamageError as cause:
+        state = "truncated" if isinstance(cause, TruncationError) else "damaged"
         raise FormatError(
-            f"{url} is a truncated {kind}: {cause!s:.300}; download or save it again"
+            f"{url} is a {state} {kind}: {cause!s:.300}; download or save it again"
         ) from cause
-    except (*_DAMAGE, struct.error) as cause:
-        reason = f"{cause} is missing or unknown" if isinstance(cause, KeyError) else str(cause)
-        raise FormatError(
-            f"{url} is a damaged {kind}: {reason:.300}; download or save it again"
-        ) from cause
+
+
+def read_index_file(source: ByteSource) -> bytes:
+    """All of a file that holds only an index."""
+    if source.size > MAX_HEADER_BYTES:
+        raise DamageError(f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
+    return source.read(0, source.size)

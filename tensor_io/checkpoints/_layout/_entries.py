@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..._npy import MAX_AXES
+from ..._validation import DamageError, TruncationError
 from ._access import SHARED, Access, Span
 from ._byte_sources import ByteSource
 from ._values import TensorSpec
@@ -24,20 +25,22 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 
 
-def checked_sizes(sizes: Sequence[int], *, what: str) -> tuple[int, ...]:
+def checked_sizes(sizes: object, *, what: str) -> tuple[int, ...]:
     """A shape, strides or offsets from a file, once they are known to be usable numbers."""
+    if not isinstance(sizes, list | tuple):
+        raise DamageError(f"{what} has something other than a list for its extents")
     if len(sizes) > MAX_AXES:
-        raise ValueError(f"{what} has more than {MAX_AXES} axes")
+        raise DamageError(f"{what} has more than {MAX_AXES} axes")
     for size in sizes:
         if type(size) is not int or not 0 <= size < 2**63:
-            raise ValueError(f"{what} has a negative, huge or non-integer extent")
+            raise DamageError(f"{what} has a negative, huge or non-integer extent")
     return tuple(sizes)
 
 
 def plain_spec(dtype: np.dtype, shape: Sequence[int], *, name: str) -> TensorSpec:
     shape = checked_sizes(shape, what=repr(name))
     if math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**63:
-        raise ValueError(f"{name!r} has the shape {shape}, which is larger than any array")
+        raise DamageError(f"{name!r} has the shape {shape}, which is larger than any array")
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     return TensorSpec(dtype=native, shape=shape, stored_bytes=math.prod(shape) * dtype.itemsize)
 
@@ -78,13 +81,15 @@ class Strided(TensorEntry):
         (offset,) = checked_sizes([offset], what=repr(name))
         strides = row_major_strides(shape) if strides is None else strides
         strides = checked_sizes(strides, what=repr(name))
+        if len(strides) != len(shape):
+            raise DamageError(f"{name!r} has {len(strides)} strides for {len(shape)} axes")
         self._source, self._offset, self._stored_dtype = source, offset, dtype
         self._strides = tuple(
             stride * dtype.itemsize if size > 1 else 0
             for stride, size in zip(strides, shape, strict=True)
         )
         if self.spec.size and (stop := self._extent(whole(shape))[1]) > source.size:
-            raise EOFError(f"{name!r} ends at byte {stop:,} of {source.size:,}")
+            raise TruncationError(f"{name!r} ends at byte {stop:,} of {source.size:,}")
 
     def spans(self, box: Box) -> Iterator[Span]:
         if all(box):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._validation import DamageError
 from ._access import SHARED, Access, Span
 from ._entries import Box, TensorEntry, box_shape, checked_sizes, whole
 from ._values import TensorSpec
@@ -28,9 +29,9 @@ class Joined(TensorEntry):
             checked_sizes(corner, what=repr(name))
             ranks = {len(corner), len(entry.spec.shape), len(spec.shape)}
             if entry.spec.dtype != spec.dtype or len(ranks) > 1:
-                raise ValueError(f"the pieces of {name!r} differ in dtype or number of axes")
+                raise DamageError(f"the pieces of {name!r} differ in dtype or number of axes")
         if not self._is_tiled():
-            raise ValueError(f"the pieces of {name!r} leave a gap or overlap")
+            raise DamageError(f"the pieces of {name!r} leave a gap or overlap")
 
     def spans(self, box: Box) -> Iterator[Span]:
         for entry, part, _ in self._overlaps(box):
@@ -72,7 +73,7 @@ class Joined(TensorEntry):
         ]
         axes = [axis for axis in range(len(full)) if any(box[axis] != full[axis] for box in boxes)]
         if len(axes) > MAX_SPLIT_AXES:
-            raise ValueError(f"a tensor is split along more than {MAX_SPLIT_AXES} axes")
+            raise DamageError(f"a tensor is split along more than {MAX_SPLIT_AXES} axes")
         corners: Counter[tuple[int, ...]] = Counter()
         for weight, box in [(-1, full), *((1, box) for box in boxes)]:
             for ends in itertools.product((0, 1), repeat=len(axes)):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._validation import DamageError
 from ._access import SHARED, Access, Span
 from ._byte_sources import ByteSource
 from ._entries import Box, Strided, TensorEntry, box_shape, plain_spec
@@ -38,7 +39,9 @@ class Quantized(TensorEntry):
     ) -> None:
         spec = plain_spec(np.dtype(np.float32), shape, name=name)
         if not shape or shape[-1] % scheme.block_values:
-            raise ValueError(f"{name!r} has the shape {spec.shape}, not whole {scheme.name} blocks")
+            raise DamageError(
+                f"{name!r} has the shape {spec.shape}, not whole {scheme.name} blocks"
+            )
         packed_shape = (*shape[:-1], shape[-1] // scheme.block_values * scheme.block_bytes)
         self._packed = Strided(source, offset, np.dtype(np.uint8), packed_shape, name=name)
         self._scheme, self._label = scheme, f"{name!r} in {source.url}"

@@ -1,42 +1,23 @@
 """Finds the file that a checkpoint starts from, given a file, a prefix or a folder."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from ....cache._records import OfflineError
 from ....fs._access import Store
 from ....fs._objects import Blob
-from .._formats import UnknownFormatError, sniff
+from .._formats import (
+    CHECKPOINT_SUFFIXES,
+    FORMATS,
+    NUMBERED_SHARD,
+    SAVED_SHARD,
+    UnknownFormatError,
+    sniff,
+)
 from .._layout import ByteRange
 
-NUMBERED_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
-SAVED_SHARD = re.compile(r"(.*)-[0-9a-f]{12}-\d{5,}\.safetensors")  # means nothing without an index
-
-# Plain HTTP has no listings, so these are asked for by name. A single file comes before its index,
-# as in transformers, so that both see the same checkpoint while one replaces the other.
-_MODEL_NAMES = [
-    file + index
-    for file in ("model.safetensors", "pytorch_model.bin")
-    for index in ("", ".index.json")
-]
-_OTHER_NAMES = [
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "adapter_model.safetensors",
-    ".metadata",
-    "variables/variables.index",
-    "checkpoint",
-]
-# In a listing, the first group with any match decides.
-_SUFFIX_GROUPS = [
-    (".safetensors.index.json",),
-    (".safetensors",),
-    (".index.json",),
-    (".gguf", ".pt", ".pth", ".ckpt", ".index"),
-    (".bin",),
-    (".npz", ".npy"),
-]
-CHECKPOINT_SUFFIXES = tuple(suffix for group in _SUFFIX_GROUPS for suffix in group)
+_MODEL_NAMES = [name for each in FORMATS for name in each.model_names]
+_OTHER_NAMES = [name for each in FORMATS for name in each.other_names]
+_SUFFIX_RANKS = {suffix: rank for each in FORMATS for suffix, rank in each.suffixes.items()}
 _TRAINER_FILES = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth")
 
 
@@ -141,7 +122,8 @@ class Locator:
             for name in names
             if not (name.startswith(".") or name in _TRAINER_FILES or SAVED_SHARD.fullmatch(name))
         ]
-        for suffixes in _SUFFIX_GROUPS:
+        for rank in sorted(set(_SUFFIX_RANKS.values())):
+            suffixes = tuple(suffix for suffix, its in _SUFFIX_RANKS.items() if its == rank)
             matches = [name for name in usable if name.lower().endswith(suffixes)]
             sets = {NUMBERED_SHARD.sub(r"\1-00001-of-\3\4", name): name for name in matches[::-1]}
             if len(sets) == 1:

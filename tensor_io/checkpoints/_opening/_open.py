@@ -13,20 +13,12 @@ from ....fs._objects import Blob
 from ....fs._stores.transport import ObjectChangedError
 from ..._errors import FormatError
 from ..._mpi import Ranks
-from .._formats import (
-    MAX_SHARDS,
-    Manifest,
-    checked_shard_name,
-    merge_files,
-    read_file,
-    read_json_index,
-    sniff,
-)
-from .._layout import ByteRange
+from .._formats import NUMBERED_SHARD, merge_files, read_file, read_manifest, sniff
+from .._layout import MAX_SHARDS, ByteRange, Manifest
 from .._loading import ByteProgress, Checkpoint
 from ._agreement import opening_together, require_same_files
 from ._exchange import exchange_blocks
-from ._locate import NUMBERED_SHARD, Locator, MissingFileError
+from ._locate import Locator, MissingFileError
 
 _ATTEMPTS = 4
 
@@ -105,8 +97,10 @@ def _find(
         root.prefetch(0, 1)
         for blob in locator.found_companions().values():
             blob.prefetch(0, blob.size)
-    if sniff(ByteRange(root)) == "bundle state":
-        root_path = _follow_state(store, locator, root_path)
+    if read_pointer := sniff(ByteRange(root)).read_pointer:
+        name = read_pointer(ByteRange(root))
+        _open_shards(store, locator, root_path, [name])
+        root_path = store.join(store.split(root_path)[0], name)
         root = locator.opened[root_path]
     root_name = store.split(root_path)[1]
     files = _Files(root_name, root_path != path, {root_name: root}, {})
@@ -157,33 +151,15 @@ def _assemble(
     )
 
 
-def _follow_state(store: Store, locator: Locator, state_path: str) -> str:
-    """The path of the index that TensorFlow's `checkpoint` file calls the latest."""
-    from .._formats._tensorflow import latest_index_name
-
-    name = latest_index_name(ByteRange(locator.opened[state_path]))
-    _open_shards(store, locator, state_path, [name])
-    return store.join(store.split(state_path)[0], name)
-
-
 def _read_manifest(files: _Files) -> Manifest | None:
     """What the root says about others, or None if it stands alone."""
     name = files.root_name
     source = ByteRange(files.blobs[name])
-    kind = sniff(source)
-    if kind == "json":
-        return read_json_index(source)
-    if kind == "bundle":
-        from .._formats._tensorflow import read_manifest
-
-        return read_manifest(source, name)
-    if kind == "pickle":
-        from .._formats._torch import read_manifest
-
-        return read_manifest(source)
-    # By convention a split GGUF is named by its first file. Other shards open by themselves.
+    format = sniff(source)
+    if manifest := read_manifest(format, source, name):
+        return manifest
     numbered = NUMBERED_SHARD.fullmatch(name)
-    if numbered and int(numbered[2]) == 1 and (files.whole_set or kind == "gguf"):
+    if numbered and int(numbered[2]) == 1 and (files.whole_set or format.first_part_opens_all):
         stem, _, count, suffix = numbered.groups()
         names = [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(max(1, int(count)))]
         return Manifest(names, merge_files)
@@ -196,7 +172,7 @@ def _open_shards(
     root, folder = locator.opened[root_path], store.split(root_path)[0]
     if len(files) > MAX_SHARDS:
         raise FormatError(f"{root.url} names more than {MAX_SHARDS:,} shards, which is the limit")
-    paths = {name: store.join(folder, checked_shard_name(name, url=root.url)) for name in files}
+    paths = {name: store.join(folder, _checked_shard_name(name, url=root.url)) for name in files}
     opened = locator.open([root_path, *paths.values()])
     if root_path not in opened or opened[root_path].version != root.version:
         raise ObjectChangedError(f"{root.url} keeps being replaced while it is opened; try again")
@@ -209,6 +185,18 @@ def _open_shards(
             "calls for it; finish the upload or download, or save the checkpoint again"
         )
     return {name: opened[path] for name, path in paths.items()}
+
+
+def _checked_shard_name(name: str, *, url: str) -> str:
+    parts = name.split("/")
+    # Stores give these characters meanings of their own: queries, escapes, chains and drives.
+    has_syntax = any(mark in name for mark in "\\?#%:") or not name.isprintable()
+    if has_syntax or any(part.strip() in ("", ".", "..") for part in parts):
+        raise FormatError(
+            f"{url} names the shard {name!r:.200}, which could lead outside its folder; "
+            "shards must have plain relative names"
+        )
+    return name
 
 
 def _combined_version(blobs: Mapping[str, Blob]) -> str:

@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from ....fs._access import Store
-from .._opening import CHECKPOINT_SUFFIXES, SAVED_SHARD
+from ..._validation import DamageError, expect, load_json, require
+from .._formats import CHECKPOINT_SUFFIXES, SAVED_SHARD
 from ._shard_writer import OutputShard, encode_header
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".index.json"
@@ -88,13 +89,13 @@ class Destination:
         path = self._path(index_name)
         self._store.fs.invalidate_cache(path)
         try:
-            files = json.loads(self._store.fs.cat_file(path))["weight_map"].values()
-            stem = self._name[: -len(_SUFFIX)]
-            return {
-                file for file in files if (own := SAVED_SHARD.fullmatch(file)) and own[1] == stem
-            }
-        except (AttributeError, FileNotFoundError, LookupError, TypeError, ValueError):
+            index = expect(load_json(self._store.fs.cat_file(path)), dict, "the index")
+            files = require(index, "weight_map", dict).values()
+            names = {expect(file, str, "a shard's name") for file in files}
+        except (DamageError, FileNotFoundError):
             return set()
+        stem = self._name[: -len(_SUFFIX)]
+        return {name for name in names if (own := SAVED_SHARD.fullmatch(name)) and own[1] == stem}
 
     def _draft_name(self, name: str) -> str:
         return f".{name}.{self._token}.tmp"

@@ -3,6 +3,7 @@
 from ....fs._access import Store
 from ....fs._objects import Blob
 from .._shards import Chunk, Cursor, Damage, Recent, Sample, Shard, Summary
+from ._format import DatasetFormat
 
 
 class FileShard(Shard):
@@ -33,3 +34,11 @@ class FileShard(Shard):
 
     def _summarize(self) -> Summary:
         return {"counts": [1]}
+
+
+FILES = DatasetFormat(
+    "files",
+    suffixes=(),
+    open_shard=lambda store, blob, options: FileShard(store, blob, name=options.name),
+    ignores_packing=True,
+)

@@ -8,7 +8,7 @@ import numpy as np
 from ....fs._objects import Blob
 from ..._errors import FormatError
 from .._shards import Buffer, Damage, Sample
-from ._records import Framing, Scan, describe_foreign
+from ._records import Framing, Scan, describe_foreign, record_format
 
 MAX_LINE_BYTES = 2**28
 _TOO_LONG = "a line is longer than 256 MiB; write one JSON object to a line"
@@ -68,4 +68,4 @@ def _explain(line: bytes, cause: Exception) -> str:
     return f"the line is not one JSON object ({cause.msg}: character {cause.pos + 1})"
 
 
-FRAMING = Framing("jsonl", scan, decode, find_start)
+JSONL = record_format(Framing("jsonl", scan, decode, find_start), suffixes=("jsonl", "ndjson"))

@@ -12,7 +12,9 @@ from ....cache._base import import_extra
 from ....fs._access import Store
 from ....fs._objects import Blob
 from ..._errors import FormatError
+from ..._validation import DamageError
 from .._shards import CHUNK_BYTES, Chunk, Cursor, Damage, Sample, Shard, Summary
+from ._format import DatasetFormat
 
 MAX_FOOTER_BYTES = 2**28
 _MAGIC = b"PAR1"
@@ -91,7 +93,9 @@ class _GroupReader:
         self.step, batches = part.step + 1, []
         while self._row < part.rows.stop:
             if not len(self._batch):
-                self._batch = next(self._batches)
+                if (batch := next(self._batches, None)) is None:
+                    raise DamageError("too few rows")
+                self._batch = batch
             wanted = self._row >= part.rows.start
             goal = part.rows.stop if wanted else part.rows.start
             count = min(goal - self._row, len(self._batch))
@@ -200,11 +204,11 @@ class ParquetShard(Shard):
                 reader = _GroupReader(self.blob, self._layout.metadata, self._columns, part)
             try:
                 segments += [(len(batch), batch) for batch in reader.read(part)]
-            except (OSError, StopIteration, arrow.ArrowException) as cause:
+            except (OSError, DamageError, arrow.ArrowException) as cause:
                 if reader.file.failure or isinstance(cause, MemoryError):
                     raise reader.file.failure or cause from None
                 offset = min(start for start, _ in self._column_spans(part.group))
-                reason = f"row group {part.group} cannot be decoded ({cause or 'too few rows'})"
+                reason = f"row group {part.group} cannot be decoded ({cause})"
                 segments.append((len(part.rows), Damage(offset, reason)))
                 reader = None
             if part.step == part.steps - 1:
@@ -261,3 +265,13 @@ def _to_array(values: Any) -> Any:
     if values is None or values.null_count:
         return values and values.to_pylist()
     return values.to_numpy(zero_copy_only=False, writable=True)
+
+
+PARQUET = DatasetFormat(
+    "parquet",
+    suffixes=("parquet", "pq"),
+    open_shard=lambda store, blob, options: ParquetShard(store, blob, columns=options.columns),
+    load_libraries=load_libraries,
+    selects_columns=True,
+    ignores_packing=True,
+)

@@ -10,6 +10,7 @@ from ....fs._objects import Blob
 from ..._errors import FormatError
 from ..._npy import read_npy_header
 from .._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, Summary
+from ._format import DatasetFormat, ShardOptions
 
 
 class Rows(NamedTuple):
@@ -137,3 +138,13 @@ def _chunk_of(rows: np.ndarray) -> Chunk:
         return [{"data": row} for row in rows[ordinals].astype(native, order="C", copy=False)]
 
     return Chunk(len(rows), take)
+
+
+def _open_shard(store: Store, blob: Blob, options: ShardOptions) -> Shard:
+    return RowShard(store, blob, dtype=options.dtype, window=options.window)
+
+
+NPY = DatasetFormat("npy", suffixes=("npy",), open_shard=_open_shard, takes_window=True)
+TOKENS = DatasetFormat(
+    "tokens", suffixes=("bin",), open_shard=_open_shard, takes_dtype=True, takes_window=True
+)

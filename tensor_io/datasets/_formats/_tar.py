@@ -9,7 +9,7 @@ import struct
 from zlib import adler32
 
 from .._shards import Buffer, Damage, Sample
-from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
+from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign, record_format
 
 BLOCK = 512
 MAX_EXTENDED_HEADER_BYTES = 2**20
@@ -27,25 +27,39 @@ class _BadHeaderError(Exception):
     pass
 
 
+def _parse_number(text: bytes, base: int) -> int:
+    try:
+        return int(text, base)
+    except ValueError:
+        raise _BadHeaderError from None
+
+
 def _check_sum(data: Buffer, position: int, stated: bytes) -> None:
     # The checksum is a sum of bytes. So is the low half of Adler-32, modulo 65521, and far faster.
     total = (adler32(data[position : position + BLOCK]) & 0xFFFF) - (adler32(stated) & 0xFFFF)
-    if (total + 8 * 0x20 - int(stated.strip(b"\0 "), 8)) % 65521:
-        raise ValueError
+    try:  # not _parse_number, since a call for each header would show
+        stated_sum = int(stated.strip(b"\0 "), 8)
+    except ValueError:
+        raise _BadHeaderError from None
+    if (total + 8 * 0x20 - stated_sum) % 65521:
+        raise _BadHeaderError
 
 
 def _parse_unusual_size(text: bytes) -> int:
-    return int.from_bytes(text[1:]) if text[0] == 0x80 else int(text.strip(b"\0 ") or b"0", 8)
+    if text[0] == 0x80:
+        return int.from_bytes(text[1:])
+    return _parse_number(text.strip(b"\0 ") or b"0", 8)
 
 
 def _parse_pax(body: bytes) -> dict[bytes, bytes]:
     """Each record is "LENGTH KEY=VALUE\\n", and the length counts all of it."""
     fields, position = {}, 0
     while position < len(body):
-        space = body.index(b" ", position)
-        stop = position + int(body[position:space])
+        if (space := body.find(b" ", position)) < 0:
+            raise _BadHeaderError
+        stop = position + _parse_number(body[position:space], 10)
         if not space < stop <= len(body) or body[stop - 1] != ord("\n"):
-            raise ValueError
+            raise _BadHeaderError
         key, _, value = body[space + 1 : stop - 1].partition(b"=")
         fields[key], position = value, stop
     return fields
@@ -54,39 +68,36 @@ def _parse_pax(body: bytes) -> dict[bytes, bytes]:
 def _read_member(data: Buffer, position: int, verify: bool = True) -> Member | None:
     """The member whose headers start here, or None if the buffer ends within them."""
     long_name = long_size = None
-    try:
-        while (start := position + BLOCK) <= len(data):
-            name, digits, checksum, kind, has_prefix = _unpack_header(data, position)
-            if verify:
-                _check_sum(data, position, checksum)
-            try:
-                size = int(digits.rstrip(b"\0"), 8)
-            except ValueError:
-                size = _parse_unusual_size(digits)
-            if size < 0:
-                raise ValueError
-            if kind not in _EXTENSIONS:
-                name = long_name or name.partition(b"\0")[0]
-                if has_prefix and not long_name:
-                    magic, prefix = _unpack_prefix(data, position)
-                    name = prefix.partition(b"\0")[0] + b"/" + name if magic == b"ustar\0" else name
-                size = 0 if kind == _DIRECTORY else long_size or size
-                return name, kind, start, start + size, start + (size + 511 & -BLOCK)
-            if size > MAX_EXTENDED_HEADER_BYTES:
-                raise ValueError
-            position = start + (size + 511 & -BLOCK)
-            if position > len(data):
-                break
-            if kind == _GNU_NAME:
-                long_name = bytes(data[start : start + size]).partition(b"\0")[0]
-            elif kind in _PAX and _find_override(data, start, start + size):
-                fields = _parse_pax(bytes(data[start : start + size]))
-                long_name = fields.get(b"path", long_name)
-                long_size = abs(int(fields.get(b"size", 0)))
-                if any(key.startswith(b"GNU.sparse") for key in fields):
-                    raise ValueError
-    except ValueError:
-        raise _BadHeaderError from None
+    while (start := position + BLOCK) <= len(data):
+        name, digits, checksum, kind, has_prefix = _unpack_header(data, position)
+        if verify:
+            _check_sum(data, position, checksum)
+        try:
+            size = int(digits.rstrip(b"\0"), 8)
+        except ValueError:
+            size = _parse_unusual_size(digits)
+        if size < 0:
+            raise _BadHeaderError
+        if kind not in _EXTENSIONS:
+            name = long_name or name.partition(b"\0")[0]
+            if has_prefix and not long_name:
+                magic, prefix = _unpack_prefix(data, position)
+                name = prefix.partition(b"\0")[0] + b"/" + name if magic == b"ustar\0" else name
+            size = 0 if kind == _DIRECTORY else long_size or size
+            return name, kind, start, start + size, start + (size + 511 & -BLOCK)
+        if size > MAX_EXTENDED_HEADER_BYTES:
+            raise _BadHeaderError
+        position = start + (size + 511 & -BLOCK)
+        if position > len(data):
+            break
+        if kind == _GNU_NAME:
+            long_name = bytes(data[start : start + size]).partition(b"\0")[0]
+        elif kind in _PAX and _find_override(data, start, start + size):
+            fields = _parse_pax(bytes(data[start : start + size]))
+            long_name = fields.get(b"path", long_name)
+            long_size = abs(_parse_number(fields.get(b"size", b"0"), 10))
+            if any(key.startswith(b"GNU.sparse") for key in fields):
+                raise _BadHeaderError
     return None
 
 
@@ -210,4 +221,4 @@ def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
     return sample
 
 
-FRAMING = Framing("webdataset", scan, decode)
+WEBDATASET = record_format(Framing("webdataset", scan, decode), suffixes=("tar", "tgz"))

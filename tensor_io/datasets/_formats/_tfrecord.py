@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._tf_encodings import masked_crc32c, message_classes
 from .._shards import Buffer, Damage, Sample
-from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
+from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign, record_format
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -126,4 +126,8 @@ def _convert(feature: Any) -> object:
     return None
 
 
-FRAMING = Framing("tfrecord", scan, decode)
+TFRECORD = record_format(
+    Framing("tfrecord", scan, decode),
+    suffixes=("tfrecord", "tfrecords", "tfrec"),
+    load_libraries=load_libraries,
+)

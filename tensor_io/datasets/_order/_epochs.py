@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ....cache._base import parse_size
+from ..._validation import DamageError, require
 from .._arguments import whole_number
-from .._errors import DatasetChangedError
 from .._shards import ChunkCatalog, Prefetcher, prefetch_distance
 from ._fingerprint import Fingerprint
 from ._state import Place, Position, Stage, check_state_version, read_state, write_state
@@ -107,12 +107,12 @@ class Epochs:
         check_state_version(state)
         try:
             position = read_state(state)
-            self._describe_dataset().require(state["dataset"], check_versions=check_versions)
-        except DatasetChangedError:
-            raise
-        except (KeyError, TypeError, ValueError) as cause:
+            self._describe_dataset().require_same(
+                require(state, "dataset", Mapping), check_versions=check_versions
+            )
+        except DamageError as cause:
             raise ValueError(
-                f"the loader's state is damaged ({cause!r}); pass what state_dict() returned"
+                f"the loader's state is damaged ({cause}); pass what state_dict() returned"
             ) from cause
         self._move_to(position)
         self._declare_loop()

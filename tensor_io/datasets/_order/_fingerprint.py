@@ -9,10 +9,15 @@ import base64
 import functools
 import hashlib
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ..._validation import (
+    DamageError,
+    require,
+)
 from .._errors import DatasetChangedError
 from .._shards import ChunkCatalog
 
@@ -46,22 +51,32 @@ class Fingerprint:
             "names": f"{self._names:x}",
         }
 
-    def require(self, saved: dict[str, Any], *, check_versions: bool) -> None:
-        same_layout = saved["layout"] == self.saved["layout"]
-        if same_layout and (saved["versions"] == self.saved["versions"] or not check_versions):
+    def require_same(self, saved: Mapping[str, Any], *, check_versions: bool) -> None:
+        """Raises DatasetChangedError, or DamageError if `saved` is not a fingerprint."""
+        same_layout = require(saved, "layout") == self.saved["layout"]
+        if same_layout and (
+            require(saved, "versions") == self.saved["versions"] or not check_versions
+        ):
             return
         message = f"{self._explain(saved)} {_ADVICE}"
         if same_layout:
             message += ". If the files were only copied, pass check_versions=False"
         raise DatasetChangedError(message)
 
-    def _explain(self, saved: dict[str, Any]) -> str:
-        before, now = saved["shards"], self.saved["shards"]
-        table = np.frombuffer(base64.b64decode(saved["table"]), "<u2").reshape(_ROWS, _CELLS)
+    def _explain(self, saved: Mapping[str, Any]) -> str:
+        before, now = require(saved, "shards", int), self.saved["shards"]
+        table_text, names_text = require(saved, "table", str), require(saved, "names", str)
+        try:
+            cells, names = base64.b64decode(table_text), int(names_text, 16)
+        except ValueError as cause:
+            raise DamageError(str(cause)) from cause
+        if len(cells) != self._table.nbytes or names < 0:
+            raise DamageError("its description of the shards is malformed")
+        table = np.frombuffer(cells, "<u2").reshape(_ROWS, _CELLS)
         differs = table != self._table
         evidence = differs[np.arange(_ROWS), self._cells].sum(axis=1)
         if before == now + 1 and differs.sum() <= _ROWS:
-            gone = int(saved["names"], 16) ^ self._names
+            gone = names ^ self._names
             name = gone.to_bytes(-(-gone.bit_length() // 8), "little").decode(errors="replace")
             return f"the shard {name} has been removed"
         if len(suspects := np.flatnonzero(evidence == _ROWS)):
@@ -71,6 +86,6 @@ class Fingerprint:
             return f"{urls}{more} changed or appeared{counts}"
         if before != now:
             return f"the dataset has gone from {before} shards to {now}"
-        if saved["format"] != self.saved["format"]:
+        if require(saved, "format") != self.saved["format"]:
             return f"the format has changed from {saved['format']} to {self.saved['format']}"
         return "the shards have been put in another order"

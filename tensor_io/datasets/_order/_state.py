@@ -1,15 +1,20 @@
 """Where a loader stands, and the JSON form of that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+from ..._validation import (
+    DamageError,
+    expect,
+    require,
+)
 
 STATE_FORMAT = "millpond.loader"
 STATE_VERSION = 1
 
-Anchors = tuple[
-    tuple[int, int, int], ...
-]  # shard, its next chunk, and where that chunk's data starts
+# Each is a shard, its next chunk, and where that chunk's data starts.
+Anchors = tuple[tuple[int, int, int], ...]
 
 
 class Stage(NamedTuple):
@@ -79,24 +84,26 @@ def write_state(position: Position, dataset: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_state(state: Mapping[str, Any]) -> Position:
-    """Raises KeyError, TypeError or ValueError if a field is missing or of the wrong kind."""
+    """Raises DamageError if a field is missing or of the wrong kind."""
     place = None
-    if state["place"] is not None:
-        window, skip, anchors = state["place"]
-        triples = tuple((_count(a), _count(b), _count(c)) for a, b, c in anchors)
-        place = Place(_count(window), _count(skip), triples)
-    stages = tuple(Stage(*map(_count, stage)) for stage in state["stages"])
+    if (saved := require(state, "place")) is not None:
+        window, skip, anchors = _triple(saved)
+        triples = map(_triple, expect(anchors, list | tuple, "the list of anchors"))
+        counted = tuple((_count(a), _count(b), _count(c)) for a, b, c in triples)
+        place = Place(_count(window), _count(skip), counted)
+    listed = require(state, "stages", list | tuple)
+    stages = tuple(Stage(*map(_count, _triple(stage))) for stage in listed)
     if not all(stage.world_size for stage in stages):
-        raise ValueError("a stage has no ranks")
-    shuffle_bytes = state["shuffle_bytes"]
+        raise DamageError("a stage has no ranks")
+    shuffle_bytes = require(state, "shuffle_bytes")
     return Position(
-        seed=_count(state["seed"]),
-        shuffle=bool(state["shuffle"]),
+        seed=_count(require(state, "seed")),
+        shuffle=bool(require(state, "shuffle")),
         shuffle_bytes=None if shuffle_bytes is None else _count(shuffle_bytes),
-        epoch=_count(state["epoch"]),
+        epoch=_count(require(state, "epoch")),
         stages=stages,
         place=place,
-        finished=bool(state["finished"]),
+        finished=bool(require(state, "finished")),
     )
 
 
@@ -110,7 +117,13 @@ def check_state_version(state: object) -> None:
         )
 
 
+def _triple(value: object) -> Sequence[Any]:
+    if not isinstance(value, Sequence) or len(value) != 3:
+        raise DamageError(f"{value!r:.60} is not a list of three")
+    return value
+
+
 def _count(value: object) -> int:
     if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a count")
+        raise DamageError(f"{value!r} is not a count")
     return value

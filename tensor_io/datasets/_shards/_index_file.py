@@ -7,19 +7,20 @@ the tables of the chunks that it reads.
 """
 
 import json
-import os
 import struct
 import tempfile
 import zlib
 from collections.abc import Iterable
 from typing import IO
 
+from ....cache._base import replacing
 from ....fs._access import Store
 from ....fs._objects import Blob
 from ..._errors import FormatError
+from ..._validation import DamageError, expect, load_json, require
 from .._errors import DatasetChangedError
 from ._catalog import ChunkCatalog
-from ._shard import INDEX_VERSION, ShardIndex
+from ._shard import INDEX_VERSION, ShardIndex, Summary
 
 MAGIC = b"MILLPOND-INDEX\r\n"
 MAX_DIRECTORY_BYTES = 2**30
@@ -36,14 +37,14 @@ def publish_index(
     store: Store, path: str, catalog: ChunkCatalog, indexes: Iterable[ShardIndex]
 ) -> None:
     """Write the index whole or not at all, since other hosts may be reading an earlier one."""
-    folder = store.split(path)[0] + "/" if store.is_local else None
-    if folder:
-        os.makedirs(folder, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".millpond-", dir=folder) as scratch:
-        draft = os.path.join(scratch, "index")
-        with open(draft, "wb") as file:
+    if store.is_local:
+        with replacing(path) as file:
             _write_index(file, catalog, indexes)
-        (os.replace if store.is_local else store.fs.put_file)(draft, path)
+        return
+    with tempfile.NamedTemporaryFile(prefix="millpond-") as draft:
+        _write_index(draft.file, catalog, indexes)
+        draft.flush()
+        store.fs.put_file(draft.name, path)
 
 
 def _write_index(file: IO[bytes], catalog: ChunkCatalog, indexes: Iterable[ShardIndex]) -> None:
@@ -63,15 +64,10 @@ def _write_index(file: IO[bytes], catalog: ChunkCatalog, indexes: Iterable[Shard
 def adopt_index(index: Blob, catalog: ChunkCatalog) -> None:
     """Give each shard its part of the index, which may cover other shards too."""
     try:
-        entries = {
-            (_base_name(entry["name"]), entry["size"], entry["version"]): (
-                entry["layout"],
-                entry["summary"],
-                entry["tables"],
-            )
-            for entry in json.loads(_read_directory(index))
-        }
-    except (KeyError, TypeError, json.JSONDecodeError, zlib.error) as cause:
+        entries = dict(
+            map(_read_entry, expect(load_json(_read_directory(index)), list, "its list"))
+        )
+    except DamageError as cause:
         raise FormatError(f"the index {index.url} is damaged ({cause}); {_REBUILD}") from cause
     for name, shard in zip(catalog.names, catalog.shards, strict=True):
         blob = shard.blob
@@ -89,6 +85,15 @@ def adopt_index(index: Blob, catalog: ChunkCatalog) -> None:
         shard.adopt_index(summary, index, offsets)
 
 
+def _read_entry(value: object) -> tuple[tuple[str, int, str], tuple[str, Summary, list[int]]]:
+    """What identifies a shard, and its layout, summary and tables' offsets."""
+    entry = expect(value, dict, "a shard's entry")
+    name = _base_name(require(entry, "name", str))
+    identity = name, require(entry, "size", int), require(entry, "version", str)
+    summary, offsets = require(entry, "summary", dict), require(entry, "tables", list)
+    return identity, (require(entry, "layout", str), summary, offsets)
+
+
 def _read_directory(index: Blob) -> bytes:
     head = index.read(0, _HEAD.size)
     if index.size < _HEAD.size + _TAIL.size or not head.startswith(MAGIC):
@@ -102,8 +107,11 @@ def _read_directory(index: Blob) -> bytes:
     length, magic = _TAIL.unpack(index.read(stop, index.size))
     if magic != MAGIC or length > stop:
         raise FormatError(f"the index {index.url} is cut short; {_REBUILD}")
-    inflater = zlib.decompressobj()
-    directory = inflater.decompress(index.read(stop - length, stop), MAX_DIRECTORY_BYTES)
+    inflater, packed = zlib.decompressobj(), index.read(stop - length, stop)
+    try:
+        directory = inflater.decompress(packed, MAX_DIRECTORY_BYTES)
+    except zlib.error as cause:
+        raise DamageError(str(cause)) from cause
     if not inflater.eof:
-        raise zlib.error("its directory is incomplete or above 1 GiB")
+        raise DamageError("its directory is incomplete or above 1 GiB")
     return directory

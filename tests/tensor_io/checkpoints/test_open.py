@@ -55,8 +55,8 @@ def test_no_framework_and_no_unused_code_is_imported(tmp_path):
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert run.returncode == 0, run.stderr
     formats, modules = run.stdout.decode().splitlines()
-    readers = {name.partition("._formats.")[2] for name in formats.split()} - {"_sniff", "_shards"}
-    assert readers == {"_safetensors"}
+    loaded = {name.partition("._formats.")[2] for name in formats.split()}
+    assert loaded == {"_registry", "_sniff", "_sharded", "_safetensors"}
     unwanted = {
         "torch",
         "tensorflow",

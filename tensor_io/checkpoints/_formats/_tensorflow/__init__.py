@@ -1,5 +1,5 @@
 """TensorFlow's tensor bundles, and the state file that names the latest."""
 
-from ._bundle import latest_index_name, read_manifest
+from ._bundle import latest_index_name, read_bundle
 
-__all__ = ["latest_index_name", "read_manifest"]
+__all__ = ["latest_index_name", "read_bundle"]

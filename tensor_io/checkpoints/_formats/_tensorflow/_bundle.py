@@ -10,14 +10,19 @@ import numpy as np
 from .....fs._objects import Blob
 from ...._errors import FormatError
 from ...._tf_encodings import masked_crc32c, message_classes
+from ...._validation import (
+    DamageError,
+    decode_text,
+    require,
+)
 from ..._layout import (
-    MAX_HEADER_BYTES,
+    MAX_SHARDS,
     Access,
     Box,
-    ByteRange,
     ByteSource,
     Contents,
     Joined,
+    Manifest,
     Placeholder,
     Span,
     Strided,
@@ -27,10 +32,11 @@ from ..._layout import (
     checked_sizes,
     dtype_named,
     parsing,
+    part_of,
     plain_spec,
+    read_index_file,
     whole,
 )
-from .._shards import MAX_SHARDS, Manifest
 from ._sorted_table import read_table, read_varint
 
 _KIND = "TensorFlow checkpoint"
@@ -71,7 +77,7 @@ def _parse(message: str, data: bytes) -> Any:
     try:
         return kind.FromString(data)
     except DecodeError as cause:
-        raise ValueError(f"a bundle {message.lower()} is not a protocol buffer") from cause
+        raise DamageError(f"a bundle {message.lower()} is not a protocol buffer") from cause
 
 
 def latest_index_name(source: ByteSource) -> str:
@@ -79,18 +85,18 @@ def latest_index_name(source: ByteSource) -> str:
     with parsing(source.url, "TensorFlow checkpoint state"):
         line = re.search(rb'model_checkpoint_path\s*:\s*"(.*)"', source.read(0, 2**14))
         if not line:
-            raise ValueError("it names no checkpoint")
+            raise DamageError("it names no checkpoint")
         # The text format writes other bytes as octal escapes. The path is often absolute on the
         # machine that trained, so only its last part means anything here.
         path = re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), line[1])
-        return re.split(r"[/\\]", path.decode())[-1] + ".index"
+        return re.split(r"[/\\]", decode_text(path))[-1] + ".index"
 
 
-def read_manifest(source: ByteSource, name: str) -> Manifest:
+def read_bundle(source: ByteSource, name: str) -> Manifest:
     with parsing(source.url, _KIND):
-        if source.size > MAX_HEADER_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
-        table = read_table(source.read(0, source.size))
+        table = read_table(read_index_file(source))
+        if b"" not in table:
+            raise DamageError("it has no header")
         header = _parse("Header", table.pop(b""))
         if not header.num_shards and not name.endswith(".index"):
             raise FormatError(
@@ -103,7 +109,7 @@ def read_manifest(source: ByteSource, name: str) -> Manifest:
                 "restore it with TensorFlow and export its weights as safetensors"
             )
         if not 0 <= (count := header.num_shards) <= MAX_SHARDS:
-            raise ValueError(f"it claims {count:,} shards, and the limit is {MAX_SHARDS:,}")
+            raise DamageError(f"it claims {count:,} shards, and the limit is {MAX_SHARDS:,}")
     files = [f"{name.removesuffix('.index')}.data-{n:05}-of-{count:05}" for n in range(count)]
     return Manifest(files, partial(_assemble, source.url, table, files))
 
@@ -118,7 +124,7 @@ def _assemble(
         for key, value in table.items():
             if key.startswith(b"\0"):  # a slice, reached through its variable
                 continue
-            name, record = key.decode(), _parse("Entry", value)
+            name, record = decode_text(key), _parse("Entry", value)
             if record.dtype == _STRING and not record.slices:
                 others[name] = _Strings(_window(record, shards, name), record, name)
             elif record.dtype not in _DTYPE_NAMES:
@@ -127,7 +133,7 @@ def _assemble(
                 entries[name] = _partitioned(name, record, table, shards)
             else:
                 entries[name] = _Checksummed(_window(record, shards, name), record, name)
-    return Contents("tensorflow", entries, partial(_read_others, others))
+    return Contents(entries, partial(_read_others, others))
 
 
 def _shape(record: Any) -> list[int]:
@@ -135,14 +141,8 @@ def _shape(record: Any) -> list[int]:
 
 
 def _window(record: Any, shards: Mapping[int, Blob], name: str) -> ByteSource:
-    blob = shards[record.shard_id]
     start, size = checked_sizes([record.offset, record.size], what=repr(name))
-    if start + size > blob.size:
-        raise FormatError(
-            f"{blob.url} is truncated: {name!r} ends at byte {start + size:,} of {blob.size:,}; "
-            "download or save it again"
-        )
-    return ByteRange(blob, start, size)
+    return part_of(require(shards, record.shard_id), start, size, name=name)
 
 
 def _partitioned(
@@ -150,8 +150,9 @@ def _partitioned(
 ) -> TensorEntry:
     pieces = []
     for part in record.slices:
+        checked_sizes([extent.start for extent in part.extent], what=repr(name))
         extents = [(e.start, e.length if e.HasField("length") else -1) for e in part.extent]
-        stored = _parse("Entry", table[_slice_key(name, extents)])
+        stored = _parse("Entry", require(table, _slice_key(name, extents)))
         entry = _Checksummed(_window(stored, shards, name), stored, name)
         pieces.append(TensorPiece(tuple(start for start, _ in extents), entry))
     spec = plain_spec(dtype_named(_DTYPE_NAMES[record.dtype]), _shape(record), name=name)
@@ -183,11 +184,11 @@ class _Checksummed(TensorEntry):
 
     def __init__(self, source: ByteSource, record: Any, name: str) -> None:
         self._source, self._crc, self._name = source, record.crc32c, name
-        dtype = dtype_named(_DTYPE_NAMES[record.dtype])
+        dtype = dtype_named(require(_DTYPE_NAMES, record.dtype))
         self._plain = Strided(source, 0, dtype, _shape(record), name=name)
         self.spec = self._plain.spec
         if self.spec.nbytes != source.size:
-            raise ValueError(f"{name!r} has {source.size:,} bytes for {dtype} {self.spec.shape}")
+            raise DamageError(f"{name!r} has {source.size:,} bytes for {dtype} {self.spec.shape}")
 
     def _is_checked(self, box: Box) -> bool:
         return box_shape(box) == self.spec.shape or self._source.size <= self._source.block_size
@@ -218,6 +219,8 @@ class _Strings:
         with parsing(self._source.url, _KIND):
             for _ in range(self._spec.size):
                 length, position = read_varint(data, position)
+                if length >= 2**32:
+                    raise DamageError(f"a string of {self._name!r} claims {length:,} bytes")
                 lengths.append(length)
             fixed_lengths = b"".join(length.to_bytes(4, "little") for length in lengths)
         if masked_crc32c(fixed_lengths + data[position:]) != self._crc:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...._tf_encodings import masked_crc32c
+from ...._validation import DamageError, TruncationError
 
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5
@@ -16,7 +17,7 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, position + count + 1
-    raise ValueError("a number has no end")
+    raise DamageError("a number has no end")
 
 
 def read_table(data: bytes) -> dict[bytes, bytes]:
@@ -27,7 +28,7 @@ def read_table(data: bytes) -> dict[bytes, bytes]:
     for _, handle in _block_items(data, index_start, index_stop):
         start, stop, _ = _read_handle(handle, 0)
         if start < covered:
-            raise ValueError("its blocks overlap")
+            raise DamageError("its blocks overlap")
         table.update(_block_items(data, start, stop))
         covered = stop
     return table
@@ -41,16 +42,16 @@ def _read_handle(data: bytes, position: int) -> tuple[int, int, int]:
 
 def _block_items(data: bytes, start: int, stop: int) -> Iterator[tuple[bytes, bytes]]:
     if stop + _TRAILER_BYTES > len(data):
-        raise EOFError(f"a block ends at byte {stop:,} of {len(data):,}")
+        raise TruncationError(f"a block ends at byte {stop:,} of {len(data):,}")
     stored_crc = int.from_bytes(data[stop + 1 : stop + _TRAILER_BYTES], "little")
     if masked_crc32c(data[start : stop + 1]) != stored_crc:
-        raise ValueError(f"the block at byte {start:,} fails its checksum")
+        raise DamageError(f"the block at byte {start:,} fails its checksum")
     if data[stop]:
-        raise ValueError("a block is compressed, which TensorFlow's bundle writer never does")
+        raise DamageError("a block is compressed, which TensorFlow's bundle writer never does")
     block = data[start:stop]
     items_stop = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
     if items_stop < 0:
-        raise ValueError("a block has more restart points than bytes")
+        raise DamageError("a block has more restart points than bytes")
     position, key = 0, b""
     while position < items_stop:
         shared, position = read_varint(block, position)
@@ -58,9 +59,9 @@ def _block_items(data: bytes, start: int, stop: int) -> Iterator[tuple[bytes, by
         value_size, position = read_varint(block, position)
         value_start = position + fresh
         if shared > len(key) or shared + fresh > _MAX_KEY_BYTES:
-            raise ValueError(f"a key is damaged, or longer than {_MAX_KEY_BYTES:,} bytes")
+            raise DamageError(f"a key is damaged, or longer than {_MAX_KEY_BYTES:,} bytes")
         key = key[:shared] + block[position:value_start]
         position = value_start + value_size
         if position > items_stop:
-            raise ValueError("an item runs past the end of its block")
+            raise DamageError("an item runs past the end of its block")
         yield key, block[value_start:position]

@@ -2,14 +2,21 @@
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..._layout import Placeholder, checked_sizes, dtype_named
+from ...._validation import (
+    DamageError,
+    expect,
+    require,
+)
+from ..._layout import Placeholder, checked_sizes, dtype_named, plain_spec
 from ._opcodes import PERSISTENT
+
+Args = Sequence[Any]  # the file chose them, so a stand-in checks their number and types
 
 _STORAGE_DTYPES = {
     "torch.BFloat16Storage": "bfloat16",
@@ -69,117 +76,195 @@ def torch_dtype(value: Placeholder) -> np.dtype | None:
     return dtype_named(_TORCH_DTYPES[value.name]) if value.name in _TORCH_DTYPES else None
 
 
-def _persistent(reference: tuple[Any, ...]) -> object:
-    if reference[0] == "module":  # a legacy file's class, with its source text
-        return reference[1]
-    _, kind, key, _, count, *view = reference
-    first = view[0][1] if view and view[0] else 0
-    checked_sizes([count, first], what="a storage")
-    if not isinstance(key, str):
-        raise ValueError("a storage's key is not text")
-    name = kind.name.replace("torch.cuda.", "torch.")
-    return Storage(key, dtype_named(_STORAGE_DTYPES[name]), count, first)
+def _wrong_arguments(what: str) -> DamageError:
+    return DamageError(f"its pickle makes {what} from the wrong arguments")
 
 
-def _tensor(
-    storage: Storage, first: int, shape: Any, strides: Any, flags: Any = None, dtype: Any = None
-) -> StoredTensor:
+def _persistent(args: Args) -> object:
+    match args:
+        case [[str("module"), kind, *_]]:  # a legacy file's class, with its source text
+            return kind
+        case [[_, Placeholder() as kind, str(key), _, count, *view]]:
+            count, first = checked_sizes([count, _first_of_view(view)], what="a storage")
+            name = kind.name.replace("torch.cuda.", "torch.")
+            return Storage(key, dtype_named(require(_STORAGE_DTYPES, name)), count, first)
+    raise _wrong_arguments("a storage")
+
+
+def _first_of_view(view: list[Any]) -> object:
+    match view:
+        case [] | [None, *_]:
+            return 0
+        case [[_, first, *_], *_]:
+            return first
+    raise _wrong_arguments("a view of a storage")
+
+
+def _tensor(layout: Args, flags: Args = (), declared: object = None) -> StoredTensor:
+    """`layout` starts with the storage, offset, shape and strides. `flags` may hold one dict."""
+    if len(layout) < 4:
+        raise _wrong_arguments("a tensor")
+    storage, first, shape, strides = layout[:4]
     if not isinstance(storage, Storage):
-        raise ValueError("a tensor has no storage")
-    if (dtype := storage.dtype if dtype is None else torch_dtype(dtype)) is None:
+        raise DamageError("a tensor has no storage")
+    dtype = storage.dtype
+    if declared is not None:
+        dtype = torch_dtype(expect(declared, Placeholder, "a tensor's dtype"))
+    if dtype is None:
         raise NotRebuiltError
     checked_sizes([first], what="a tensor")
     shape, strides = (checked_sizes(sizes, what="a tensor") for sizes in (shape, strides))
-    conjugate, negate = (bool(flags and flags.get(flag)) for flag in ("conj", "neg"))
+    marks = expect(flags[0] if flags else None, dict | None, "a tensor's metadata") or {}
+    conjugate, negate = marks.get("conj") is True, marks.get("neg") is True
     return StoredTensor(storage, dtype, first, shape, strides, conjugate, negate)
 
 
-def _tensor_v3(*args: Any) -> StoredTensor:
-    storage, first, shape, strides, _, _, dtype, *flags = args
-    return _tensor(storage, first, shape, strides, flags[0] if flags else None, dtype)
+def _tensor_v3(args: Args) -> StoredTensor:
+    if len(args) < 7:
+        raise _wrong_arguments("a tensor")
+    return _tensor(args, args[7:8], args[6])
 
 
-def _subclass_tensor(rebuild: Placeholder, kind: object, args: Any, state: object) -> object:
-    if rebuild.name not in _TENSORS:
-        raise NotRebuiltError
-    return _TENSORS[rebuild.name](*args)
+def _subclass_tensor(args: Args) -> object:
+    match args:
+        case [Placeholder() as rebuild, _, inner, _]:
+            if rebuild.name not in _TENSORS:
+                raise NotRebuiltError
+            return _TENSORS[rebuild.name](expect(inner, list | tuple, "a tensor's recipe"))
+    raise _wrong_arguments("a tensor")
 
 
-def _first(value: object, *rest: object) -> object:
-    return value
+def _wrapped_tensor(args: Args) -> object:
+    if not args:
+        raise _wrong_arguments("a parameter")
+    return args[0]
 
 
-def _bytes(value: object = b"", encoding: object = "latin1") -> bytes:
-    if isinstance(value, str) and encoding in ("latin1", "latin-1"):
-        return value.encode("latin-1")
-    if not isinstance(value, bytes):
-        raise NotRebuiltError
-    return value
+def _size(args: Args) -> tuple[Any, ...]:
+    match args:
+        case []:
+            return ()
+        case [[*sizes]]:
+            return tuple(sizes)
+    raise _wrong_arguments("a size")
 
 
-def _complex(real: object, imaginary: object) -> complex:
-    if not isinstance(real, float) or not isinstance(imaginary, float):
-        raise NotRebuiltError
-    return complex(real, imaginary)
+def _bytes(args: Args) -> bytes:
+    match args:
+        case []:
+            return b""
+        case [bytes(data)] | [bytes(data), _]:
+            return data
+        case [str(text)] | [str(text), str("latin1" | "latin-1")]:
+            try:
+                return text.encode("latin-1")
+            except UnicodeEncodeError as cause:
+                raise _wrong_arguments("bytes") from cause
+        case [_] | [_, _]:
+            raise NotRebuiltError
+    raise _wrong_arguments("bytes")
 
 
-def _numpy_dtype(state: Any, code: str, *flags: object) -> np.dtype:
-    if not re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code) or state[1] not in ("<", ">", "|"):
-        raise NotRebuiltError
-    return np.dtype(state[1] + code)
+def _complex(args: Args) -> complex:
+    match args:
+        case [float(real), float(imaginary)]:
+            return complex(real, imaginary)
+        case [_, _]:
+            raise NotRebuiltError
+    raise _wrong_arguments("a complex number")
+
+
+def _device(args: Args) -> str:
+    match args:
+        case [str(kind)] | [str(kind), None]:
+            return kind
+        case [str(kind), int(index)] if index.bit_length() < 64:
+            return f"{kind}:{index:d}"
+    raise _wrong_arguments("a device")
+
+
+def _path(args: Args) -> str:
+    return posixpath.join("", *(expect(part, str, "a part of a path") for part in args))
+
+
+def _namespace(state: object, args: Args) -> object:
+    if args:
+        raise _wrong_arguments("a namespace")
+    return {} if state is None else state
+
+
+def _numpy_dtype(state: object, args: Args) -> np.dtype:
+    match args, state:
+        case [str(code), *_], _ if not re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code):
+            raise NotRebuiltError
+        case [str(code), *_], [_, str("<" | ">" | "|" as order), *_]:
+            return np.dtype(order + code)
+        case [str(), *_], [_, _, *_]:
+            raise NotRebuiltError
+    raise _wrong_arguments("a NumPy dtype")
 
 
 def _numpy_array(data: object, dtype: object, shape: Any, order: Any = "C") -> np.ndarray:
     if not isinstance(dtype, np.dtype):
         raise NotRebuiltError
-    shape = checked_sizes(shape, what="an array")
-    return np.frombuffer(_bytes(data), dtype).reshape(shape, order=order)
+    spec, buffer = plain_spec(dtype, shape, name="a NumPy array"), _bytes([data])
+    if len(buffer) != spec.nbytes or expect(order, str, "an array's order") not in ("C", "F"):
+        raise _wrong_arguments("a NumPy array")
+    return np.frombuffer(buffer, dtype).reshape(spec.shape, order=order)
 
 
-def _numpy_reconstruct(state: Any, *args: object) -> np.ndarray:
-    if len(state) != 5:  # a subclass, such as a masked array
-        raise NotRebuiltError
-    _, shape, dtype, fortran_order, data = state
-    return _numpy_array(data, dtype, shape, "F" if fortran_order else "C")
+def _numpy_from_buffer(args: Args) -> np.ndarray:
+    if len(args) < 3:
+        raise _wrong_arguments("a NumPy array")
+    return _numpy_array(*args[:4])
 
 
-def _device(kind: str, index: int | None = None) -> str:
-    return kind if index is None else f"{kind:s}:{index:d}"
+def _numpy_scalar(args: Args) -> object:
+    if len(args) != 2:
+        raise _wrong_arguments("a NumPy scalar")
+    dtype, data = args
+    return _numpy_array(data, dtype, ()).item()
 
 
-_TENSORS: dict[str, Callable[..., object]] = {
-    "torch._utils._rebuild_tensor": lambda *args: _tensor(*args[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *args: _tensor(*args[:4], *args[6:7]),
+def _numpy_reconstruct(state: object, args: Args) -> np.ndarray:
+    match state:
+        case [_, shape, dtype, int(fortran_order), data]:
+            return _numpy_array(data, dtype, shape, "F" if fortran_order else "C")
+        case [*_] | {}:  # a subclass, such as a masked array
+            raise NotRebuiltError
+    raise _wrong_arguments("a NumPy array")
+
+
+_TENSORS: dict[str, Callable[[Args], object]] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": lambda args: _tensor(args, args[6:7]),
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
-    "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+    "torch._utils._rebuild_parameter": _wrapped_tensor,
+    "torch._utils._rebuild_parameter_with_state": _wrapped_tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _wrapped_tensor,
 }
 _NUMPY_CORES = ("numpy.core", "numpy._core")
 
-# Called with the recipe's arguments.
-FUNCTIONS: dict[str, Callable[..., object]] = {
+# Given the recipe's arguments.
+FUNCTIONS: dict[str, Callable[[Args], object]] = {
     **_TENSORS,
     PERSISTENT: _persistent,
     "torch._tensor._rebuild_from_type_v2": _subclass_tensor,
-    "torch.Size": tuple,
+    "torch.Size": _size,
     "torch.device": _device,
     "_codecs.encode": _bytes,
     "builtins.bytes": _bytes,
     "builtins.bytearray": _bytes,
     "builtins.complex": _complex,
-    "pathlib.PosixPath": lambda *parts: posixpath.join("", *parts),
-    "pathlib._local.PosixPath": lambda *parts: posixpath.join("", *parts),
-    **{f"{core}.numeric._frombuffer": lambda *a: _numpy_array(*a[:4]) for core in _NUMPY_CORES},
-    **{
-        f"{core}.multiarray.scalar": lambda dtype, data: _numpy_array(data, dtype, ()).item()
-        for core in _NUMPY_CORES
-    },
+    "pathlib.PosixPath": _path,
+    "pathlib._local.PosixPath": _path,
+    **{f"{core}.numeric._frombuffer": _numpy_from_buffer for core in _NUMPY_CORES},
+    **{f"{core}.multiarray.scalar": _numpy_scalar for core in _NUMPY_CORES},
 }
-# Called with the recipe's state, and then its arguments.
-STATEFUL: dict[str, Callable[..., object]] = {
-    "argparse.Namespace": lambda state: state or {},
-    "types.SimpleNamespace": lambda state: state or {},
+# Given the recipe's state and its arguments.
+STATEFUL: dict[str, Callable[[object, Args], object]] = {
+    "argparse.Namespace": _namespace,
+    "types.SimpleNamespace": _namespace,
     "numpy.dtype": _numpy_dtype,
     **{f"{core}.multiarray._reconstruct": _numpy_reconstruct for core in _NUMPY_CORES},
 }

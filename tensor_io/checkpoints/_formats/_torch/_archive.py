@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ...._errors import FormatError
+from ...._validation import DamageError, require
 from ..._layout import COPY, Access, Box, ByteSource, Contents, Span, Strided, TensorEntry, parsing
 from .._zip import read_whole
 from ._allowlist import Storage, StoredTensor
@@ -13,14 +14,16 @@ from ._flatten import Flattened
 from ._unpickle import Unpickled
 
 
-def read_archive(url: str, members: Mapping[str, ByteSource], folder: str) -> Contents:
+def read_archive(url: str, members: Mapping[str, ByteSource]) -> Contents:
+    paths = (name.partition("/") for name in members)
+    folder = next(folder for folder, _, rest in paths if rest == "data.pkl")
     with parsing(url, "PyTorch file"):
         order = members.get(f"{folder}/byteorder")
         is_big_endian = order is not None and read_whole(order) == b"big"
         pickle = Unpickled(io.BytesIO(read_whole(members[f"{folder}/data.pkl"])))
         return bind_tensors(
             pickle,
-            lambda storage: members[f"{folder}/data/{storage.key}"],
+            lambda storage: require(members, f"{folder}/data/{storage.key}"),
             is_big_endian=is_big_endian,
         )
 
@@ -33,13 +36,13 @@ def bind_tensors(
         name: _entry(name, tensor, source_of(tensor.storage), is_big_endian)
         for name, tensor in flat.tensors.items()
     }
-    return Contents("pytorch", entries, flat.metadata)
+    return Contents(entries, flat.metadata)
 
 
 def _entry(name: str, tensor: StoredTensor, source: ByteSource, is_big_endian: bool) -> TensorEntry:
     storage, dtype = tensor.storage, tensor.dtype
     if storage.count * storage.dtype.itemsize != source.size:
-        raise ValueError(f"the storage of {name!r} is not the size that the pickle gives it")
+        raise DamageError(f"the storage of {name!r} is not the size that the pickle gives it")
     if is_big_endian and dtype.itemsize > 1:
         if dtype.isbuiltin != 1:
             raise FormatError(

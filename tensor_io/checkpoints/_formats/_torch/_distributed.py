@@ -9,15 +9,19 @@ import numpy as np
 
 from .....fs._objects import Blob
 from ...._errors import FormatError
+from ...._validation import (
+    DamageError,
+    expect,
+    require,
+)
 from ..._layout import (
-    MAX_HEADER_BYTES,
     SHARED,
     Access,
     Box,
-    ByteRange,
     ByteSource,
     Contents,
     Joined,
+    Manifest,
     Placeholder,
     Span,
     TensorEntry,
@@ -25,61 +29,64 @@ from ..._layout import (
     TensorSpec,
     checked_sizes,
     parsing,
+    part_of,
     plain_spec,
+    read_index_file,
     row_major_strides,
+    whole,
 )
-from .._shards import Manifest
 from .._sniff import read_file
 from ._allowlist import torch_dtype
 from ._flatten import ROOT_NAME
-from ._legacy import is_legacy
 from ._unpickle import Unpickled
 
 _KIND = "distributed checkpoint"
-_MODULE = b"torch.distributed.checkpoint.metadata"
 _ARCHIVE_SLACK = 2**12  # bounds the bytes before the data in an archive of one tensor
 
 _Places = dict[tuple[str, tuple[int, ...] | None], dict[str, Any]]
 
 
-def read_manifest(source: ByteSource) -> Manifest | None:
-    """None for a pickle that is not a distributed checkpoint's."""
-    if is_legacy(source) or _MODULE not in source.read(0, 128):
-        return None
+def read_distributed(source: ByteSource, name: str) -> Manifest:
     with parsing(source.url, _KIND):
-        if source.size > MAX_HEADER_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
-        state = Unpickled(io.BytesIO(source.read(0, source.size))).value.state
+        state = _attributes(Unpickled(io.BytesIO(read_index_file(source))).value)
         places: _Places = {}
-        for index, place in state["storage_data"].items():
-            corner = index.state.get("offset")
+        for key, value in require(state, "storage_data", dict).items():
+            index, place = _attributes(key), _attributes(value)
+            corner = index.get("offset")
             corner = None if corner is None else checked_sizes(corner, what="a shard")
-            places[index.state["fqn"], corner] = place.state
-            if extensions := place.state.get("transform_descriptors"):
+            places[require(index, "fqn", str), corner] = place
+            listed = place.get("transform_descriptors")
+            if extensions := expect(listed, list | tuple | None, "a list of extensions"):
+                names = [expect(each, str, "an extension's name") for each in extensions]
                 raise FormatError(
-                    f"{source.url} was saved through the stream extensions {extensions!s:.100}; "
+                    f"{source.url} was saved through the stream extensions {names!s:.100}; "
                     "save it without them"
                 )
-        files = {place["relative_path"] for place in places.values()}
-        if not all(isinstance(file, str) for file in files):
-            raise ValueError("a file name is not text")
-        items = state["state_dict_metadata"]
+        files = {require(place, "relative_path", str) for place in places.values()}
+        items = require(state, "state_dict_metadata", dict)
     return Manifest(sorted(files), partial(_assemble, source.url, items, places))
 
 
+def _attributes(value: object) -> dict[Any, Any]:
+    """The fields of one of the dataclasses that make up the pickle."""
+    return expect(expect(value, Placeholder, "a record").state, dict, "a record's state")
+
+
+def _declared_dtype(properties: Placeholder) -> np.dtype | None:
+    match properties.state:
+        case {"dtype": Placeholder() as dtype} | [Placeholder() as dtype, *_]:
+            return torch_dtype(dtype)
+    raise DamageError("a tensor has no dtype")
+
+
 def _assemble(
-    url: str, items: dict[str, Placeholder], places: _Places, blobs: Mapping[str, Blob]
+    url: str, items: dict[Any, Any], places: _Places, blobs: Mapping[str, Blob]
 ) -> Contents:
     def archive(name: str, corner: tuple[int, ...] | None) -> ByteSource:
-        place = places[name, corner]
-        blob = blobs[place["relative_path"]]
-        start, size = checked_sizes([place["offset"], place["length"]], what=repr(name))
-        if start + size > blob.size:
-            raise FormatError(
-                f"{blob.url} is truncated: {name!r} ends at byte {start + size:,} of "
-                f"{blob.size:,}; download or save it again"
-            )
-        return ByteRange(blob, start, size)
+        place = require(places, (name, corner))
+        extent = [require(place, "offset"), require(place, "length")]
+        start, size = checked_sizes(extent, what=repr(name))
+        return part_of(blobs[place["relative_path"]], start, size, name=name)
 
     entries: dict[str, TensorEntry] = {}
     values: dict[str, ByteSource | Placeholder] = {}
@@ -87,28 +94,27 @@ def _assemble(
         listed_chunks = 0
         for name, item in items.items():
             if not isinstance(name, str):
-                raise ValueError("a name is not text")
-            if item.name.endswith(".BytesStorageMetadata"):
+                raise DamageError("a name is not text")
+            if expect(item, Placeholder, repr(name)).name.endswith(".BytesStorageMetadata"):
                 values[name] = archive(name, None)
                 continue
-            properties = item.state["properties"].state
-            declared = properties["dtype"] if isinstance(properties, dict) else properties[0]
-            if (dtype := torch_dtype(declared)) is None:
+            fields = _attributes(item)
+            if (dtype := _declared_dtype(require(fields, "properties", Placeholder))) is None:
                 values[name] = Placeholder("torch._utils._rebuild_tensor_v3")
                 continue
             pieces = []
-            for chunk in item.state["chunks"]:
-                corner = checked_sizes(chunk.state["offsets"], what=repr(name))
-                spec = plain_spec(dtype, chunk.state["sizes"], name=name)
+            for chunk in map(_attributes, require(fields, "chunks", list | tuple)):
+                corner = checked_sizes(require(chunk, "offsets"), what=repr(name))
+                spec = plain_spec(dtype, require(chunk, "sizes"), name=name)
                 if spec.size:
                     pieces.append(TensorPiece(corner, _Chunk(archive(name, corner), spec, name)))
             listed_chunks += len(pieces)
             if listed_chunks > len(places):
-                raise ValueError("it lists more shards than it stores")
+                raise DamageError("it lists more shards than it stores")
             entries[name] = Joined(
-                plain_spec(dtype, item.state["size"], name=name), pieces, name=name
+                plain_spec(dtype, require(fields, "size"), name=name), pieces, name=name
             )
-    return Contents("pytorch distributed", entries, partial(_read_values, values))
+    return Contents(entries, partial(_read_values, values))
 
 
 def _read_values(values: Mapping[str, ByteSource | Placeholder]) -> dict[str, Any]:
@@ -124,7 +130,7 @@ def _read_values(values: Mapping[str, ByteSource | Placeholder]) -> dict[str, An
         found = contents.metadata()
         # Tensors inside a value that DCP did not open come with that value.
         for key, entry in contents.entries(contents.names).items():
-            found[key] = entry.read(tuple(map(range, entry.spec.shape)), SHARED)
+            found[key] = entry.read(whole(entry.spec.shape), SHARED)
         metadata[name] = found[ROOT_NAME] if found.keys() == {ROOT_NAME} else found
     return metadata
 

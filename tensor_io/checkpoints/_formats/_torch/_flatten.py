@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...._validation import DamageError
 from ..._layout import Placeholder
 from ._allowlist import StoredTensor
 from ._unpickle import Unpickled
@@ -33,10 +34,10 @@ class Flattened:
     def _add(self, name: str, value: object) -> None:
         self._budget -= _NAME_WEIGHT + len(name)
         if self._budget < 0:
-            raise ValueError("its pickle expands to far more names than it could list")
+            raise DamageError("its pickle expands to far more names than it could list")
         if isinstance(value, StoredTensor):
             if self.tensors.setdefault(name, value) is not value:
-                raise ValueError(f"two different tensors would both be named {name!r}")
+                raise DamageError(f"two different tensors would both be named {name!r}")
         elif self._holds_tensor(value):
             self._open(f"{name}.", value)
         else:

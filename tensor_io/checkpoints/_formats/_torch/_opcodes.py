@@ -3,6 +3,8 @@
 import pickletools
 from typing import IO, Any
 
+from ...._validation import DamageError, raised_by_library
+
 PERSISTENT = "<persistent id>"
 
 _LITERALS = frozenset(
@@ -11,6 +13,13 @@ _LITERALS = frozenset(
     NONE""".split()  # noqa: SIM905
 )
 _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_OPERAND_COUNTS = {
+    **dict.fromkeys(("MEMOIZE", "BINPUT", "LONG_BINPUT", "PUT", "TUPLE1", "BINPERSID"), 1),
+    **dict.fromkeys(("DUP", "OBJ", "STOP"), 1),
+    **dict.fromkeys(("TUPLE2", "REDUCE", "NEWOBJ", "BUILD", "APPEND", "STACK_GLOBAL"), 2),
+    **dict.fromkeys(("TUPLE3", "SETITEM", "NEWOBJ_EX"), 3),
+}
+_NEVER_MADE = "its pickle uses a value that it never made"
 
 
 class Recipe:
@@ -31,9 +40,11 @@ def replay(file: IO[bytes]) -> Any:
     try:
         for opcode, argument, _ in pickletools.genops(file):
             machine.step(opcode.name, argument)
-        return machine.stack.pop()
-    except (IndexError, KeyError) as cause:
-        raise ValueError("its pickle uses a value that it never made") from cause
+    except ValueError as cause:
+        if not raised_by_library(cause):
+            raise
+        raise DamageError(str(cause)) from cause
+    return machine.stack.pop()
 
 
 class _Machine:
@@ -47,12 +58,16 @@ class _Machine:
         if opcode in _LITERALS:
             stack.append(bytes(argument) if opcode == "BYTEARRAY8" else argument)
             return
+        if len(stack) < _OPERAND_COUNTS.get(opcode, 0):
+            raise DamageError(_NEVER_MADE)
         match opcode:
             case "MEMOIZE":
                 self._memo[len(self._memo)] = stack[-1]
             case "BINPUT" | "LONG_BINPUT" | "PUT" if 0 <= argument < 2**32:
                 self._memo[argument] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
+                if argument not in self._memo:
+                    raise DamageError(_NEVER_MADE)
                 stack.append(self._memo[argument])
             case "MARK":
                 self._outer_stacks.append(stack)
@@ -69,7 +84,7 @@ class _Machine:
             case "EMPTY_DICT":
                 stack.append(Recipe("builtins.dict", ()))
             case "SETITEMS":
-                _recipe(self._close_mark()[-1]).pairs += stack
+                _recipe(self._below_mark()).pairs += stack
             case "SETITEM":
                 value, key = stack.pop(), stack.pop()
                 _recipe(stack[-1]).pairs += (key, value)
@@ -90,7 +105,7 @@ class _Machine:
                 item = stack.pop()
                 _items(stack[-1]).append(item)
             case "APPENDS" | "ADDITEMS":
-                _items(self._close_mark()[-1]).extend(stack)
+                _items(self._below_mark()).extend(stack)
             case "GLOBAL":
                 stack.append(_global(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
@@ -119,23 +134,31 @@ class _Machine:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
-                raise ValueError(f"its pickle has a {opcode} opcode that no checkpoint uses")
+                raise DamageError(f"its pickle has a {opcode} opcode that no checkpoint uses")
 
     def _close_mark(self) -> list[Any]:
         """Return to the stack below the last mark."""
+        if not self._outer_stacks:
+            raise DamageError(_NEVER_MADE)
         self.stack = self._outer_stacks.pop()
         return self.stack
+
+    def _below_mark(self) -> object:
+        """Close the last mark, and give the container that its values are for."""
+        if not self._close_mark():
+            raise DamageError(_NEVER_MADE)
+        return self.stack[-1]
 
 
 def _global(module: object, name: object) -> Recipe:
     if not isinstance(module, str) or not isinstance(name, str) or len(module) + len(name) > 1000:
-        raise ValueError("its pickle names a class with something other than a short text")
+        raise DamageError("its pickle names a class with something other than a short text")
     return Recipe(f"{'builtins' if module == '__builtin__' else module}.{name}")
 
 
 def _call(callee: object, args: object) -> Recipe:
     if not isinstance(args, tuple):
-        raise ValueError("its pickle has a call whose arguments are not a tuple")
+        raise DamageError("its pickle has a call whose arguments are not a tuple")
     # Calling what a call returned is not a call of the named function, so it is never allowed.
     recipe = _recipe(callee)
     return Recipe(recipe.name if recipe.args is None else "<result of a call>", args)
@@ -143,7 +166,7 @@ def _call(callee: object, args: object) -> Recipe:
 
 def _recipe(value: object) -> Recipe:
     if not isinstance(value, Recipe):
-        raise ValueError(f"its pickle treats a plain {type(value).__name__} as an object")
+        raise DamageError(f"its pickle treats a plain {type(value).__name__} as an object")
     return value
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import IO, Any
 
+from ...._validation import DamageError, expect
 from ..._layout import MAX_DEPTH, Placeholder, is_tensor_recipe
 from ._allowlist import FUNCTIONS, MAPPINGS, SETS, STATEFUL, NotRebuiltError, Storage
 from ._opcodes import Recipe, replay
@@ -37,7 +38,7 @@ class Unpickled:
             return node, 1 + (node.bit_length() // 8 if kind is int else 0), 0
         built = self._built.get(id(node))
         if depth + (built[2] if built else 0) > MAX_DEPTH:
-            raise ValueError(f"its values are nested more than {MAX_DEPTH} deep")
+            raise DamageError(f"its values are nested more than {MAX_DEPTH} deep")
         if built is None:
             self._built[id(node)] = _CIRCULAR
             if kind is Recipe:
@@ -72,7 +73,8 @@ class Unpickled:
                 return {}, 1, 1
             return self._build_mapping(_initial_pairs(recipe) + recipe.pairs, depth)
         if name in SETS:
-            members = [*(recipe.args[0] if recipe.args else ()), *recipe.items]
+            initial = expect(recipe.args[0], list | tuple, "a set") if recipe.args else ()
+            members = [*initial, *recipe.items]
             mapping, weight, height = self._build_mapping(
                 [part for member in members for part in (member, None)], depth
             )
@@ -86,7 +88,7 @@ class Unpickled:
         if name in FUNCTIONS or name in STATEFUL:
             self._charge(weight)
             try:
-                value = STATEFUL[name](state, *args) if name in STATEFUL else FUNCTIONS[name](*args)
+                value = STATEFUL[name](state, args) if name in STATEFUL else FUNCTIONS[name](args)
             except NotRebuiltError:
                 pass
             else:
@@ -98,13 +100,15 @@ class Unpickled:
         return Placeholder(name, args=args, state=state), 1, height
 
     def _build_mapping(self, pairs: list[Any], depth: int) -> _Built:
+        if len(pairs) % 2:
+            raise DamageError("a key has no value")
         mapping, weight, height = {}, 1, 0
         for key_node, value_node in zip(pairs[::2], pairs[1::2], strict=True):
             key, key_weight, key_height = self._build(key_node, depth + 1)
             if key_weight > _MAX_KEY_WEIGHT:
-                raise ValueError(f"a key is longer than {_MAX_KEY_WEIGHT:,} characters")
-            if isinstance(key, int) and key.bit_length() > 64:
-                key = str(key)  # large integers can be chosen so that all their hashes collide
+                raise DamageError(f"a key is longer than {_MAX_KEY_WEIGHT:,} characters")
+            if type(key) is not str:
+                key = _usable_key(key)
             mapping[key], value_weight, value_height = self._build(value_node, depth + 1)
             self._charge(key_weight + 1)
             weight, height = (
@@ -119,7 +123,16 @@ class Unpickled:
 
     def _check_weight(self, weight: int) -> None:
         if weight > self.max_weight:
-            raise ValueError(f"its pickle expands to more than {_EXPANSION} times its size")
+            raise DamageError(f"its pickle expands to more than {_EXPANSION} times its size")
+
+
+def _usable_key(key: object) -> object:
+    try:
+        _, text = hash(key), str(key)  # it may become part of a tensor's name
+    except (TypeError, ValueError) as cause:
+        raise DamageError(f"a key cannot be used ({cause})") from cause
+    # Large integers can be chosen so that all their hashes collide.
+    return text if isinstance(key, int) and key.bit_length() > 64 else key
 
 
 def _initial_pairs(recipe: Recipe) -> list[Any]:
@@ -128,5 +141,7 @@ def _initial_pairs(recipe: Recipe) -> list[Any]:
         case (Recipe() as mapping,) if recipe.name == "collections.Counter":
             return mapping.pairs
         case (list() as pairs,):
-            return [part for key, value in pairs for part in (key, value)]
+            if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+                raise DamageError("a mapping is made from something other than pairs")
+            return [part for pair in pairs for part in pair]
     return []

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....fs._access import Store
-from ....fs._objects import Blob
-from ..._errors import FormatError
-from .._shards import (
+from .....fs._access import Store
+from .....fs._objects import Blob
+from ...._errors import FormatError
+from ..._shards import (
     EMPTY_CHUNK,
     Buffer,
     Chunk,

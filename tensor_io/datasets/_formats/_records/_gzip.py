@@ -4,11 +4,11 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ....fs._access import Store
-from ....fs._objects import Blob
-from ..._errors import FormatError
-from .._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, ShardIndex, append
-from ._records import Framing, RecordShard, Scan
+from .....fs._access import Store
+from .....fs._objects import Blob
+from ...._errors import FormatError
+from ..._shards import EMPTY_CHUNK, Chunk, Cursor, Damage, Recent, Sample, Shard, ShardIndex, append
+from ._plain import Framing, RecordShard, Scan
 
 MAX_INFLATED_CHUNK_BYTES = 2**30
 _STEP_BYTES = 2**16  # of input at a time: bounds the output, and what an error takes with it

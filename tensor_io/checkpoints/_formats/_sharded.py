@@ -1,53 +1,45 @@
 """Checkpoints of several files: what names the files, and how their contents combine."""
 
-import json
-from collections.abc import Callable, Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....fs._objects import Blob
 from ..._errors import FormatError
-from .._layout import MAX_HEADER_BYTES, ByteRange, ByteSource, Contents, TensorEntry, parsing
+from ..._validation import DamageError, expect, load_json, require
+from .._layout import (
+    ByteRange,
+    ByteSource,
+    Contents,
+    Manifest,
+    TensorEntry,
+    parsing,
+    read_index_file,
+)
+from ._registry import FORMATS
 from ._sniff import read_file
 
-MAX_SHARDS = 100_000
+NUMBERED_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
+SAVED_SHARD = re.compile(r"(.*)-[0-9a-f]{12}-\d{5,}\.safetensors")  # means nothing without an index
+
+_ZIP_SUFFIXES = tuple(suffix for each in FORMATS if each.zip_member for suffix in each.suffixes)
 
 
-class Manifest(NamedTuple):
-    """The other files that a checkpoint needs, named from its folder, and how to read them."""
-
-    files: Collection[str]
-    assemble: Callable[[Mapping[str, Blob]], Contents]
-
-
-def checked_shard_name(name: str, *, url: str) -> str:
-    parts = name.split("/")
-    # Stores give these characters meanings of their own: queries, escapes, chains and drives.
-    has_syntax = any(mark in name for mark in "\\?#%:") or not name.isprintable()
-    if has_syntax or any(part.strip() in ("", ".", "..") for part in parts):
-        raise FormatError(
-            f"{url} names the shard {name!r:.200}, which could lead outside its folder; "
-            "shards must have plain relative names"
-        )
-    return name
-
-
-def read_json_index(source: ByteSource) -> Manifest:
+def read_json_index(source: ByteSource, name: str) -> Manifest:
     """A Hugging Face `*.index.json`, whose `weight_map` gives each tensor's file."""
     with parsing(source.url, "checkpoint index"):
-        if source.size > MAX_HEADER_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
-        index = json.loads(source.read(0, source.size))
+        index = expect(load_json(read_index_file(source)), dict, "its JSON")
         if "weight_map" not in index:
             raise FormatError(
                 f"{source.url} is JSON with no weight_map, so not a checkpoint's index; "
                 "open the weights file or its folder"
             )
-        homes = index["weight_map"]
+        homes = require(index, "weight_map", dict)
         if not all(isinstance(file, str) for file in homes.values()):
-            raise ValueError("its weight_map holds something other than file names")
-        homes = {name: file.removeprefix("./") for name, file in homes.items()}
-        metadata = dict(index.get("metadata") or {})
+            raise DamageError("its weight_map holds something other than file names")
+        homes = {tensor: file.removeprefix("./") for tensor, file in homes.items()}
+        metadata = expect(index.get("metadata") or {}, dict, "its metadata")
     return Manifest(sorted(set(homes.values())), partial(Sharded, source.url, homes, metadata))
 
 
@@ -57,7 +49,8 @@ class Sharded(Contents):
     def __init__(
         self, url: str, homes: dict[str, str], metadata: dict[str, Any], blobs: Mapping[str, Blob]
     ) -> None:
-        self._url, self._blobs, self._index_metadata = url, blobs, metadata
+        super().__init__({}, metadata)
+        self._url, self._blobs = url, blobs
         self._homes = dict(sorted(homes.items(), key=lambda item: item[1]))
         self._shards: dict[str, Contents] = {}
 
@@ -84,7 +77,7 @@ class Sharded(Contents):
 
     def metadata(self) -> dict[str, Any]:
         own = next((shard.metadata() for shard in self._first_shard()), {})
-        return self._index_metadata | own
+        return super().metadata() | own
 
     def _first_shard(self) -> list[Contents]:
         files = sorted(self._blobs)[:1]
@@ -101,7 +94,7 @@ def read_headers(blobs: Mapping[str, Blob]) -> dict[str, Contents]:
     if len(blobs) > 1:
         for name, blob in blobs.items():
             blob.prefetch(0, 1)
-            if name.endswith((".bin", ".pt", ".pth")):  # a zip's directory is at its end
+            if name.endswith(_ZIP_SUFFIXES):  # a zip's directory is at its end
                 blob.prefetch(max(0, blob.size - 1), blob.size)
     return {name: read_file(ByteRange(blob)) for name, blob in blobs.items()}
 
@@ -118,4 +111,4 @@ def merge_files(blobs: Mapping[str, Blob]) -> Contents:
             )
         entries |= part.entries(part.names)
     first = next(iter(parts.values()))
-    return Contents(first.format, entries, first.metadata)
+    return Contents(entries, first.metadata).in_format(first.format)
