@@ -18,8 +18,8 @@ import numpy as np
 
 from benchmarks.harness import medians, parse_arguments, report
 from benchmarks.models import REPOSITORY, download_model
-from millpond.engine.kernels.cpu._launch import launch
-from millpond.engine.kernels.cpu._pool import thread_count
+from millpond.engine.kernels.cpu._threads._launch import launch
+from millpond.engine.kernels.cpu._threads._pool import thread_count
 from millpond.engine.models import Model, load_model
 from tests.support.gguf_files import write_gguf
 

@@ -66,7 +66,7 @@ def run(
     started = time.perf_counter()
     from ...engine.models import load_model
     from ...engine.models._budget._account import CommandBudget
-    from ...engine.models._prompts import encode_prompt, stop_tokens_of
+    from ...engine.models._text._prompts import encode_prompt, stop_tokens_of
 
     with byte_progress("Loading weights") as progress:
         model = load_model(

@@ -2,6 +2,6 @@
 
 from ._load import load_model
 from ._model import Model
-from ._tokenizer import Tokenizer
+from ._text._tokenizer import Tokenizer
 
 __all__ = ["Model", "Tokenizer", "load_model"]

@@ -9,16 +9,16 @@ from ...cache._base import parse_size
 from ...cache._settings import ConfigLike
 from ...tensor_io.checkpoints._opening import opening_together
 from .._core import CPU, resolve_device
-from ._adapters import load_adapter
-from ._architecture import Architecture, Parameters, is_reduced
 from ._budget._account import CommandBudget
 from ._budget._streamed import StreamedParameters, Streaming, lean_config
-from ._folder import ModelFolder
-from ._gpt2 import GPT2
-from ._llama import Llama
+from ._families._architecture import Architecture, Parameters, is_reduced
+from ._families._gpt2 import GPT2
+from ._families._llama import Llama
+from ._files._adapters import load_adapter
+from ._files._folder import ModelFolder
+from ._files._weights import open_weights
 from ._model import Model
 from ._settings import Settings
-from ._weights import open_weights
 
 _FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "gpt2": GPT2,

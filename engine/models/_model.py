@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 
 from .._core import tensor
-from . import _batching
-from ._architecture import Architecture, Parameters
-from ._batching import Request
-from ._decoder import Decoder
-from ._folder import ModelFolder
-from ._sampling import Sampler
-from ._tokenizer import Tokenizer
+from ._families._architecture import Architecture, Parameters
+from ._files._folder import ModelFolder
+from ._generation import _batching
+from ._generation._batching import Request
+from ._generation._decoder import Decoder
+from ._generation._sampling import Sampler
+from ._text._tokenizer import Tokenizer
 
 _SMALLEST_CAPACITY = 512
 

@@ -5,7 +5,9 @@ import sys
 import numpy as np
 
 from millpond.engine._core import TensorSpec, find_binder, get_op
-from millpond.engine.kernels.cpu import _compiler, _launch, _target
+from millpond.engine.kernels import cpu
+from millpond.engine.kernels.cpu._threads import _launch
+from millpond.engine.kernels.cpu.jit import _compiler, _target
 
 random = np.random.default_rng(0)
 
@@ -38,6 +40,6 @@ def compile_for(monkeypatch, **changes):
     target = host()._replace(**changes)
     monkeypatch.setattr(_launch, "address_of", lambda kernel: _compiler.load(kernel, target))
     for name, module in list(sys.modules.items()):
-        chooses = name.startswith(_target.__package__) and module not in (_compiler, _target)
+        chooses = name.startswith(cpu.__name__) and module not in (_compiler, _target)
         if chooses and getattr(module, "host", None) is host:
             monkeypatch.setattr(module, "host", lambda: target)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..._ops import ENCODINGS
 
 if TYPE_CHECKING:
-    from ._code import Code
-    from ._values import Pointer, Value
+    from .jit._code import Code
+    from .jit._values import Pointer, Value
 
 RUN = 32
 

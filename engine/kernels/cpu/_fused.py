@@ -10,12 +10,12 @@ import numpy as np
 
 from ..._core import Arrays, Step, kernel
 from ..._ops import FUSED, Program
-from . import _math
-from ._launch import launch
+from ._threads._launch import launch
+from .jit import _math
 
 if TYPE_CHECKING:
-    from ._code import Code
-    from ._values import Pointer, Value
+    from .jit._code import Code
+    from .jit._values import Pointer, Value
 
 _CHUNK = 8192  # elements in a task
 _READ = {"bool", "bfloat16", "float16", "float32", "float64"}
@@ -82,7 +82,7 @@ def can_emit(name: str, operand_dtype: str, result_dtype: str) -> bool:
 
 
 def _cast(x: Value, dtype: str) -> Value:
-    from ._values import F32, F64
+    from .jit._values import F32, F64
 
     target = F32 if dtype == "float32" else F64
     if not x.is_real:
@@ -94,7 +94,7 @@ def _emit_fused(
     code: Code, program: Program, dtypes: tuple[str, ...], repeats: tuple[bool, ...], rank: int
 ) -> None:
     """Rows lie along `rank` outer axes. An input that `repeats` has one value for a whole row."""
-    from ._values import I8
+    from .jit._values import I8
 
     def pointer(dtype: str) -> Pointer:
         return code.pointer("uint8" if dtype == "bool" else dtype)

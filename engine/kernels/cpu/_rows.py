@@ -11,15 +11,15 @@ import numpy as np
 from ... import _ops
 from ..._core import Arrays, Step, kernel
 from ..._ops import QUANTIZED_ROWS
-from ._compiler import Kernel
 from ._encodings import decode_row
-from ._launch import Argument, launch
 from ._layouts import is_dense, is_index, weight_type
-from ._math import exp, normal_cdf, sigmoid
+from ._threads._launch import Argument, launch
+from .jit._compiler import Kernel
+from .jit._math import exp, normal_cdf, sigmoid
 
 if TYPE_CHECKING:
-    from ._code import Code
-    from ._values import Pointer, Value
+    from .jit._code import Code
+    from .jit._values import Pointer, Value
 
 
 def _launch_rows(emitter: Kernel, like: np.ndarray, arguments: Sequence[Argument]) -> Step:

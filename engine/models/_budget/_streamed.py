@@ -13,9 +13,9 @@ from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ... import _ops
 from ..._core import Tensor, Weight
 from ..._ops import decoded_shape, encoding_of, linear
-from .._architecture import Architecture, LowRank, Parameters
-from .._folder import ModelFolder
-from .._weights import match_weights
+from .._families._architecture import Architecture, LowRank, Parameters
+from .._files._folder import ModelFolder
+from .._files._weights import match_weights
 from ._account import Account
 from ._disk_plan import plan_disk
 from ._pieces import Piece

@@ -8,7 +8,7 @@ from ....tensor_io.checkpoints._layout import SHARED
 from ....tensor_io.checkpoints._loading import read_indexed
 from ..._core import FLOAT32, Op, Tensor, Weight, apply, no_gradient, tensor
 from ..._ops import embedding
-from .._weights import StoredWeight
+from .._files._weights import StoredWeight
 from ._pieces import Piece
 
 _MAX_PARTS = 64

@@ -15,9 +15,9 @@ from ....cache._settings import ConfigLike
 from ....fs._access import open_store
 from ....tensor_io.checkpoints._opening import open_checkpoint
 from ....tensor_io.checkpoints._saving import Destination, save_checkpoint
-from .. import _adapters
 from .._budget._streamed import StreamedParameters
-from .._folder import MODEL_FILES
+from .._files import _adapters
+from .._files._folder import MODEL_FILES
 from .._model import Model
 from .._settings import Settings
 from ._recipe import Recipe, option

@@ -15,8 +15,8 @@ from .._budget._account import BudgetError
 from .._budget._streamed import StreamedParameters, lean_config
 from .._model import Model
 from ._examples import IGNORED, Batch, ExampleMaker
+from ._microbatches import labelled_length
 from ._output import Output, Place
-from ._passes import labelled_length
 from ._recipe import Recipe
 from ._trainer import Trainer
 

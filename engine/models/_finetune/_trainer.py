@@ -22,11 +22,11 @@ from ..._training import (
     global_norm,
     linear_schedule,
 )
-from .._adapters import tensor_names
-from .._architecture import Architecture, LowRank, Parameters, Tokens
 from .._budget._streamed import StreamedParameters
+from .._families._architecture import Architecture, LowRank, Parameters, Tokens
+from .._files._adapters import tensor_names
 from .._model import Model
-from . import _passes
+from . import _microbatches
 from ._examples import IGNORED, Batch
 from ._gradient_sums import add_up
 from ._recipe import Recipe
@@ -96,8 +96,13 @@ class Trainer:
 
     def loss_and_gradients(self, batch: Batch) -> tuple[float, dict[str, Tensor]]:
         self.require_room(batch)
-        rows, count = _passes.own_rows(batch, self._ranks), int((batch.labels != IGNORED).sum())
-        passes = (self._workspace.passes if self._workspace else _passes.all_at_once)(batch, rows)
+        rows, count = (
+            _microbatches.own_rows(batch, self._ranks),
+            int((batch.labels != IGNORED).sum()),
+        )
+        passes = (self._workspace.passes if self._workspace else _microbatches.all_at_once)(
+            batch, rows
+        )
         loss, gradients = 0.0, dict[str, Tensor]()
         for part in passes.batches:
             value, found = value_and_grad(self._loss)(
@@ -135,7 +140,7 @@ class Trainer:
                 ranks.copy_first(array := np.array(present.numpy(), order="C"))
                 tensors[name] = tensor(array, self._device)
 
-    def _claim_workspace(self, longest_record: Callable[[], int]) -> _passes.Workspace | None:
+    def _claim_workspace(self, longest_record: Callable[[], int]) -> _microbatches.Workspace | None:
         if not isinstance(self._base, StreamedParameters):
             _keep_freed_memory()
             return None
@@ -143,7 +148,7 @@ class Trainer:
             values = sum(weight.size for weight in self._base.tensors.values())
         else:
             values = self._recipe.rank * sum(map(sum, self.targets.values()))
-        return _passes.Workspace(
+        return _microbatches.Workspace(
             self._base.streaming,
             self._architecture,
             trained_values=values,

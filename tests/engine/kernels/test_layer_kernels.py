@@ -11,11 +11,13 @@ from ml_dtypes import bfloat16
 
 import millpond.engine as mp
 from millpond.engine._core import get_op
-from millpond.engine.kernels.cpu import _attention_step, _compiler, _pool, _target
-from millpond.engine.kernels.cpu._attention_blocks import _emit_blocks
-from millpond.engine.kernels.cpu._blocked import blocked_kernel
-from millpond.engine.kernels.cpu._products import Types
-from millpond.engine.kernels.cpu._streaming import streaming_kernel
+from millpond.engine.kernels.cpu._attention import _step
+from millpond.engine.kernels.cpu._attention._blocks import _emit_blocks
+from millpond.engine.kernels.cpu._products._blocked import blocked_kernel
+from millpond.engine.kernels.cpu._products._streaming import streaming_kernel
+from millpond.engine.kernels.cpu._products._tiles import Types
+from millpond.engine.kernels.cpu._threads import _pool
+from millpond.engine.kernels.cpu.jit import _compiler, _target
 from tests.support.kernels import compile_for, normal, random, run_natively, unaligned
 
 DTYPES = [np.float32, np.float16, bfloat16]
@@ -148,7 +150,7 @@ def test_cached_attention_serves_sequences_at_different_positions(tokens, dtype)
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize(("keys", "window"), [(1, 0), (1300, 0), (1300, 600)])
 def test_one_query_shares_its_keys_out_among_threads(monkeypatch, threads, keys, window):
-    monkeypatch.setattr(_attention_step, "thread_count", lambda: threads)
+    monkeypatch.setattr(_step, "thread_count", lambda: threads)
     attrs = {"heads": 15, "scale": 0.4, "causal": True, "window": window}
     assert_matches_reference("attention", normal(1, 1, 600), *normal(2, 1, keys, 120), **attrs)
 

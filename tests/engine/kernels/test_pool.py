@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from millpond.engine.kernels.cpu import _math, _object_cache, _pool
-from millpond.engine.kernels.cpu._launch import NativeStep, launch
-from millpond.engine.kernels.cpu._pool import thread_count
+from millpond.engine.kernels.cpu._threads import _pool
+from millpond.engine.kernels.cpu._threads._launch import NativeStep, launch
+from millpond.engine.kernels.cpu._threads._pool import thread_count
+from millpond.engine.kernels.cpu.jit import _math, _object_cache
 
 
 def emit_count(code):
@@ -124,7 +125,7 @@ PROGRAM = """
 import sys, numpy as np
 from millpond.engine._ops import linear
 print(linear(np.ones((1, 9), "f"), np.ones((9000, 9), "f")).numpy().sum())
-print("millpond.engine.kernels.cpu._code" in sys.modules)
+print("millpond.engine.kernels.cpu.jit._code" in sys.modules)
 """
 
 

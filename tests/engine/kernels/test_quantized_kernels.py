@@ -9,8 +9,8 @@ from ml_dtypes import bfloat16
 import millpond.engine as mp
 from millpond.engine._core import get_op
 from millpond.engine._ops import ENCODINGS, QuantizedWeight
-from millpond.engine.kernels.cpu._rounding import can_round_for
-from millpond.engine.kernels.cpu._target import host
+from millpond.engine.kernels.cpu._products._rounding import can_round_for
+from millpond.engine.kernels.cpu.jit._target import host
 from tests.support.gguf_files import decode, encode
 from tests.support.kernels import compile_for, normal, run_natively, unaligned
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from millpond.cli._app import build_app
 from millpond.engine.models import load_model
-from millpond.engine.models._decoder import Decoder
+from millpond.engine.models._generation._decoder import Decoder
 from tests.support.tiny_models import VOCABULARY
 
 _random = np.random.default_rng(0)

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from millpond.engine.models import load_model
-from millpond.engine.models._finetune import _passes, _trainer
+from millpond.engine.models._finetune import _microbatches, _trainer
 from millpond.engine.models._finetune._examples import IGNORED, Batch, ExampleMaker
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.tensor_io import open_checkpoint, save_checkpoint
@@ -113,7 +113,7 @@ def test_ten_steps_follow_torch(tiny, family, full):
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
 def test_recomputing_and_a_schedule_follow_torch_too(tiny, monkeypatch, full):
-    monkeypatch.setattr(_passes, "LOGITS_AT_ONCE", 20_000)
+    monkeypatch.setattr(_microbatches, "LOGITS_AT_ONCE", 20_000)
     recipe = Recipe(full=full, learning_rate=1e-2, schedule="cosine", warmup_steps=2)
     model, reference = load_model(tiny()), reference_model(tiny())
     assert_follows_torch(model, reference, recipe, BATCHES, recomputes=True, **CLOSELY)

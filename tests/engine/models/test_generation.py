@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from millpond.engine.models import load_model
-from millpond.engine.models._sampling import Sampler
+from millpond.engine.models._generation._sampling import Sampler
 
 PROMPT = [0, 50, 60, 70]
 

@@ -121,7 +121,7 @@ def test_a_remote_model_is_fetched_once_with_progress(tiny, origin):
 
 
 def test_weights_are_asked_for_in_order_and_only_when_their_layer_runs(tiny, monkeypatch):
-    from millpond.engine.models._llama import Llama
+    from millpond.engine.models._families._llama import Llama
 
     model, events = load_model(tiny()), []
     for name, weight in model._parameters.tensors.items():

@@ -5,7 +5,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from millpond.engine.models import _chat_template, load_model
+from millpond.engine.models import load_model
+from millpond.engine.models._text import _chat_template
 
 CHAT = [
     {"role": "system", "content": "Be <brief> & clear."},

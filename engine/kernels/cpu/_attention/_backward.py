@@ -1,0 +1,91 @@
+"""The gradient of attention, built on the product kernels, which it calls by address."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...._core import FLOAT32, Arrays, Step, kernel
+from .._layouts import is_dense
+from .._products._blocked import blocked_kernel
+from .._products._tiles import Types
+from .._rows import exponentiate
+from .._threads._launch import launch
+from ..jit._compiler import address_of
+from ._heads import Heads, Matrix, Problem, head_arguments, problem_arguments
+
+if TYPE_CHECKING:
+    from ..jit._code import Code
+    from ..jit._values import Pointer, Value
+
+_QUERY_BLOCK = 48
+
+
+def _emit_attention_backward(code: Code) -> None:
+    """A task is one key head of one sequence, so no two add to the same gradient."""
+    p = Problem(code)
+    operands, workspace = [Heads(code) for _ in range(7)], code.pointer()
+    dots, mixes = code.integers(2)
+    key_heads = p.heads // p.group
+    with code.loop(code.start, code.stop) as task:
+        batch, key_head = task // key_heads, task % key_heads
+        key, value, d_key, d_value = (operands[i].of(batch, key_head) for i in (1, 2, 5, 6))
+        weights = Matrix(workspace + task * (2 * _QUERY_BLOCK) * p.keys, p.keys)
+        pulls = weights.skip(_QUERY_BLOCK)
+        with code.loop(0, p.keys) as row:
+            p.fill(d_key.skip(row).start, 0, p.size)
+            p.fill(d_value.skip(row).start, 0, p.size)
+        with (
+            code.loop(key_head * p.group, (key_head + 1) * p.group) as head,
+            code.loop(0, p.queries, _QUERY_BLOCK) as top_row,
+        ):
+            query, d_out, d_query = (operands[i].of(batch, head).skip(top_row) for i in (0, 3, 4))
+            rows = code.minimum(p.queries - top_row, _QUERY_BLOCK)
+            position = p.keys - p.queries + top_row
+            first = p.visible(position, p.keys)[0]
+            count = p.visible(position + rows - 1, p.keys)[1] - first
+            by_key, by_query = (rows, count, p.size), (count, p.size, rows)
+            p.multiply(dots, query, key.skip(first), weights, by_key, scale=p.scale)
+            p.multiply(dots, d_out, value.skip(first), pulls, by_key)
+            with code.loop(0, rows) as row:
+                low, high = (bound - first for bound in p.visible(position + row, p.keys))
+                lines = weights.skip(row).start, pulls.skip(row).start
+                _softmax_backward(p, lines[0] + low, lines[1] + low, high - low)
+                for line in lines:
+                    p.fill(line, 0, low)
+                    p.fill(line, high, count)
+            p.multiply(mixes, pulls, key.skip(first), d_query, (rows, p.size, count))
+            p.multiply(mixes, pulls.transposed, query, d_key.skip(first), by_query, add=True)
+            p.multiply(mixes, weights.transposed, d_out, d_value.skip(first), by_query, add=True)
+
+
+def _softmax_backward(p: Problem, scores: Pointer, pulls: Pointer, count: Value) -> None:
+    """Turns scores into weights, and the weights' gradients into the unscaled scores'."""
+    code = p.code
+    top = code.reduce(count, scores.load, code.maximum, -math.inf)
+    p.rescale(scores, count, 1.0 / exponentiate(code, scores, scores, count, top))
+    mean = code.reduce(count, lambda i, lanes: scores.load(i, lanes) * pulls.load(i, lanes))
+    code.sweep(
+        0,
+        count,
+        lambda i, n: pulls.store(i, (pulls.load(i, n) - mean) * scores.load(i, n) * p.scale),
+    )
+
+
+@kernel("attention_backward", "cpu")
+def _bind_attention_backward(
+    inputs: Arrays, outputs: Arrays, *, of: object, **attrs: Any
+) -> Step | None:
+    query, key = inputs[:2]
+    size = query.shape[2] // attrs["heads"]
+    is_float32 = is_dense(*outputs) and all(each.dtype == FLOAT32 for each in inputs)
+    if not (is_float32 and (heads := head_arguments(size, *inputs, *outputs))):
+        return None
+    batch, keys, width = key.shape
+    tasks = batch * width // size
+    workspace = np.empty((tasks, 2 * _QUERY_BLOCK, keys), np.float32)
+    products = [address_of(blocked_kernel(Types("float32", each))) for each in (True, False)]
+    arguments = [*problem_arguments(query, key, keys, **attrs), *heads, workspace, *products]
+    return launch((_emit_attention_backward,), arguments, tasks=tasks, work=3 * query.size * keys)

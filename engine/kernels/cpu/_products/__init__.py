@@ -1,0 +1,3 @@
+"""Matrix products. Importing this registers the linear layer's kernel."""
+
+from . import _linear  # noqa: F401

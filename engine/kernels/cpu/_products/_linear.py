@@ -1,0 +1,133 @@
+"""The linear layer: chooses a product kernel, and cuts the result into tiles for the threads."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...._core import FLOAT32, Arrays, Step, kernel
+from ...._ops import LINEAR
+from .._encodings import RUN
+from .._layouts import WEIGHT_TYPES, element_strides, is_dense, weight_type
+from .._threads._launch import NativeStep, launch
+from .._threads._pool import thread_count
+from ..jit._target import host
+from ._blocked import BLOCK_ROWS, blocked_kernel, panel_width
+from ._rounding import can_round_for, launch_rounding
+from ._streaming import streaming_kernel
+from ._tiles import Product, Types
+
+# Up to so many rows, packing the weights costs more than it saves.
+_STREAMED_ROWS = {True: 16, False: 3}  # by whether they are transposed
+_STREAMED_COLUMNS = 16  # a cache line of the result; tiles side by side are joined
+_ROWS_WORTH_PACKING_FOR = 128
+_MAX_TILE_ROWS = 1024
+
+
+def _ceiling(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def _tile(rows: int, columns: int, *, streaming: bool, transposed: bool) -> tuple[int, int]:
+    threads = thread_count()
+    if streaming and transposed:
+        return rows, _STREAMED_COLUMNS
+    if streaming:  # every tile visits every row of the weights, so few and wide is best
+        return rows, _ceiling(columns, 16 * threads) * 16
+    tile_columns = max(32, panel_width(host()))
+    # A thread that has rows of its own finds them in its cache again in the next layer.
+    down = max(
+        _ceiling(rows, _MAX_TILE_ROWS),
+        min(threads, rows // _ROWS_WORTH_PACKING_FOR),
+        _ceiling(4 * threads, _ceiling(columns, tile_columns)),
+    )
+    return _ceiling(rows, down * BLOCK_ROWS) * BLOCK_ROWS, tile_columns
+
+
+@kernel(LINEAR, "cpu")
+def _bind_linear(
+    inputs: Arrays,
+    outputs: Arrays,
+    *,
+    transposed: bool,
+    extras: Sequence[str],
+    scale: float,
+    encoding: str | None = None,
+    reduced: bool = False,
+) -> Step | None:
+    (x, weight, *others), (out,) = inputs, outputs
+    named = dict(zip(extras, others, strict=True))
+    terms = {"bias": named.get("bias"), "addend": named.get("addend")}
+    main = _launch_product(x, weight, out, transposed, scale, encoding, reduced, **terms)
+    if main is None or "narrow" not in named:
+        return main
+    low_rank = _launch_product(named["narrow"], named["up"], out, addend=out)
+    return low_rank and NativeStep.merge([main, low_rank])
+
+
+def _launch_product(
+    x: np.ndarray,
+    weight: np.ndarray,
+    out: np.ndarray,
+    transposed: bool = True,
+    scale: float = 1.0,
+    encoding: str | None = None,
+    reduced: bool = False,
+    *,
+    bias: np.ndarray | None = None,
+    addend: np.ndarray | None = None,
+) -> NativeStep | None:
+    if weight.flags.f_contiguous and not weight.flags.c_contiguous and not encoding:
+        weight, transposed = weight.T, not transposed
+    if x.flags.c_contiguous and x.size:
+        x = x.reshape(-1, x.shape[-1])
+    x_strides, weight_strides = element_strides(x), element_strides(weight)
+    kind = encoding or WEIGHT_TYPES.get(weight.dtype)
+    bias_type = "float32" if bias is None else weight_type(bias)
+    if not (
+        x.ndim == 2
+        and x.dtype == FLOAT32
+        and x.size
+        and x_strides
+        and kind
+        and bias_type
+        and weight_strides
+        and (weight_strides[1] == 1 or weight.shape[1] == 1)
+        and is_dense(out if addend is None else addend, out)
+    ):
+        return None
+    (rows, depth), columns = x.shape, out.shape[-1]
+    streaming = rows <= _STREAMED_ROWS[transposed] and x_strides[1] == 1
+    rounded = (
+        reduced
+        and transposed
+        and is_dense(x)
+        and depth % RUN == 0
+        and (rows > 1 or kind != "bfloat16")  # one row waits for memory either way
+        and can_round_for(kind, host())
+    )
+    rounding = None
+    if rounded:
+        rounding, x = launch_rounding(x, kind, streaming=streaming)
+        x_strides = [x.shape[1], 1]
+    tile_rows, tile_columns = _tile(rows, columns, streaming=streaming, transposed=transposed)
+    product = Product(
+        *(x, weight, out, rows, columns, depth),
+        left_stride=x_strides[0],
+        left_step=x_strides[1],
+        right_stride=weight_strides[0],
+        out_stride=columns,
+        tile_rows=tile_rows,
+        tile_columns=tile_columns,
+        bias=bias,
+        addend=addend,
+        scale=float(scale),
+    )
+    types = Types(kind, transposed, bias_type, rounded)
+    step = launch(
+        streaming_kernel(types, rows) if streaming else blocked_kernel(types),
+        product,
+        tasks=_ceiling(rows, tile_rows) * _ceiling(columns, tile_columns),
+        work=rows * columns * depth,
+        writes=out,
+    )
+    return NativeStep.merge([rounding, step]) if rounding else step

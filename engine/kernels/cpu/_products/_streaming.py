@@ -1,0 +1,176 @@
+"""Products with few rows, whose speed is that of reading `right` once. Nothing is packed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._encodings import READERS, RUN, Run, for_each_run
+from ..jit._compiler import Kernel
+from . import _rounding
+from ._tiles import Product, Types, for_each_tile, store_sums
+
+if TYPE_CHECKING:
+    from ..jit._code import Code
+    from ..jit._values import Pointer, Value, Variable
+
+_MAX_TILE_ROWS = 4
+_STREAMS = 4  # rows of `right` that are read at once
+_PREFETCH_BYTES = 4096
+
+
+def streaming_kernel(types: Types, rows: int) -> Kernel:
+    if not types.transposed:
+        return (_emit_weighted_rows, types)
+    passes = -(-rows // _MAX_TILE_ROWS)
+    return (_emit_dots, types, -(-rows // passes))
+
+
+class _Dots(NamedTuple):
+    """The dot products of a few rows of `left` with a few of a transposed `right`."""
+
+    code: Code
+    lefts: Sequence[Pointer]
+    rights: Sequence[Pointer]
+    depth: Value
+    ahead: Value  # how far on, in elements of `right`, to prefetch
+
+    def _prefetch(self, offset: Value, count: int) -> None:
+        (self.rights[0] + self.ahead).prefetch_stream(offset, count, rows=len(self.rights))
+
+    def _zeros(self, lanes: int) -> list[list[Variable]]:
+        return [[self.code.variable(0.0, lanes) for _ in self.rights] for _ in self.lefts]
+
+    def _folded(self, sums: list[list[Variable]]) -> list[Value]:
+        return [self.code.fold_each([total.get() for total in row]) for row in sums]
+
+    def of_floats(self) -> list[Value]:
+        code, lanes = self.code, self.code.lanes
+        span = max(lanes, 64 // self.rights[0].itemsize)  # a cache line
+        sums, whole = self._zeros(lanes), self.depth - self.depth % span
+
+        def add(sums: list[list[Variable]], k: Value, lanes: int) -> None:
+            inputs = [left.load(k, lanes) for left in self.lefts]
+            for column, right in enumerate(self.rights):
+                weights = right.load(k, lanes)
+                for row, x in zip(sums, inputs, strict=True):
+                    row[column].add(x * weights)
+
+        with code.loop(0, whole, span) as k:
+            self._prefetch(k, span)
+            for offset in range(0, span, lanes):
+                add(sums, k + offset, lanes)
+        totals = [code.variable(total) for total in self._folded(sums)]
+        with code.loop(whole, self.depth) as k:
+            weights = code.join([right.load(k) for right in self.rights])
+            for total, left in zip(totals, self.lefts, strict=True):
+                total.add(weights * left.load(k))
+        return [total.get() for total in totals]
+
+    def of_pairs(self) -> list[Value]:
+        lanes = self.code.lanes
+        sums = self._zeros(lanes)
+        with self.code.loop(0, self.depth // 2, lanes) as k:
+            self._prefetch(2 * k, 2 * lanes)
+            for column, right in enumerate(self.rights):
+                weights = right.view("float32").load(k, lanes)
+                for row, left in zip(sums, self.lefts, strict=True):
+                    total = row[column]
+                    total.set(
+                        _rounding.add_pair_products(total.get(), left.load(k, lanes), weights)
+                    )
+        return self._folded(sums)
+
+    def of_quantized(self, encoding: str) -> list[Value]:
+        lanes = self.code.lanes
+        sums, starts = self._zeros(lanes), range(0, RUN, lanes)
+
+        def add(index: Value, column: int, run: Run) -> None:
+            inputs = [[left.load(index * RUN + at, lanes) for at in starts] for left in self.lefts]
+            if len(inputs) == len(run.scales) == 1 and run.minimum is None:
+                # With one row, scaling the run's sum is less work than scaling its values.
+                terms = [
+                    x * run.integers(at, lanes) for x, at in zip(inputs[0], starts, strict=True)
+                ]
+                sums[0][column].add(sum(terms[1:], terms[0]) * run.scales[0])
+                return
+            for number, at in enumerate(starts):
+                weights = run.values(at, lanes)
+                for row, xs in zip(sums, inputs, strict=True):
+                    row[column].add(xs[number] * weights)
+
+        for_each_run(self.code, encoding, self.rights, self.depth, add, ahead=self.ahead)
+        return self._folded(sums)
+
+    def of_bytes(self, encoding: str) -> list[Value]:
+        code, lanes = self.code, _rounding.LEVEL_WORDS
+        sums = self._zeros(lanes)
+
+        def add(index: Value, column: int, run: Run) -> None:
+            scales = code.join([scale.splat(lanes // len(run.scales)) for scale in run.scales])
+            for row, left in zip(sums, self.lefts, strict=True):
+                record = left + index * (_rounding.OFFSETS + lanes)
+                levels, offsets = (
+                    record.view("int32").load(at, lanes) for at in (0, _rounding.OFFSETS)
+                )
+                dots = _rounding.add_byte_products(offsets, run.levels.reinterpret(32), levels)
+                row[column].add(code.to_real(dots) * (scales * record.load(_rounding.SCALE)))
+                if run.minimum is not None:
+                    share = record.load(_rounding.SUM).splat(lanes) * (1 / lanes)
+                    row[column].add(share * run.minimum)
+
+        for_each_run(code, encoding, self.rights, self.depth, add, ahead=self.ahead)
+        return self._folded(sums)
+
+
+def _emit_dots(code: Code, types: Types, tile_rows: int) -> None:
+    streams = _STREAMS if 2 * _STREAMS * tile_rows <= code.target.registers else _STREAMS // 2
+
+    def compute(p: Product) -> None:
+        ahead = streams * p.right_stride + _PREFETCH_BYTES // p.right.itemsize
+        with code.loop(0, p.columns, streams) as column, code.loop(0, p.rows, tile_rows) as row:
+            q = p.skip(types, rows=row, columns=column)
+            lefts = q.left.rows(tile_rows, q.left_stride, q.rows)
+            dots = _Dots(
+                code, lefts, q.right.rows(streams, q.right_stride, q.columns), p.depth, ahead
+            )
+            if types.right in READERS:
+                sums = (dots.of_bytes if types.rounded else dots.of_quantized)(types.right)
+            else:
+                sums = dots.of_pairs() if types.rounded else dots.of_floats()
+            store_sums(code, q, [[row_sums] for row_sums in sums])
+
+    for_each_tile(code, types, compute)
+
+
+def _emit_weighted_rows(code: Code, types: Types) -> None:
+    """For `right` in its plain layout: `out` is a weighted sum of its rows."""
+
+    def add_rows(p: Product, k: Value, count: int) -> None:
+        streams = [p.right + (k + index) * p.right_stride for index in range(count)]
+        ahead = code.maximum(count * p.right_stride, _PREFETCH_BYTES // p.right.itemsize)
+        with code.loop(0, p.rows) as row:
+            left, out = p.left + row * p.left_stride + k, p.out + row * p.out_stride
+            factors = [left.load(index) * p.scale for index in range(count)]
+
+            def add(column: Value, lanes: int) -> None:
+                total = out.load(column, lanes)
+                for factor, stream in zip(factors, streams, strict=True):
+                    for line in range(0, lanes if lanes > 1 else 0, 64 // stream.itemsize):
+                        stream.prefetch(column + ahead + line, level=2)
+                    total = total + factor * stream.load(column, lanes)
+                out.store(column, total)
+
+            code.sweep(0, p.columns, add, 2 * code.lanes)
+
+    def compute(p: Product) -> None:
+        zeros = [[code.value(0.0).splat(code.lanes)]]
+        with code.loop(0, p.rows) as row, code.loop(0, p.columns, code.lanes) as column:
+            store_sums(code, p.skip(types, rows=row, columns=column), zeros)
+        whole = p.depth - p.depth % _STREAMS
+        with code.loop(0, whole, _STREAMS) as k:
+            add_rows(p, k, _STREAMS)
+        with code.loop(whole, p.depth) as k:
+            add_rows(p, k, 1)
+
+    for_each_tile(code, types, compute)

@@ -1,0 +1,1 @@
+"""Compiles kernels written as Python functions to machine code, through LLVM."""

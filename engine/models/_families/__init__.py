@@ -1,0 +1,1 @@
+"""The model families: each turns a config into a decoder written in engine ops."""

@@ -1,0 +1,1 @@
+"""A model's files: its folder or GGUF file, the weights in it, and LoRA adapters."""

@@ -1,0 +1,1 @@
+"""Generation: the key-value cache, the decode step, batching and sampling."""
