@@ -19,9 +19,11 @@ FIGURES_VARIABLE = "BENCHMARK_FIGURES"  # names a file to which each report adds
 _unreported_medians: dict[str, float] = {}
 
 
-def parse_arguments(description: str | None, cases: Sequence[str]) -> argparse.Namespace:
+def parse_arguments(
+    description: str | None, cases: Sequence[str], *, more: Sequence[argparse.ArgumentParser] = ()
+) -> argparse.Namespace:
     """The common flags: which cases, how many rounds, and where generated inputs are kept."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=more)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "millpond-bench"))

@@ -22,6 +22,7 @@ import re
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -55,6 +56,16 @@ PROFILES = {
 
 def etag(stat: os.stat_result) -> str:
     return f'"{stat.st_ino:x}{stat.st_mtime_ns:x}{stat.st_size:x}"'
+
+
+def files_under(folder: str, stem: str, prefix: str) -> Iterator[tuple[str, os.DirEntry]]:
+    """Each key that starts with `prefix`, and its file. `stem` is the folder's own part of it."""
+    for entry in list(os.scandir(folder)):
+        key = stem + entry.name
+        if entry.is_file() and key.startswith(prefix):
+            yield key, entry
+        elif entry.is_dir() and (key.startswith(prefix) or prefix.startswith(f"{key}/")):
+            yield from files_under(entry.path, f"{key}/", prefix)
 
 
 class Origin(ThreadingHTTPServer):
@@ -126,20 +137,11 @@ class Handler(BaseHTTPRequestHandler):
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
         after = query.get("continuation-token") or query.get("start-after", "")
         rows = {}
-        for path in bucket.rglob("*"):
-            key = path.relative_to(bucket).as_posix()
-            if not path.is_file() or not key.startswith(prefix):
-                continue
+        for key, file in files_under(str(bucket), "", prefix):
             if delimiter and delimiter in key[len(prefix) :]:
-                key = key[: key.index(delimiter, len(prefix)) + len(delimiter)]
-                rows[key] = f"<CommonPrefixes><Prefix>{escape(key)}</Prefix></CommonPrefixes>"
-                continue
-            stat = path.stat()
-            stamp = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(stat.st_mtime))
-            rows[key] = (
-                f"<Contents><Key>{escape(key)}</Key><LastModified>{stamp}</LastModified>"
-                f"<ETag>{etag(stat)}</ETag><Size>{stat.st_size}</Size></Contents>"
-            )
+                rows[key[: key.index(delimiter, len(prefix)) + len(delimiter)]] = None
+            else:
+                rows[key] = file
         keys = sorted(key for key in rows if key > after)
         page = keys[: max(1, min(1000, int(query.get("max-keys", 1000))))]
         more = len(page) < len(keys)
@@ -148,8 +150,21 @@ class Handler(BaseHTTPRequestHandler):
             200,
             f"<ListBucketResult><Name>{escape(bucket.name)}</Name><KeyCount>{len(page)}</KeyCount>"
             f"<IsTruncated>{str(more).lower()}</IsTruncated>{token}"
-            f"{''.join(rows[key] for key in page)}</ListBucketResult>",
+            f"{''.join(self.row(key, rows[key]) for key in page)}</ListBucketResult>",
         )
+
+    def row(self, key: str, file: os.DirEntry | None) -> str:
+        if file is None:
+            return f"<CommonPrefixes><Prefix>{escape(key)}</Prefix></CommonPrefixes>"
+        stat = file.stat()
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(stat.st_mtime))
+        return (
+            f"<Contents><Key>{escape(key)}</Key><LastModified>{stamp}</LastModified>"
+            f"<ETag>{self.listed_etag(stat)}</ETag><Size>{stat.st_size}</Size></Contents>"
+        )
+
+    def listed_etag(self, stat: os.stat_result) -> str:
+        return etag(stat)
 
     def send_object(self, file: BinaryIO) -> None:
         link, stat = self.server.link, os.fstat(file.fileno())
