@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..cache._base import format_size
+from ..cache._counting import mean_latency
 from ..cache._disk import Maintenance
 from ..cache._settings import CacheConfig
 from ._terminal import one_line, print_table
@@ -51,13 +52,12 @@ def watch_status(config: CacheConfig, *, seconds: float, as_json: bool) -> None:
 
 def _measure(config: CacheConfig, maintenance: Maintenance) -> dict[str, Any]:
     counts = maintenance.counts()
-    answers = sum(counts._latency_counts)
     return {
         "cache_dir": str(config.cache_dir),
         "limit_bytes": config.disk_bytes,
         "pinned_bytes": maintenance.pinned_bytes(),
         **asdict(counts),
-        "mean_fetch_latency_seconds": counts._latency_seconds / answers if answers else None,
+        "mean_fetch_latency_seconds": mean_latency(counts),
     }
 
 

@@ -73,7 +73,7 @@ def _launched_ranks() -> int:
 
 def _share_host(ranks: "Ranks") -> int:
     """Divides the threads between the ranks that have the same cores. Returns the local rank."""
-    from ..engine.kernels.cpu._threads._pool import thread_count
+    from ..engine.kernels.cpu._threads import thread_count
 
     host = socket.gethostname()
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None

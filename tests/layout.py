@@ -16,6 +16,8 @@ LAYERS = ["cache", "fs", "tensor_io", "engine", "cli"]
 REFERENCES = {"transformers", "safetensors", "peft", "tensorflow", "webdataset", "gguf"}
 # Members of named tuples and of fsspec's filesystems, which one of our names may happen to match.
 FOREIGN_MEMBERS = {"_asdict", "_fields", "_make", "_replace", "_pid"}
+# fsspec's config is one source of settings. No other part of the cache may know of fsspec.
+FSSPEC_CONFIG_IMPORT = ("millpond.cache._settings._sources", "fsspec.config")
 MAX_FOLDER_FILES = 20
 MAX_CIRCLE_MODULES = 5
 
@@ -93,6 +95,8 @@ def wrong_directions(repository):
                 yield f"{found.place}: imports {found.module} by its full name; make it relative"
             if _layer_of(found.module) in later:
                 yield f"{found.place}: imports {found.module}, of a later layer"
+            if (module.name, found.module) == FSSPEC_CONFIG_IMPORT:
+                continue
             if top in REFERENCES or (top, module.layer) == ("fsspec", "cache"):
                 yield f"{found.place}: imports {top}, which {module.layer} must do without"
 

@@ -11,6 +11,8 @@ SOUND = {
     "cache/_disk/_tier.py": (
         "class Disk:\n _limit = 1\n def _evict(self): self._book = 1\n def _replace(): ..."
     ),
+    "cache/_settings/__init__.py": '"""Settings."""',
+    "cache/_settings/_sources.py": "import fsspec.config",
     "fs/__init__.py": '"""Files."""',
     "fs/_file.py": (
         "from ..cache import Disk, metrics\nfrom ..cache._disk import Disk\n"
@@ -47,6 +49,8 @@ def test_a_tree_at_the_limits_passes(tmp_path):
     [
         ({"cache/_x.py": "from .. import fs"}, "of a later layer"),
         ({"cache/_x.py": "import fsspec.utils"}, "imports fsspec"),
+        ({"cache/_x.py": "import fsspec.config"}, "imports fsspec"),
+        ({"cache/_settings/_sources.py": "import fsspec.core"}, "imports fsspec"),
         ({"fs/_x.py": "from safetensors import safe_open"}, "imports safetensors"),
         ({"fs/_x.py": "from millpond.cache import Disk"}, "make it relative"),
         ({"fs/_x.py": "from ..cache._disk._tier import Disk"}, "imports the file"),
@@ -77,5 +81,5 @@ def test_each_fault_is_found(tmp_path, changes, complaint):
     assert complaint in found
 
 
-def test_imports_are_relative_and_point_only_at_earlier_layers():
-    assert layout.violations(layout.ROOT, [layout.wrong_directions]) == []
+def test_the_repository_keeps_every_rule():
+    assert layout.violations(layout.ROOT) == []

@@ -1,5 +1,5 @@
 """Counts of what the cache does."""
 
-from ._counters import CacheStats, Waiting, note_latency
+from ._counters import CacheStats, Waiting, mean_latency, note_latency
 
-__all__ = ["CacheStats", "Waiting", "note_latency"]
+__all__ = ["CacheStats", "Waiting", "mean_latency", "note_latency"]

@@ -37,6 +37,12 @@ def note_latency(stats: CacheStats, seconds: float) -> None:
     stats._latency_seconds += seconds
 
 
+def mean_latency(stats: CacheStats) -> float | None:
+    """In seconds, or None before the first answer."""
+    answers = sum(stats._latency_counts)
+    return stats._latency_seconds / answers if answers else None
+
+
 class Waiting:
     """A context in which a reader waits for the store."""
 

@@ -16,7 +16,7 @@ from .._terminal import byte_progress, one_line
 from .run import BudgetOption, DeviceOption, ModelArgument
 
 if TYPE_CHECKING:
-    from ...engine.models._finetune._run import Run
+    from ...engine.models._finetune import TrainingRun
 
 
 class _JobCommand(TyperCommand):
@@ -93,9 +93,8 @@ def finetune(
     Under mpiexec, the ranks divide each batch between them.
     """
     from ...engine.models import load_model
-    from ...engine.models._budget._account import CommandBudget
-    from ...engine.models._finetune._recipe import Recipe
-    from ...engine.models._finetune._run import Run, follow
+    from ...engine.models._budget import CommandBudget
+    from ...engine.models._finetune import Recipe, TrainingRun, follow
 
     with joined_job() as (ranks, local_rank), ExitStack() as stack:
         if steps is not None and epochs is not None:
@@ -133,7 +132,7 @@ def finetune(
             stack.enter_context(model)
             if ranks and ranks.rank:
                 return follow(model, recipe, ranks, recomputes=recompute)
-            run = Run(
+            run = TrainingRun(
                 model,
                 recipe,
                 data=data,
@@ -149,7 +148,7 @@ def finetune(
         return _train(run, as_json=as_json)
 
 
-def _train(run: "Run", *, as_json: bool) -> None:
+def _train(run: "TrainingRun", *, as_json: bool) -> None:
     resumed_from, losses, started = run.place.step, [], time.perf_counter()
     say = (lambda line: None) if as_json else (lambda line: print(one_line(line), flush=True))
     if resumed_from:

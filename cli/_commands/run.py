@@ -65,8 +65,8 @@ def run(
     """Generate text from a model, fetching its weights through the cache."""
     started = time.perf_counter()
     from ...engine.models import load_model
-    from ...engine.models._budget._account import CommandBudget
-    from ...engine.models._text._prompts import encode_prompt, stop_tokens_of
+    from ...engine.models._budget import CommandBudget
+    from ...engine.models._text import encode_prompt, stop_tokens_of
 
     with byte_progress("Loading weights") as progress:
         model = load_model(

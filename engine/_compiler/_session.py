@@ -1,6 +1,5 @@
 """Sessions: running parts of a graph, given values for some of its tensors."""
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,8 +41,10 @@ class Session:
     """Runs a graph, which may go on growing, and holds the values of its variables."""
 
     def __init__(self, graph: Graph) -> None:
+        from ...cache._base import ForkSafeLock
+
         self.graph = graph
-        self._lock = threading.Lock()  # guards everything below
+        self._lock = ForkSafeLock()  # guards everything below
         self._loaded: list[Node] = []
         self._revision = graph.revision
         self._handles: dict[Symbol, np.ndarray] = {}

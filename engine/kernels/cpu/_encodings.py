@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 RUN = 32
 
 
-class Run(NamedTuple):
+class EncodedRun(NamedTuple):
     """Each value is `(level - zero) * scale + minimum`."""
 
     levels: Value  # unsigned bytes
@@ -45,11 +45,11 @@ def _in_memory(vector: Value) -> Pointer:
     return place
 
 
-def _q8_0(block: Pointer) -> Iterator[Run]:
-    yield Run(block.load(2, RUN) ^ -128, 128, [_half(block, 0)])
+def _q8_0(block: Pointer) -> Iterator[EncodedRun]:
+    yield EncodedRun(block.load(2, RUN) ^ -128, 128, [_half(block, 0)])
 
 
-def _small_block(block: Pointer, *, bits: int, has_minimum: bool) -> Iterator[Run]:
+def _small_block(block: Pointer, *, bits: int, has_minimum: bool) -> Iterator[EncodedRun]:
     header = 4 if has_minimum else 2
     nibbles = block.load(header + (4 if bits == 5 else 0), 16)
     levels = (nibbles & 15).shuffle(nibbles >> 4 & 15, range(RUN))
@@ -57,12 +57,12 @@ def _small_block(block: Pointer, *, bits: int, has_minimum: bool) -> Iterator[Ru
         is_high = (block + header).view("int32").load().reinterpret(bits=1)
         levels = block.code.select(is_high, levels | 16, levels)
     if has_minimum:
-        yield Run(levels, 0, [_half(block, 0)], _half(block, 2))
+        yield EncodedRun(levels, 0, [_half(block, 0)], _half(block, 2))
     else:
-        yield Run(levels, 1 << bits - 1, [_half(block, 0)])
+        yield EncodedRun(levels, 1 << bits - 1, [_half(block, 0)])
 
 
-def _q4_k_or_q5_k(block: Pointer, *, bits: int) -> Iterator[Run]:
+def _q4_k_or_q5_k(block: Pointer, *, bits: int) -> Iterator[EncodedRun]:
     # Eight 6-bit scales, then eight minimums. The first four of each have a byte; the last four
     # have a nibble, and their top bits in what those bytes have spare.
     code, packed = block.code, block.load(4, 16)
@@ -81,20 +81,20 @@ def _q4_k_or_q5_k(block: Pointer, *, bits: int) -> Iterator[Run]:
         levels = block.load((48 if bits == 5 else 16) + run // 2 * RUN, RUN) >> run % 2 * 4 & 15
         if bits == 5:
             levels = levels | (block.load(16, RUN) >> run & 1) << 4
-        yield Run(levels, 0, [factors.load(run)], factors.load(8 + run))
+        yield EncodedRun(levels, 0, [factors.load(run)], factors.load(8 + run))
 
 
-def _q6_k(block: Pointer) -> Iterator[Run]:
+def _q6_k(block: Pointer) -> Iterator[EncodedRun]:
     scales = _in_memory(block.code.to_real(block.load(192, 16).extend()) * _half(block, 208))
     for run in range(8):
         half, quarter = divmod(run, 4)
         low = block.load((2 * half + quarter % 2) * RUN, RUN) >> quarter // 2 * 4 & 15
         high = block.load(128 + half * RUN, RUN) >> 2 * quarter & 3
-        yield Run(low | high << 4, 32, [scales.load(2 * run), scales.load(2 * run + 1)])
+        yield EncodedRun(low | high << 4, 32, [scales.load(2 * run), scales.load(2 * run + 1)])
 
 
 class Encoding(NamedTuple):
-    read: Callable[[Pointer], Iterator[Run]]
+    read: Callable[[Pointer], Iterator[EncodedRun]]
     zero: int
     scales: int = 1  # in a run
     has_minimum: bool = False
@@ -117,7 +117,7 @@ def for_each_run(
     encoding: str,
     rows: Sequence[Pointer],
     depth: Value,
-    body: Callable[[Value, int, Run], None],
+    body: Callable[[Value, int, EncodedRun], None],
     *,
     ahead: Value | None = None,
 ) -> None:
@@ -136,7 +136,7 @@ def for_each_run(
 def decode_row(
     code: Code, encoding: str, row: Pointer, depth: Value, out: Pointer, ahead: Value | None = None
 ) -> None:
-    def store(index: Value, _: int, run: Run) -> None:
+    def store(index: Value, _: int, run: EncodedRun) -> None:
         for start in range(0, RUN, code.lanes):
             out.store(index * RUN + start, run.values(start, code.lanes))
 

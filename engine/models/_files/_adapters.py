@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,12 @@ def tensor_names(projection: str) -> tuple[str, str]:
     """PEFT's names for a projection's down and up matrices."""
     stem = f"base_model.model.{projection}"
     return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
+
+
+def base_model_name(url: str) -> str:
+    """PEFT knows a Hub repository as owner/name, and has no name for a part of one."""
+    repository = re.fullmatch(r"hf://([^/@]+(?:/[^/@]+)?)(?:@[^/]+)?", url)
+    return repository[1] if repository else url
 
 
 def load_adapter(

@@ -37,7 +37,7 @@ _RESULT_FILES = (
 )
 
 
-class Place(NamedTuple):
+class RunPosition(NamedTuple):
     """Where a run stood when it was saved."""
 
     step: int = 0
@@ -60,7 +60,7 @@ class Output:
             raise ValueError(f"--output is {self.url}, which names a file; name a folder")
         self._base_digest = ""
 
-    def start(self, trainer: Trainer) -> Place:
+    def start(self, trainer: Trainer) -> RunPosition:
         """Restores the trainer if a run was saved here, and otherwise claims the folder."""
         paths = {name: self._store.join(self._path, name) for name in (STATE_FILE, *_RESULT_FILES)}
         opened = self._store.open_together(paths.values())
@@ -75,10 +75,10 @@ class Output:
             self._remove_drafts()
         if present and (place := self._restore(trainer)).step:
             return place
-        self._save_state({}, Place())  # also finds out now whether the folder can be written to
-        return Place()
+        self._save_state({}, RunPosition())  # also shows now that the folder can be written to
+        return RunPosition()
 
-    def save(self, trainer: Trainer, place: Place) -> None:
+    def save(self, trainer: Trainer, place: RunPosition) -> None:
         """The state goes first: a run killed in between makes the result again from it."""
         self._save_state(trainer.state(), place)
         self.save_result(trainer)
@@ -99,7 +99,7 @@ class Output:
                 if draft and draft[1] in (STATE_FILE, *_RESULT_FILES):
                     self._store.fs.rm_file(path)
 
-    def _restore(self, trainer: Trainer) -> Place:
+    def _restore(self, trainer: Trainer) -> RunPosition:
         source = f"{self.url}/{STATE_FILE}"
         with open_checkpoint(
             self._file_url(STATE_FILE), config=self._config, max_staleness=0
@@ -108,7 +108,7 @@ class Output:
             if record.count("version") > STATE_VERSION:
                 raise ValueError(f"{source} was written by a newer millpond; upgrade to resume it")
             if not (step := record.count("step", least=0)):
-                return Place()
+                return RunPosition()
             self._require_same_run(record)
             try:
                 trainer.restore(state, step)
@@ -116,7 +116,7 @@ class Output:
                 raise ValueError(
                     f"{source} is damaged ({cause}); choose another --output"
                 ) from cause
-        return Place(step, record.get("loss"), record.table("loader").values)
+        return RunPosition(step, record.get("loss"), record.table("loader").values)
 
     def _require_same_run(self, record: Settings) -> None:
         if record.get("model") != self._base_digest:
@@ -132,7 +132,7 @@ class Output:
                     f"{value}; resume it with the same options, or choose another --output"
                 )
 
-    def _save_state(self, arrays: Mapping[str, np.ndarray], place: Place) -> None:
+    def _save_state(self, arrays: Mapping[str, np.ndarray], place: RunPosition) -> None:
         record = {
             "version": STATE_VERSION,
             "model": self._base_digest,
@@ -161,7 +161,7 @@ class Output:
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": _name_for_peft(self._model._folder.url),
+            "base_model_name_or_path": _adapters.base_model_name(self._model._folder.url),
             "r": self._recipe.rank,
             "lora_alpha": self._recipe.alpha,
             "lora_dropout": 0.0,
@@ -175,11 +175,6 @@ class Output:
 
 def _json(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
-
-
-def _name_for_peft(url: str) -> str:
-    """PEFT knows a Hub model as owner/name."""
-    return url.removeprefix("hf://").partition("@")[0] if url.startswith("hf://") else url
 
 
 def _digest(model: Model) -> str:

@@ -16,7 +16,7 @@ from .._budget._streamed import StreamedParameters, lean_config
 from .._model import Model
 from ._examples import IGNORED, Batch, ExampleMaker
 from ._microbatches import labelled_length
-from ._output import Output, Place
+from ._output import Output, RunPosition
 from ._recipe import Recipe
 from ._trainer import Trainer
 
@@ -30,10 +30,11 @@ class StepReport(NamedTuple):
     saved: bool
 
 
-class Run:
-    """Without `steps`, it lasts for `epochs` passes over the data.
+class TrainingRun:
+    """Takes the steps of one fine-tuning, and saves them.
 
-    Among `ranks` it is rank 0's, which alone reads the data and saves. The others `follow`.
+    Without `steps`, it lasts for `epochs` passes over the data. Among `ranks` it is rank 0's,
+    which alone reads the data and saves. The others `follow`.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class Run:
         self._announce(batch)
         loss, step = self._trainer.step(batch), self._trainer.steps_taken
         latest_loss = self.place.loss if loss is None else loss
-        self.place = Place(step, latest_loss, self._loader.state_dict())
+        self.place = RunPosition(step, latest_loss, self._loader.state_dict())
         if step == self.total_steps and self.place.loss is None:
             raise ValueError(
                 f"no record read from {self._source} had anything to learn from: a chat needs an "

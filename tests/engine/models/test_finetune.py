@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from millpond.engine.models import load_model
+from millpond.engine.models._files._adapters import base_model_name
 from millpond.engine.models._finetune import _microbatches, _trainer
 from millpond.engine.models._finetune._examples import IGNORED, Batch, ExampleMaker
 from millpond.engine.models._finetune._recipe import Recipe
@@ -321,3 +322,16 @@ def test_bad_records_and_options_are_named(finetune, tmp_path, record, options, 
     with pytest.raises(ValueError, match=message):
         finetune(*options, data=write_records(tmp_path / "data.jsonl", [record]))
     assert not os.path.exists(tmp_path / "out" / "adapter_model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("hf://owner/model", "owner/model"),
+        ("hf://owner/model@0123abc", "owner/model"),
+        ("hf://owner/model@0123abc/draft", "hf://owner/model@0123abc/draft"),
+        ("s3://bucket/model@2", "s3://bucket/model@2"),
+    ],
+)
+def test_an_adapter_names_a_hub_repository_only_if_its_model_is_all_of_one(url, name):
+    assert base_model_name(url) == name

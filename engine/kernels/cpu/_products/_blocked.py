@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ...._ops import ENCODINGS
-from .._encodings import READERS, RUN, Run, decode_row, for_each_run
+from .._encodings import READERS, RUN, EncodedRun, decode_row, for_each_run
 from ..jit._compiler import Kernel
 from . import _rounding
 from ._rounding import LEVEL_WORDS
@@ -182,7 +182,7 @@ class _Bytes(_Dequantized):
         return p._replace(left=p.left + k // RUN * self.record_words, right=self.skip_right(p, k))
 
     def decode(self, row: Pointer, depth: Value, out: Pointer, ahead: Value) -> None:
-        def store(index: Value, _: int, run: Run) -> None:
+        def store(index: Value, _: int, run: EncodedRun) -> None:
             words = out + index * self.run_lines
             words.view("uint8").store(0, run.levels)
             factors = run.scales if run.minimum is None else [*run.scales, run.minimum]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._encodings import READERS, RUN, Run, for_each_run
+from .._encodings import READERS, RUN, EncodedRun, for_each_run
 from ..jit._compiler import Kernel
 from . import _rounding
 from ._tiles import Product, Types, for_each_tile, store_sums
@@ -85,7 +85,7 @@ class _Dots(NamedTuple):
         lanes = self.code.lanes
         sums, starts = self._zeros(lanes), range(0, RUN, lanes)
 
-        def add(index: Value, column: int, run: Run) -> None:
+        def add(index: Value, column: int, run: EncodedRun) -> None:
             inputs = [[left.load(index * RUN + at, lanes) for at in starts] for left in self.lefts]
             if len(inputs) == len(run.scales) == 1 and run.minimum is None:
                 # With one row, scaling the run's sum is less work than scaling its values.
@@ -106,7 +106,7 @@ class _Dots(NamedTuple):
         code, lanes = self.code, _rounding.LEVEL_WORDS
         sums = self._zeros(lanes)
 
-        def add(index: Value, column: int, run: Run) -> None:
+        def add(index: Value, column: int, run: EncodedRun) -> None:
             scales = code.join([scale.splat(lanes // len(run.scales)) for scale in run.scales])
             for row, left in zip(sums, self.lefts, strict=True):
                 record = left + index * (_rounding.OFFSETS + lanes)

@@ -3,13 +3,13 @@
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import xxhash
 
+from .....cache._base import ForkBarrier
 from . import _object_cache
 from ._target import Target, host
 
@@ -19,14 +19,7 @@ Kernel: TypeAlias = tuple[Callable[..., None], *tuple[Any, ...]]
 _CPU_KERNELS = Path(__file__).parent.parent
 
 _addresses: dict[Kernel, int] = {}
-_lock = threading.RLock()  # guards LLVM, which a fork must not catch half-way
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=lambda: _renew_lock()
-)
-
-
-def _renew_lock() -> None:
-    _lock._at_fork_reinit()  # pyright: ignore[reportAttributeAccessIssue]
+_lock = ForkBarrier()  # guards LLVM, which a fork must not catch half-way
 
 
 def address_of(kernel: Kernel) -> int:

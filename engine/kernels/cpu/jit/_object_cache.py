@@ -4,12 +4,13 @@ A file is object code followed by its 8-byte xxh3 checksum, seeded by the file's
 """
 
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 from platformdirs import user_cache_path
+
+from .....cache._base import replacing
 
 MAX_FILES = 2000  # of a few kB each
 
@@ -38,11 +39,9 @@ def recall(name: str) -> bytes | None:
 def remember(name: str, code: bytes) -> None:
     with suppress(OSError):
         folder = _folder()
-        descriptor, draft = tempfile.mkstemp(".kernel", dir=folder)
-        with open(descriptor, "wb") as file:
+        with replacing(folder / f"{name}.kernel") as file:
             file.write(code + _checksum(name, code))
-        os.replace(draft, folder / f"{name}.kernel")
-        files = [entry for entry in os.scandir(folder) if entry.name.endswith(".kernel")]
+        files = list(os.scandir(folder))  # with the drafts of any process that was killed
         if len(files) > MAX_FILES:
             for entry in sorted(files, key=lambda entry: entry.stat().st_atime)[: MAX_FILES // 2]:
                 os.unlink(entry)
