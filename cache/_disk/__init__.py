@@ -1,5 +1,6 @@
 """The cache folder that processes share: entry files, locks, the ledger and eviction."""
 
+from ._cap import disk_cap
 from ._entry_file import PIECE_BYTES, Trailer, file_size, read_payload, read_payload_into
 from ._eviction import Book, Loop, admit
 from ._folder import FIXED_BYTES, disk_charge, record_charge
@@ -23,6 +24,7 @@ __all__ = [
     "Trailer",
     "TreeFile",
     "admit",
+    "disk_cap",
     "disk_charge",
     "file_size",
     "provide_tree",

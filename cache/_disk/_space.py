@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from .._base import call_at_exit, start_afresh_after_forks
 from .._counting import CacheStats
+from ._cap import room_for_entries
 from ._eviction import Loop, admit
-from ._folder import FIXED_BYTES, Folder
+from ._folder import Folder
 from ._ledger import Row, TornLedgerError, Transaction
 from ._tally import Tally
 
-_SPARE_VOLUME_BYTES = 256 * 2**20  # or a twentieth of a small volume
 _TOUCH_DELAY_SECONDS = 1.0
 _RECLAIM_INTERVAL_SECONDS = 5.0
 _BOOKKEEPING = ("ledger.sqlite", "locks")
@@ -80,7 +80,7 @@ class Space:
                 self._folder.reclaim_drafts(book)
                 self._next_reclaim = time.monotonic() + _RECLAIM_INTERVAL_SECONDS
             used = book.totals().bytes
-            limit = min(self._limit - FIXED_BYTES, used + self._volume_room())
+            limit = room_for_entries(self._folder, self._limit, used=used)
             started = time.monotonic()
             admission = admit(
                 book,
@@ -99,11 +99,6 @@ class Space:
 
     def _remove(self, row: Row) -> bool:
         return self._folder.remove(row.name)
-
-    def _volume_room(self) -> int:
-        volume = os.statvfs(self._folder.root)
-        spare = min(_SPARE_VOLUME_BYTES, volume.f_blocks * volume.f_frsize // 20)
-        return volume.f_bavail * volume.f_frsize - spare
 
     def touch(self, name: str, passing: bool = False) -> None:
         """Renew an entry's recency. Uses reach the ledger in batches, so that a hit stays cheap."""

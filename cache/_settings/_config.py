@@ -9,9 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from platformdirs import user_cache_path
-
 from .._base import parse_duration, parse_size
+from ._places import default_cache_dir
 from ._prefixes import covers, lies_under, parse_prefix
 from ._sources import Layer, fsspec_options, read_layers
 
@@ -23,10 +22,28 @@ _SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
 
 
+class DefaultCap(int):
+    """A `disk_bytes` that nobody chose, and which therefore leaves more of the volume free."""
+
+
+_DEFAULT_CAP = DefaultCap(50 * 2**30)
+
+
+def _parse_cap(value: object, *, name: str) -> int:
+    return value if isinstance(value, DefaultCap) else parse_size(value, name=name)
+
+
 def _parse_folder(value: object, *, name: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
         raise ValueError(f"{name} is {value!r}; set it to a folder on a local disk")
-    return Path(value).expanduser().absolute()
+    return _absolute(value, name=name)
+
+
+def _absolute(path: str | os.PathLike[str], *, name: str) -> Path:
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{name} is {path!r}, in an unknown home folder; spell it out") from None
 
 
 def _parse_block_size(value: object, *, name: str) -> int:
@@ -55,7 +72,7 @@ def _parse_trace(value: object, *, name: str) -> Path | None:
         return None
     if switch or not isinstance(value, str | os.PathLike) or "://" in text:
         raise ValueError(f'{name} is {value!r}; set it to a local file, such as "reads.trace"')
-    return Path(text).expanduser().absolute()
+    return _absolute(text, name=name)
 
 
 def _parse_prefixes(value: object, *, name: str) -> dict[str, dict[str, Any]]:
@@ -82,7 +99,7 @@ _PARSERS: dict[str, Callable[..., Any]] = {
     "cache_dir": _parse_folder,
     "block_size": _parse_block_size,
     "memory_bytes": parse_size,
-    "disk_bytes": parse_size,
+    "disk_bytes": _parse_cap,
     "max_staleness": parse_duration,
     "concurrency": _parse_concurrency,
     "offline": _parse_switch,
@@ -109,10 +126,10 @@ class CacheConfig:
     Sizes and durations may be given as text, such as "16MiB" or "5m".
     """
 
-    cache_dir: Path = field(default_factory=lambda: user_cache_path("millpond"))
+    cache_dir: Path = field(default_factory=default_cache_dir)
     block_size: int = 4 * 2**20  # bytes; 0 turns caching off
     memory_bytes: int = 256 * 2**20  # per process; 0 turns the tier off
-    disk_bytes: int = 50 * 2**30  # for all processes together; 0 turns the tier off
+    disk_bytes: int = _DEFAULT_CAP  # for all processes together; 0 turns the tier off
     max_staleness: float = 60.0  # seconds; 0 confirms on every open, inf never does
     concurrency: int = 32  # requests in flight
     offline: bool = False

@@ -14,7 +14,7 @@ from ._sources import FORMAT_VERSION, is_pyproject, read_file, read_text, settin
 _MEANINGS = {
     "cache_dir": "A folder on a local disk. A relative path starts from this file.",
     "disk_bytes": "The most that the folder holds, for all processes together. 0 turns it off.",
-    "memory_bytes": "TieredCache kept in memory by each process. 0 turns that off.",
+    "memory_bytes": "Blocks kept in memory by each process. 0 turns that off.",
     "block_size": "The unit of fetching. Changing it orphans the blocks already cached.",
     "max_staleness": 'How long an answer is trusted. 0 confirms on every open, "inf" never does.',
     "concurrency": "Requests in flight in each process.",

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from platformdirs import site_config_path, user_config_path
+from ._places import config_folders
 
 FORMAT_VERSION = 1
 FILE_NAME = "millpond.toml"
@@ -31,11 +31,11 @@ class Layer(NamedTuple):
 
 def read_layers(path: str | os.PathLike[str] | None, names: Sequence[str]) -> Iterator[Layer]:
     """Each source of settings, weakest first."""
-    for folder in (site_config_path("millpond"), user_config_path("millpond")):
+    for folder in config_folders():
         if os.path.isfile(file := folder / FILE_NAME):
             yield read_file(file)
     if named := path or os.environ.get("MILLPOND_CONFIG"):
-        file = Path(named).expanduser()
+        file = Path(os.path.expanduser(named))
         if not file.exists():
             raise FileNotFoundError(f"the config file {file} does not exist; check its path")
         yield read_file(file)
