@@ -1,6 +1,6 @@
 """Requests to stores: the HTTP client, retries, and errors free of credentials."""
 
-from ._client import CONNECT_SECONDS, SILENCE_SECONDS, Reply, Transport, headers_for
+from ._client import Reply, Transport, headers_for
 from ._errors import (
     HiddenError,
     ObjectChangedError,
@@ -12,8 +12,10 @@ from ._errors import (
     status_error,
     status_of,
 )
+from ._pace import SILENCE_SECONDS
 from ._redaction import content_query, public_url, redact
 from ._retries import Backoff, Hedger, with_retries
+from ._routes import CONNECT_SECONDS
 
 __all__ = [
     "CONNECT_SECONDS",

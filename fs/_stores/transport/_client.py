@@ -1,27 +1,28 @@
-"""Plain HTTP requests whose status, headers and body we can see.
+"""HTTP requests whose status, headers and body we can see: redirects, cookies and decoding."""
 
-Blocking sockets on our own threads cost far less CPU a byte than an event loop does.
-"""
-
-import os
-import ssl
+import io
+import re
+import string
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
-from ....cache._base import start_afresh_after_forks
+from ....cache._base import on_first_use, start_afresh_after_forks
 from ....cache._counting import CacheStats
-from ._errors import TransientError, library_errors
+from ._errors import TransientError
+from ._messages import UNTRUSTED, header_lines
+from ._pace import SILENCE_SECONDS, Pace
+from ._routes import Router
 
 if TYPE_CHECKING:
-    import urllib3  # only on first use, since a warm cache needs no client
+    from http.cookiejar import CookieJar
 
-CONNECT_SECONDS, SILENCE_SECONDS = 5.0, 15.0
-_MAX_REDIRECTS, _MAX_KEPT_HOSTS = 10, 16
+    from ._lines import Exchange
+
+_MAX_REDIRECTS = 10
 _REDIRECTS = {301, 302, 303, 307, 308}
-_MAX_DRAINED_BYTES = 2**16
-_HEADERS_FOR_ANY_HOST = {"range", "accept-encoding", "user-agent"}
+_HEADERS_FOR_ANY_HOST = {"range", "if-match", "accept-encoding", "user-agent"}
+_NEEDS_TIDYING = re.compile(r"[^\w\-.~:/?@!$&'()*+,;=%]|%(?![0-9A-Fa-f]{2})|/\.\.?(/|$)", re.ASCII)
 
 
 class Reply(NamedTuple):
@@ -32,29 +33,36 @@ class Reply(NamedTuple):
     close: Callable[[], None]
 
 
-@cache
-def _trust(bundle: str | None) -> ssl.SSLContext:
-    import certifi
-
-    context = ssl.create_default_context(cafile=bundle)
-    if not bundle and not os.environ.get("SSL_CERT_FILE"):
-        context.load_verify_locations(certifi.where())  # some Pythons come with no roots at all
-    return context
-
-
 class Transport:
-    def __init__(
-        self, stats: CacheStats, *, ca_bundle: str | None = None, silence: float = SILENCE_SECONDS
-    ) -> None:
-        import urllib3
+    """One store's way of making requests. Connections belong to the process.
 
-        self._stats, self._ca_bundle = stats, ca_bundle
-        self._timeout = urllib3.Timeout(connect=CONNECT_SECONDS, read=silence)
+    `ca_bundle` is a file or a folder. `proxies`, by scheme, replaces the variables; `all_proxy`
+    says whether ALL_PROXY is one of those.
+    """
+
+    def __init__(
+        self,
+        stats: CacheStats,
+        *,
+        ca_bundle: str | None = None,
+        verify: bool = True,
+        client_cert: tuple[str, str | None] | None = None,
+        proxies: Mapping[str, str] | None = None,
+        all_proxy: bool = False,
+        silence: float = SILENCE_SECONDS,
+    ) -> None:
+        self.stats, self.pace = stats, Pace(silence)
+        self.router = Router(
+            ca_bundle=ca_bundle,
+            verify=verify,
+            client_cert=client_cert,
+            proxies=proxies,
+            all_proxy=all_proxy,
+        )
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._pools: dict[tuple[str, str | None], urllib3.PoolManager] = {}  # by scheme and proxy
-        self._proxy_for = lru_cache(1024)(_proxy_for)
+        self._cookies: CookieJar | None = None  # it has a lock
 
     def request(
         self,
@@ -66,51 +74,68 @@ class Transport:
         follow: bool = True,
         decode: bool = False,
     ) -> Reply:
-        """One attempt. `name` stands for the URL in errors."""
+        """One attempt. `name` stands for the URL in errors.
+
+        Without `follow`, the URL and the headers go exactly as given, as a signature needs.
+        """
+        if not follow:
+            return self._send(method, url, headers, name, decode)
         for _ in range(_MAX_REDIRECTS):
-            reply = self._send(method, url, headers, name, decode)
-            if not (follow and reply.status in _REDIRECTS and "Location" in reply.headers):
+            url, sent = self.as_a_browser(url, headers, name)
+            reply = self._send(method, url, sent, name, decode)
+            if cookies := reply.headers.get("Set-Cookie"):
+                from ._cookies import keep_cookies
+
+                self._cookies = keep_cookies(self._cookies, url, cookies)
+            if reply.status not in _REDIRECTS or "Location" not in reply.headers:
                 return reply
             reply.close()
-            url = urljoin(url, reply.headers["Location"])
+            location = quote(reply.headers["Location"], string.punctuation, encoding="latin-1")
+            url = urljoin(url, location)
             headers = headers_for(url, headers, meant_for=reply.url)
         raise OSError(f"{name} redirects more than {_MAX_REDIRECTS} times; check the URL")
+
+    def as_a_browser(
+        self, url: str, headers: Mapping[str, str], name: str
+    ) -> tuple[str, Mapping[str, str]]:
+        """The URL with what was typed freely escaped, and the headers with its cookies."""
+        if _NEEDS_TIDYING.search(url):
+            from urllib3.util import parse_url
+
+            try:
+                url = parse_url(url).url
+            except ValueError:
+                raise OSError(f"{name} is not a valid URL; check its host and port") from None
+        if self._cookies is not None:
+            from ._cookies import with_cookies
+
+            headers = with_cookies(self._cookies, url, headers)
+        return url, headers
+
+    @on_first_use
+    def _exchange(self) -> "type[Exchange]":
+        from ._lines import Exchange  # a warm cache needs no client
+
+        return Exchange
 
     def _send(
         self, method: str, url: str, headers: Mapping[str, str], name: str, decode: bool
     ) -> Reply:
-        self._stats.requests += 1
-        with library_errors(name):
-            response = self._pool(url).urlopen(
-                method,
-                url,
-                headers={"Accept-Encoding": "identity", "User-Agent": "millpond", **headers},
-                redirect=False,
-                retries=False,
-                timeout=self._timeout,
-                preload_content=False,
-                decode_content=False,
-            )
-        # Only where needed, since urllib3's decoding path copies even what is not encoded.
-        response.decode_content = decode and "Content-Encoding" in response.headers
-        read = partial(_read, response, name)
-        return Reply(response.status, response.headers, url, read, partial(_finish, response))
-
-    def _pool(self, url: str) -> "urllib3.PoolManager":
-        import urllib3
-
-        scheme, host = urlsplit(url)[:2]
-        proxy = self._proxy_for(scheme, host)
-        if not (pool := self._pools.get((scheme, proxy))):
-            options: dict[str, Any] = {"maxsize": 1024, "num_pools": _MAX_KEPT_HOSTS}
-            if scheme == "https":
-                options["ssl_context"] = _trust(self._ca_bundle)
-            if proxy:
-                pool = urllib3.ProxyManager(proxy, proxy_headers=_proxy_login(proxy), **options)
-            else:
-                pool = urllib3.PoolManager(**options)
-            pool = self._pools.setdefault((scheme, proxy), pool)
-        return pool
+        self.stats.requests += 1
+        start, lines = self._exchange, header_lines(headers, name)
+        while True:
+            route = self.router.route(url, name)
+            exchange = start(route, method, url, lines, self.pace, name)
+            try:
+                status, found = exchange.await_head()
+                break
+            except OSError:
+                exchange.close()
+                if exchange.code != UNTRUSTED or not self.router.distrust(route, name):
+                    raise
+        is_packed = decode and found.get("Content-Encoding", "identity") != "identity"
+        read = _unpacking(exchange, found["Content-Encoding"], name) if is_packed else exchange.read
+        return Reply(status, found, url, read, exchange.close)
 
 
 def headers_for(url: str, headers: Mapping[str, str], *, meant_for: str) -> Mapping[str, str]:
@@ -121,40 +146,33 @@ def headers_for(url: str, headers: Mapping[str, str], *, meant_for: str) -> Mapp
     return {name: text for name, text in headers.items() if name.lower() in _HEADERS_FOR_ANY_HOST}
 
 
-def _proxy_for(scheme: str, host: str) -> str | None:
-    """From variables only: asking macOS for its proxies crashes a forked child."""
-    import urllib.request
+class _Packed(io.RawIOBase):
+    def __init__(self, exchange: "Exchange") -> None:
+        self._exchange = exchange
+        self.fault: OSError | None = None
 
-    proxy = urllib.request.getproxies_environment().get(scheme)
-    if not proxy or urllib.request.proxy_bypass_environment(host):  # pyright: ignore[reportAttributeAccessIssue]
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _proxy_login(proxy: str) -> dict[str, str]:
-    import urllib3
-
-    login = urllib3.util.parse_url(proxy).auth
-    return urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else {}
-
-
-def _read(response: "urllib3.BaseHTTPResponse", name: str, count: int) -> bytes:
-    import urllib3
-
-    try:
-        return response.read(count)
-    except urllib3.exceptions.SSLError as error:  # past the handshake, this is a broken link
-        raise TransientError(f"{name}: {error}") from None
-    except Exception:
-        with library_errors(name):
+    def readinto(self, buffer: Any, /) -> int:
+        try:
+            data = self._exchange.read(len(buffer))
+        except OSError as error:
+            self.fault = error  # urllib3 would wrap it
             raise
+        buffer[: len(data)] = data
+        return len(data)
 
 
-def _finish(response: "urllib3.BaseHTTPResponse") -> None:
-    """Keep the connection if little is left on it."""
-    left = response.length_remaining
-    if left is not None and left <= _MAX_DRAINED_BYTES:
-        response.drain_conn()
-    else:
-        response.close()
-    response.release_conn()
+def _unpacking(exchange: "Exchange", encoding: str, name: str) -> Callable[[int], bytes]:
+    """By urllib3, which unpacks no more than is asked for. libcurl would unpack all it has."""
+    import urllib3
+
+    packed: Any = _Packed(exchange)
+    response = urllib3.HTTPResponse(packed, {"Content-Encoding": encoding}, preload_content=False)
+
+    def read(count: int) -> bytes:
+        try:
+            return response.read(count)
+        except urllib3.exceptions.HTTPError:
+            damage = TransientError(f"{name}: the reply is not valid {encoding!r}")
+            raise packed.fault or damage from None
+
+    return read
