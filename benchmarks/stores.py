@@ -25,14 +25,14 @@ STALE_SECONDS = 5
 LARGE = {
     "millpond, prefetch": "large_by_prefetch",
     "millpond, open file": "large_by_file",
-    "obstore, to a file": "large_by_obstore threads=8 part_mib=8 keep=1",
-    "obstore, keeping nothing": "large_by_obstore threads=8 part_mib=8 keep=0",
-    "AWS CRT": "large_by_crt gigabits=10 part_mib=8",
-    "s5cmd": "large_by_s5cmd threads=4 part_mib=64",
+    "obstore, to a file": "large_by_obstore threads=4 part_mib=4 keep=1",
+    "obstore, keeping nothing": "large_by_obstore threads=4 part_mib=8 keep=0",
+    "AWS CRT": "large_by_crt gigabits=1 part_mib=8",
+    "s5cmd": "large_by_s5cmd threads=2 part_mib=64",
 }
 SMALL = {
     "tls": {"millpond": "small_by_millpond", "obstore": "small_by_obstore tasks=32"},
-    "s3": {"millpond": "small_by_millpond", "obstore": "small_by_obstore tasks=128"},
+    "s3": {"millpond": "small_by_millpond", "obstore": "small_by_obstore tasks=256"},
 }
 PARTITIONED = {
     "tls": {
