@@ -197,8 +197,9 @@ def decode_from_page_cache(folder: Path, url: str, cache: Path, rounds: int) -> 
     }
     rates, peaks = compare(starts, rounds)
     for name in ("local", "cached URL"):
-        report(f"Decoding, {name}: times accelerate", rates[name] / rates["accelerate"], at_least=3)
-        report_overhead(f"Decoding, {name}", peaks[name])
+        what = f"Decoding from the page cache, {name}"
+        report(f"{what}: times accelerate", rates[name] / rates["accelerate"], at_least=3)
+        report_overhead(what, peaks[name])
     report("Decoding with no budget: times accelerate", rates["resident"] / rates["accelerate"])
     report("Decoding, accelerate: peak MB over the budget", overhead_mb(peaks["accelerate"]))
 
@@ -242,17 +243,17 @@ def report_overhead(what: str, peak_bytes: int) -> None:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, ["logits", "decoding", "disk", "training", "small-cache"])
+    arguments = parse_arguments(__doc__, ["disk", "logits", "decoding", "training", "small-cache"])
     folder = make_model(arguments.data)
     cache = Path(tempfile.mkdtemp(prefix="cache-", dir=arguments.data))
     try:
         with serve(folder.parent.parent) as store:
+            if "disk" in arguments.cases:
+                decode_from_disk(folder, arguments.rounds)
             if "logits" in arguments.cases:
                 check_logits(folder, store.http("model"), cache)
             if "decoding" in arguments.cases:
                 decode_from_page_cache(folder, store.http("model"), cache, arguments.rounds)
-            if "disk" in arguments.cases:
-                decode_from_disk(folder, arguments.rounds)
             if "training" in arguments.cases:
                 train(folder)
             if "small-cache" in arguments.cases:

@@ -1,4 +1,4 @@
-"""The cache beside fsspec's blockcache, boto3's concurrent download and a plain local file."""
+"""The cache beside obstore's and boto3's concurrent downloads, blockcache and a plain file."""
 
 import argparse
 import io
@@ -64,12 +64,15 @@ def cold_s3(bench: Bench) -> None:
     bench.use_profile("s3")
     contenders = {"millpond": bench.cold("millpond")}
     contenders["millpond, prefetch"] = bench.cold("millpond", pattern="whole")
-    for threads, part in ((16, 16), (32, 8), (32, 16)):
-        contenders[f"boto3 {threads} x {part} MiB"] = bench.cold("boto3", threads, part * MIB)
+    for client in ("obstore", "boto3"):
+        for threads, part in ((16, 16), (32, 8), (32, 16)):
+            name = f"{client} {threads} x {part} MiB"
+            contenders[name] = bench.cold(client, threads, part * MIB)
     seconds = medians(contenders, rounds=bench.rounds, prime_bytes=3 * 2**29)
     ours, whole = seconds.pop("millpond"), seconds.pop("millpond, prefetch")
-    report("cold 1 GB on s3, times boto3's speed", min(seconds.values()) / ours, at_least=1)
-    report("the same with `fs.prefetch`, which asks for all at once", min(seconds.values()) / whole)
+    best = min(seconds.values())
+    report("cold 1 GB on s3, times the fastest client's speed", best / ours, at_least=1)
+    report("the same with `fs.prefetch`, which asks for all at once", best / whole)
     report("its peak memory, MB", max(bench.peaks) / 1e6, at_most=256 * MIB / 1e6 + 250)
 
 

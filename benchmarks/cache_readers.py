@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 SMALL_READ_BYTES = 4096
@@ -38,6 +39,25 @@ def download_with_boto3(url: str, folder: str, threads: str, part_bytes: str) ->
     return time.perf_counter() - started
 
 
+def download_with_obstore(url: str, threads: str, part_bytes: str) -> float:
+    """The least that a client can do: it receives each part, and keeps none."""
+    from obstore.store import S3Store
+
+    bucket, key = url.removeprefix("s3://").split("/", 1)
+    endpoint, step = os.environ["AWS_ENDPOINT_URL"], int(part_bytes)
+    started = time.perf_counter()
+    store = S3Store(bucket, endpoint=endpoint, client_options={"allow_http": True})
+    size = store.head(key)["size"]
+
+    def receive(start: int) -> int:
+        return sum(map(len, store.get(key, options={"range": (start, min(start + step, size))})))
+
+    with ThreadPoolExecutor(int(threads)) as pool:
+        received = sum(pool.map(receive, range(0, size, step)))
+    assert received == size
+    return time.perf_counter() - started
+
+
 def open_with(reader: str, url: str, folder: str, settings: list[str]) -> Any:
     import fsspec
 
@@ -54,6 +74,8 @@ def measure(reader: str, pattern: str, url: str, folder: str, *settings: str) ->
     """`pattern` is "randomCOUNT", "head", "whole", or the size of each read in order."""
     if reader == "boto3":
         return download_with_boto3(url, folder, *settings)
+    if reader == "obstore":
+        return download_with_obstore(url, *settings)
     import fsspec
     import s3fs  # noqa: F401
 

@@ -2,11 +2,10 @@
 
     python -m benchmarks.datasets [CASE...]
 
-litdata is optional. Installing it with its dependencies may replace torch, so use
-`pip install --no-deps litdata lightning-utilities obstore tifffile`.
+Installing litdata with its dependencies may replace torch, so use
+`pip install --no-deps litdata lightning-utilities tifffile`.
 """
 
-import importlib.util
 import json
 import math
 import shutil
@@ -31,7 +30,7 @@ SWEEPS = {
     ("litdata", "cold"): [{"workers": count} for count in (0, 2, 4)],
     ("litdata", "warm"): [{"workers": count} for count in (0, 2)],
 }
-TARGETS = {"cold": 2, "warm": 3}
+TARGETS = {"cold": {"webdataset": 2, "litdata": 1}, "warm": {"webdataset": 3, "litdata": 1}}
 PEER_ENVIRONMENT = {
     "LITDATA_DISABLE_VERSION_CHECK": "1",
     "GOPEN_BUFFER": "1048576",
@@ -61,7 +60,7 @@ def prepare_set(origin: LoopbackStore, name: str, peers: list[str]) -> None:
 
 
 def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, rounds: int) -> None:
-    peers = ["webdataset"] + ["litdata"] * bool(importlib.util.find_spec("litdata"))
+    peers = ["webdataset", "litdata"]
     prepare_set(origin, name, peers)
 
     def rates(reader: str, settings: list[dict[str, Any]]) -> list[float]:
@@ -82,11 +81,10 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
         rounds=rounds,
         prime_bytes=2**20 * (3 * math.prod(SETS[name]) // 2**21),
     )
-    for peer in peers:
+    for peer in sorted(peers, key=figures.__getitem__, reverse=True):  # the faster leads
         settings = ", ".join(f"{key}={value}" for key, value in best[peer].items())
         claim = f"{name} samples, {state}: times {peer} ({settings})"
-        target = TARGETS[state] if peer == "webdataset" else None
-        report(claim, figures["millpond"] / figures[peer], at_least=target)
+        report(claim, figures["millpond"] / figures[peer], at_least=TARGETS[state][peer])
 
 
 def half_cache(origin: LoopbackStore, scratch: Path) -> None:

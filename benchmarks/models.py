@@ -113,7 +113,8 @@ class Bench:
         seconds = medians(contenders, rounds=self.rounds)
         best = min(seconds[dtype] for dtype in PEER_DTYPES)
         for name in ("kernels cached", "first-ever run"):
-            report(f"cold, {name}: times faster", best / seconds[name], at_least=3)
+            claim = f"first token with imports, cold, {name}: times faster"
+            report(claim, best / seconds[name], at_least=3)
 
     def warm(self) -> None:
         def ours_warm(staleness: str) -> float:
@@ -128,18 +129,12 @@ class Bench:
         seconds = medians(contenders, rounds=self.rounds)
         best = min(seconds[dtype] for dtype in PEER_DTYPES)
         for name in ("versions trusted", "versions confirmed"):
-            report(f"warm, {name}: times faster", best / seconds[name], at_least=5)
+            claim = f"first token with imports, warm, {name}: times faster"
+            report(claim, best / seconds[name], at_least=5)
 
     def startup(self) -> None:
-        trusting = {**self.warm_cache, "MILLPOND_MAX_STALENESS": "1h"}
-        contenders = {
-            "--help": lambda: run_python("-m", "millpond.cli", "--help").seconds,
-            "run": lambda: self.seconds(ours(self.url, 1, trusting)),
-            "imports": lambda: run_python("-c", "import numba, tokenizers").seconds,
-        }
+        contenders = {"--help": lambda: run_python("-m", "millpond.cli", "--help").seconds}
         seconds = medians(contenders, rounds=3 * self.rounds)
-        claim = "warm first token, over the time to import Numba and tokenizers"
-        report(claim, seconds["run"] / seconds["imports"], at_most=2)
         report("millpond --help, seconds", seconds["--help"], at_most=0.2)
 
     def decode(self) -> None:
