@@ -41,7 +41,7 @@ def _encode(label: str) -> bytes:
     return label.encode(errors="backslashreplace")[:MAX_LABEL_BYTES]
 
 
-def _piece_digests(data: Bytes) -> bytes:
+def piece_digests(data: Bytes) -> bytes:
     if 0 < len(data) <= PIECE_BYTES:
         return xxh3_64_digest(data)
     view, step = memoryview(data), PIECE_BYTES
@@ -59,7 +59,7 @@ class EntryWriter:
 
     def write(self, chunk: Bytes) -> None:
         self._checksum.update(chunk)
-        self._pieces.append(_piece_digests(chunk))
+        self._pieces.append(piece_digests(chunk))
         self._write_all(chunk)
         self.length += len(chunk)
 
@@ -78,16 +78,17 @@ class EntryWriter:
 class Trailer(NamedTuple):
     length: int
     seed: int
-    checksum: int
+    checksum: int | None  # of the whole payload
     pieces: bytes
     label: str
+    offset: int = 0  # of the payload in its file: a whole file serves each block from its place
 
     def check(self, data: Bytes, start: int, stop: int) -> None:
         """Raise unless `data` is the payload from `start` to `stop`, which lie on piece edges."""
-        if stop - start == self.length:
+        if stop - start == self.length and self.checksum is not None:
             intact = xxh3_64_intdigest(data, self.seed) == self.checksum
         else:
-            intact = _piece_digests(data) == self.pieces[_table_size(start) : _table_size(stop)]
+            intact = piece_digests(data) == self.pieces[_table_size(start) : _table_size(stop)]
         if not intact:
             raise DamageError(f"bytes {start} to {stop} fail their checksum")
 
@@ -119,11 +120,11 @@ def read_trailer(descriptor: int, name: str) -> Trailer:
 def read_payload(descriptor: int, trailer: Trailer, start: int, stop: int) -> bytes:
     """A verified copy. It is the copy that is checked, so later damage cannot slip in."""
     if stop - start == PIECE_BYTES and not start % PIECE_BYTES:  # the usual size of a stream's read
-        data = os.pread(descriptor, PIECE_BYTES, start)
+        data = os.pread(descriptor, PIECE_BYTES, trailer.offset + start)
         if trailer.pieces.startswith(xxh3_64_digest(data), start // PIECE_BYTES * 8):
             return data
     first, last = trailer.widen(start, stop)
-    data = os.pread(descriptor, last - first, first)
+    data = os.pread(descriptor, last - first, trailer.offset + first)
     trailer.check(data, first, last)
     return data[start - first : stop - first]
 
@@ -139,6 +140,6 @@ def read_payload_into(descriptor: int, trailer: Trailer, start: int, out: memory
             out[edge_start - start : edge_stop - start] = edge
     if first < last:
         with out[first - start : last - start] as middle:
-            if os.preadv(descriptor, [middle], first) != last - first:
+            if os.preadv(descriptor, [middle], trailer.offset + first) != last - first:
                 raise DamageError("it is cut short")
             trailer.check(middle, first, last)

@@ -3,13 +3,16 @@
     v1/entries/b-KEY-INDEX   a block
     v1/entries/r-KEY         a record: a version, a listing or derived data
     v1/entries/t-KEY/        a tree of ordinary files, with a manifest
+    v1/entries/t-KEY-file/   an object kept as one ordinary file, to which trees link
     v1/drafts/NAME           an entry being written, then published by rename
-    v1/ledger.sqlite, v1/locks, v1/counts
+    v1/holds/NAME            a pin or a lease
+    v1/ledger.sqlite, v1/locks, v1/counts, v1/limit
 
 Only the holder of a name's claim writes or removes that entry. A shared `flock` on an entry pins
 it. Files with other names are not ours, and are never touched.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -18,19 +21,22 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
 from .._base import ForkSafeLock, start_afresh_after_forks
 from ._entry_file import read_trailer
+from ._holds import Holds
 from ._ledger import Ledger, Row, Transaction, boot_time
 from ._locks import Locks, polls
+from ._whole_files import DATA, is_tree, is_whole_file, trees_using
 
 FORMAT_FOLDER = "v1"
 MANIFEST = "manifest"
 FIXED_BYTES = 44 * 2**10  # the folders, the counts, and an empty ledger with its journal
+PIN_MARK_SECONDS = 2 * 366 * 86400  # a manifest dated further ahead than this is a pin's
 _ENTRY_NAME = re.compile(r"[brt]-[0-9a-f]{32}(-\w+)?")
 _ENTRY_OVERHEAD_BYTES = 320  # its ledger row, index entries and folder entry
 _HEARTBEAT_SECONDS = 1.0
@@ -90,6 +96,7 @@ class Folder:
         self.root, self.entries, self.drafts = root, f"{root}/entries/", f"{root}/drafts/"
         self.locks = Locks(f"{root}/locks")
         self.ledger = Ledger(f"{root}/ledger.sqlite", self.locks)
+        self.holds = Holds(root)
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -125,7 +132,7 @@ class Folder:
         if not self.locks.try_acquire(name):
             return None
         try:
-            descriptor = _create_draft(self.draft_path(name), is_tree=name.startswith("t-"))
+            descriptor = _create_draft(self.draft_path(name), is_folder=name.startswith("t-"))
         except BaseException:
             self.locks.release(name)
             raise
@@ -177,28 +184,32 @@ class Folder:
         try:
             _delete(self.draft_path(name))
             return draft_only or self._remove_unpinned(name)
+        except (PermissionError, IsADirectoryError):  # another user's, which must not stop the rest
+            return False
         finally:
             self.locks.release(name)
 
     def _remove_unpinned(self, name: str) -> bool:
-        path, is_tree = self.entry_path(name), name.startswith("t-")
-        try:
-            descriptor = os.open(f"{path}/{MANIFEST}" if is_tree else path, os.O_RDONLY)
-        except (FileNotFoundError, NotADirectoryError):
-            _delete(path)
-            return True
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if is_tree:
-                if os.fstat(descriptor).st_mtime > time.time():  # leased until then
-                    return False
-                os.rename(path, path := self.draft_path(name))  # nobody sees it half gone
-            _delete(path)
-        except BlockingIOError:
+        path = self.entry_path(name)
+        if is_whole_file(name) and not all(map(self.remove, trees_using(path))):
             return False
-        finally:
-            os.close(descriptor)
+        inside = f"/{DATA}" if is_whole_file(name) else f"/{MANIFEST}" if is_tree(name) else ""
+        with _sole_use(path + inside) as is_unused:
+            if not is_unused or (is_tree(name) and self.is_held(name)):
+                return False
+            if name.startswith("t-"):
+                with suppress(FileNotFoundError):
+                    os.rename(path, path := self.draft_path(name))  # nobody sees it half gone
+            _delete(path)
         return True
+
+    def is_held(self, tree: str) -> bool:
+        """Whether it is pinned or leased. A lease by release 0.1.0 is only its manifest's mtime."""
+        with suppress(OSError):
+            remaining = os.stat(self.entry_path(f"{tree}/{MANIFEST}")).st_mtime - time.time()
+            if 0 < remaining < PIN_MARK_SECONDS:
+                return True
+        return bool(self.holds.on_tree(tree))
 
     @contextmanager
     def accounts(self) -> Iterator[Transaction]:
@@ -227,17 +238,35 @@ class Folder:
         book.drop(name for name in dead if not os.path.exists(self.entry_path(name)))
 
     def measure(self, name: str) -> Row | None:
-        for path in (self.draft_path(name), self.entry_path(name)):
+        places = self.draft_path(name), self.entry_path(name)
+        for path in reversed(places) if name.startswith("t-") else places:  # those grow in place
             with suppress(FileNotFoundError):
                 status = os.stat(path)
                 if stat.S_ISDIR(status.st_mode):
-                    inside = (disk_charge(file.lstat().st_size) for file in Path(path).rglob("*"))
-                    return Row(name, disk_charge(4096) + sum(inside), status.st_mtime)
+                    return Row(name, self._charge_for_folder(name, Path(path)), status.st_mtime)
                 if name.startswith("r-") and (subject := self.label(name)):
                     charge = record_charge(status.st_size, subject)
                     return Row(name, charge, status.st_mtime, subject=subject)
                 return Row(name, disk_charge(status.st_size), status.st_mtime)
         return None
+
+    def _charge_for_folder(self, name: str, path: Path) -> int:
+        """A linked file is charged to its whole file alone."""
+        total = disk_charge(path.stat().st_size)
+        for file in path.rglob("*"):
+            with suppress(OSError):
+                status = file.lstat()
+                is_link = stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and is_tree(name)
+                total += 0 if is_link or not status.st_size else disk_charge(status.st_size)
+        holds = self.holds.on_tree(name) if is_tree(name) else []
+        return total + sum(disk_charge(hold.stored_bytes) for hold in holds)
+
+    def recount(self, names: Iterable[str]) -> None:
+        """Make these entries' rows match their files."""
+        rows = {name: self.measure(name) for name in names}
+        with self.accounts() as book:
+            book.drop([name for name, row in rows.items() if not row])
+            book.put([row._replace(used_at=time.time()) for row in rows.values() if row])
 
     def label(self, name: str) -> str | None:
         path = self.entry_path(name) + (f"/{MANIFEST}" if name.startswith("t-") else "")
@@ -246,9 +275,46 @@ class Folder:
         return None
 
 
-def _create_draft(path: str, *, is_tree: bool) -> int:
+def open_for_writing(path: str, *, mode: int) -> int:
+    """A descriptor for reading and writing, although `mode`, which the file gets, may forbid it."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, mode)
+    except PermissionError:
+        os.chmod(path, mode | stat.S_IRUSR | stat.S_IWUSR)
+        descriptor = os.open(path, os.O_RDWR)
+    if stat.S_IMODE(os.fstat(descriptor).st_mode) != mode:
+        with suppress(OSError):
+            os.fchmod(descriptor, mode)
+    return descriptor
+
+
+@contextmanager
+def _sole_use(path: str) -> Iterator[bool]:
+    """Whether nobody has the file pinned. One that is missing, or not ours to open, is free."""
+    with ExitStack() as files:
+        is_unused = True
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            files.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno != errno.EBADF:
+                    raise
+                # NFS gives an exclusive lock only on a file that is open for writing.
+                descriptor = open_for_writing(path, mode=stat.S_IMODE(os.fstat(descriptor).st_mode))
+                files.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_unused = False
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            pass
+        yield is_unused
+
+
+def _create_draft(path: str, *, is_folder: bool) -> int:
     _delete(path)  # a dead holder's
-    if not is_tree:
+    if not is_folder:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     os.mkdir(path, 0o700)
     return os.open(f"{path}/{MANIFEST}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)

@@ -90,7 +90,7 @@ class Draft:
 
 class DiskTier:
     def __init__(self, cache_dir: Path, limit: int, stats: CacheStats) -> None:
-        self.folder, self.stats = Folder.at(cache_dir), stats
+        self.folder, self.disk_bytes, self.stats = Folder.at(cache_dir), limit, stats
         self.space = Space(self.folder, limit, stats)
         self._trailers: dict[str, Trailer] = {}  # of blocks, whose names fix their contents
         self._written: dict[str, FileVersion] = {}
