@@ -45,6 +45,12 @@ def cache_dir(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_patience(monkeypatch):
+    """An outage is an error within seconds, unless a test sets `patience` or unsets this."""
+    monkeypatch.setenv("MILLPOND_PATIENCE", "0")
+
+
 @pytest.fixture
 def origin(tmp_path_factory, monkeypatch):
     """A loopback S3 and HTTP store, which `s3://` URLs reach with no options."""

@@ -82,11 +82,13 @@ _EXACT_DURATIONS = {"d": 86400, "h": 3600, "m": 60}
 
 def format_setting(name: str, value: object) -> str:
     """The shortest text that a config file would read back as exactly this value."""
+    if name == "patience" and value is None:
+        return "auto"
     if isinstance(value, bool) or value is None:
         return "true" if value else "false"
     if not isinstance(value, int | float):
         return str(value)
-    if name == "max_staleness":
+    if name in ("max_staleness", "patience"):
         if value == math.inf:
             return "inf"
         unit = next(

@@ -1,6 +1,7 @@
 """What the cache knows of an object: how its blocks are named, and how to get its bytes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
 from .._base import digest
@@ -35,6 +36,14 @@ class BlockSource(ABC):
     @abstractmethod
     def open_range(self, start: int, stop: int) -> Reader:
         """A reader of these bytes, which raises rather than give another version's."""
+
+    def patience(self) -> Callable[[BaseException], None]:
+        """Begins one wait. The result raises a fetch's error, or pauses for a retry."""
+
+        def give_up(error: BaseException) -> None:
+            raise error
+
+        return give_up
 
     def block_name(self, index: int) -> str:
         return f"b-{self.key}-{index}"

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import Any, ClassVar
 
 from .._base import ForkSafeLock, Region, start_afresh_after_forks
@@ -144,11 +143,13 @@ class TieredCache:
 
     def wait_for(self, source: BlockSource, index: int) -> None:
         """Have the block fetched if it is missing, ahead of any prefetch."""
-        if not self.tiers.has(source, index):
+        wait_out = source.patience()
+        while not self.tiers.has(source, index):
             fetches = self._fetcher.request(source, [index], urgent=True, wants_bytes=False)
             fetch, is_ours = fetches[index]
-            if (error := self._await(fetch)) and is_ours:
-                raise error
+            if not ((error := self._await(fetch)) and is_ours):
+                return
+            wait_out(error)
 
     def cancel_prefetch(self, source: BlockSource) -> None:
         self._fetcher.cancel(source)
@@ -177,12 +178,14 @@ class TieredCache:
             return fetch.exception()
 
     def _fetch(self, source: BlockSource, index: int) -> bytes:
-        others_failed = False
+        others_failed, wait_out = False, source.patience()
         while True:
             fetches = self._fetcher.request(source, [index], urgent=True, wants_bytes=True)
             fetch, is_ours = fetches[index]
-            if self._await(fetch) and not is_ours and not others_failed:
+            if (error := self._await(fetch)) and not is_ours and not others_failed:
                 others_failed = True  # their error need not be ours, so try once more
+            elif error:
+                wait_out(error)
             elif (block := fetch.result()) is not None:
                 return block
 
@@ -196,18 +199,23 @@ class TieredCache:
             len(indexes), window=window, block_size=source.block_size, room=self.prefetch_bytes
         )
         fetches: dict[int, tuple[PendingFetch, bool]] = {}
-        upcoming, looked_at = iter(indexes), 0
-        for done, index in enumerate(indexes):
+        done = looked_at = 0
+        wait_out = source.patience()
+        while done < len(indexes):
             if (room := window - (looked_at - done)) > window // 8:
-                batch = list(islice(upcoming, room))
+                batch = indexes[looked_at : looked_at + room]
                 looked_at += len(batch)
                 if missing := [ahead for ahead in batch if not self.renew(source, ahead)]:
                     fetches |= self._fetcher.request(
                         source, missing, urgent=True, wants_bytes=not via_disk
                     )
-            fetch, is_ours = fetches.pop(index, (None, False))
-            usable = fetch and (not self._await(fetch) or is_ours)
-            yield index, fetch.result() if fetch and usable else None
+            fetch, is_ours = fetches.pop(indexes[done], (None, False))
+            if (error := fetch and self._await(fetch)) and is_ours:
+                wait_out(error)
+                looked_at = done  # the rest of the window has failed too
+                continue
+            yield indexes[done], fetch.result() if fetch and not error else None
+            done, wait_out = done + 1, source.patience()
 
     def _copy(
         self, source: BlockSource, index: int, block: bytes | None, start: int, out: memoryview

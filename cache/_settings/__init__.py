@@ -9,8 +9,10 @@ from ._config import (
     DefaultCap,
     explain_config,
     for_listing,
+    for_long_work,
     merge,
     override,
+    patience_of,
     resolve_config,
 )
 from ._files import replace_file, update_settings, write_starter
@@ -29,10 +31,12 @@ __all__ = [
     "covers",
     "explain_config",
     "for_listing",
+    "for_long_work",
     "fsspec_options",
     "main_scheme",
     "merge",
     "override",
+    "patience_of",
     "read_file",
     "replace_file",
     "resolve_config",

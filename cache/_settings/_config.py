@@ -16,6 +16,7 @@ from ._sources import Layer, fsspec_options, read_layers
 
 MAX_BLOCK_SIZE = 2**30
 MAX_CONCURRENCY = 1024
+_SHORT_PATIENCE_SECONDS, _LONG_PATIENCE_SECONDS = 30.0, 600.0
 PER_OBJECT_NAMES = ("block_size", "max_staleness", "offline", "stale_on_error")
 _NOT_SETTINGS = {"config", "fs", "target_protocol", "target_options", "skip_instance_cache"}
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
@@ -75,6 +76,11 @@ def _parse_trace(value: object, *, name: str) -> Path | None:
     return _absolute(text, name=name)
 
 
+def _parse_patience(value: object, *, name: str) -> float | None:
+    is_unset = value is None or str(value).strip().lower() in ("", "auto")
+    return None if is_unset else parse_duration(value, name=name)
+
+
 def _parse_prefixes(value: object, *, name: str) -> dict[str, dict[str, Any]]:
     where, parsed = name.removeprefix("prefix"), dict[str, dict[str, Any]]()
     if not isinstance(value, Mapping) or not all(isinstance(it, Mapping) for it in value.values()):
@@ -104,6 +110,7 @@ _PARSERS: dict[str, Callable[..., Any]] = {
     "concurrency": _parse_concurrency,
     "offline": _parse_switch,
     "stale_on_error": _parse_switch,
+    "patience": _parse_patience,
     "trace": _parse_trace,
     "prefix": _parse_prefixes,
 }
@@ -137,6 +144,8 @@ class CacheConfig:
     trace: Path | None = None  # a file that records reads, for `millpond tune`
     # Per-object settings for the URLs under each key. The longest key that sets one wins.
     prefix: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    # Seconds to wait out an outage. None is 30 for a single read, and 600 for long work.
+    patience: float | None = None
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -155,9 +164,32 @@ class CacheConfig:
         return _with(self, tuple(item for table in tables for item in table.items()))
 
 
+def _unpickle(config: CacheConfig, values: list[Any]) -> None:
+    """A pickle holds the fields by position, so new ones go last, and take their defaults."""
+    names = (it.name for it in dataclasses.fields(config))
+    CacheConfig.__init__(config, **dict(zip(names, values, strict=False)))
+
+
+# From outside, since `dataclass` replaces the class's own before Python 3.11.4.
+setattr(CacheConfig, "__setstate__", _unpickle)  # noqa: B010
+
+
 @lru_cache(256)
 def _with(config: CacheConfig, changes: tuple[tuple[str, Any], ...]) -> CacheConfig:
     return dataclasses.replace(config, prefix={}, **dict(changes))
+
+
+def for_long_work(config: CacheConfig) -> CacheConfig:
+    """The settings for loaders, loads, fetches and models, which have more to lose by giving up."""
+    if config.patience is not None:
+        return config
+    return dataclasses.replace(config, patience=_LONG_PATIENCE_SECONDS)
+
+
+def patience_of(config: CacheConfig) -> float:
+    if config.stale_on_error:
+        return 0.0
+    return _SHORT_PATIENCE_SECONDS if config.patience is None else config.patience
 
 
 def for_listing(config: CacheConfig, url: str) -> CacheConfig:

@@ -20,6 +20,7 @@ _MEANINGS = {
     "concurrency": "Requests in flight in each process.",
     "offline": "Serve what is cached, whatever its age, and contact nobody.",
     "stale_on_error": "The same, but only while the store is unreachable.",
+    "patience": "How long to wait out an outage. auto is 10m for long work, 30s for one read.",
     "trace": "Record all reads in this file, for `millpond tune`. Off unless it is set.",
 }
 _EXAMPLES = {"cache_dir": "~/.cache/millpond", "trace": "reads.trace"}

@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ...cache._base import on_first_use
 from ...cache._blocks import TieredCache, mark_loop
-from ...cache._settings import CacheConfig, ConfigLike, resolve_config
+from ...cache._settings import CacheConfig, ConfigLike, for_long_work, resolve_config
 from .._fsspec import filesystem_over
 from .._objects import (
     DEFAULT_BLOCK_SIZE,
@@ -156,5 +156,5 @@ def open_store(
     resolved, url = resolve_config(config, settings), clean_url(url)
     if is_plain_local(url):
         return Store(resolved), str(LocalFileSystem._strip_protocol(url))
-    catalog, path = locate(url, resolved, storage_options)
+    catalog, path = locate(url, for_long_work(resolved), storage_options)
     return _CachedStore(catalog), catalog.pin(path)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ...cache._base import format_size
 from ...cache._blocks import PendingFetch
 from ...cache._records import OfflineError
-from ...cache._settings import CacheConfig, ConfigLike, resolve_config
+from ...cache._settings import CacheConfig, ConfigLike, for_long_work, resolve_config
 from .._objects import (
     Progress,
     RemoteBlob,
@@ -55,17 +55,42 @@ def download(
     progress: Progress | None = None,
 ) -> None:
     """Fetch the blobs in order, up to `room_bytes`: any more would only evict the first."""
-    fetches: deque[PendingFetch] = deque()
+    stretches: deque[_Stretch] = deque()
+    in_flight = 0
     for blob in blobs:
         stop = min(blob.size, room_bytes)
         room_bytes -= stop
-        step = blob.block_size * _MAX_FLIGHTS
+        step = blob.block_size * _MAX_FLIGHTS // 4
         for start in range(0, stop, step):
-            fetches += blob.start_fetching(start, min(start + step, stop), progress)
-            while wait and len(fetches) > _MAX_FLIGHTS:
-                fetches.popleft().result()
-    while wait and fetches:
-        fetches.popleft().result()
+            span = start, min(start + step, stop)
+            stretches.append(_Stretch(blob, span, blob.start_fetching(*span, progress)))
+            in_flight += stretches[-1].blocks
+            while wait and in_flight > _MAX_FLIGHTS:
+                in_flight -= _finish_first(stretches).blocks
+    while wait and stretches:
+        _finish_first(stretches)
+
+
+@dataclass
+class _Stretch:
+    blob: RemoteBlob
+    span: tuple[int, int]
+    fetches: list[PendingFetch]
+
+    def __post_init__(self) -> None:
+        self.blocks = len(self.fetches)
+
+
+def _finish_first(stretches: deque[_Stretch]) -> _Stretch:
+    first = stretches[0]
+    wait_out, missing = first.blob.source.patience(), len(first.fetches)
+    while error := next(filter(None, (fetch.exception() for fetch in first.fetches)), None):
+        wait_out(error)
+        for stretch in stretches:  # the others have met the same outage
+            stretch.fetches = stretch.blob.start_fetching(*stretch.span, None)
+        if len(first.fetches) < missing:
+            wait_out, missing = first.blob.source.patience(), len(first.fetches)
+    return stretches.popleft()
 
 
 def fetch(
@@ -144,7 +169,7 @@ def _select_all(
     if digests and len(digests) != len(urls):
         raise ValueError(f"{len(digests)} digests were given for {len(urls)} URLs; give one each")
     expected = list(map(_parse_digest, digests))
-    located = [locate(url, config, None) for url in urls]
+    located = [locate(url, for_long_work(config), None) for url in urls]
 
     def choose(number: int) -> Selection:
         catalog, path = located[number]

@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ...cache._base import digest
 from ...cache._disk import TreeFile, provide_tree
-from ...cache._settings import ConfigLike, resolve_config
+from ...cache._settings import ConfigLike, for_long_work, resolve_config
 from .._objects import (
     Catalog,
     Progress,
@@ -45,7 +45,7 @@ def local_path(
         if not os.path.exists(path := str(LocalFileSystem._strip_protocol(url))):
             raise missing_error(path)
         return path
-    catalog, path = locate(url, resolved, storage_options)
+    catalog, path = locate(url, for_long_work(resolved), storage_options)
     patterns = [include] if isinstance(include, str) else include
     with suppress(ObjectChangedError):  # which has voided the listing, so list again
         return copy_of(_select(catalog, path, patterns))

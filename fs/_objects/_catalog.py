@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from ...cache._base import Workers
 from ...cache._blocks import TieredCache
 from ...cache._records import Answer, Freshness, OfflineError, Record, Topic
-from ...cache._settings import CacheConfig, for_listing, override
+from ...cache._settings import CacheConfig, for_listing, override, patience_of
 from ...cache._tuning import Recorder
 from .._stores import FOLDER, Listing, ObjectInfo, Target, backend_for
-from .._stores.transport import HiddenError, missing_error, with_retries
+from .._stores.transport import HiddenError, Patience, missing_error, note_answer, with_retries
 
 _ABSENT = "absent"
 _CROWD = 16  # from this many files in one folder, listing it is cheaper than asking for each
@@ -67,6 +67,23 @@ class Catalog:
             return call(item)
 
         return list(askers.map(nested, items))
+
+    def store_of(self, path: str) -> str:
+        """The host, or the bucket where that is all that tells stores apart."""
+        return "/".join(self.backend.subject(path).split("/", 3)[:3])
+
+    def patiently(self, path: str, call: Callable[[], Result]) -> Result:
+        """A call to the path's store, repeated after faults and through an outage."""
+        store = self.store_of(path)
+        patience = Patience(store, patience_of(self.config_for(path)))
+        while True:
+            try:
+                result = with_retries(call, self.cache.stats)
+            except ConnectionError as error:
+                patience.wait_out(error)
+            else:
+                note_answer(store)
+                return result
 
     def pin(self, path: str, *, as_of: float | None = None) -> str:
         """The path at the commit that its branch points to, on stores that have commits."""
@@ -191,7 +208,7 @@ class Catalog:
         try:
             record = self._freshness_for(kind, path).answer(
                 self._topic(kind, path),
-                partial(with_retries, ask, self.cache.stats),
+                partial(self.patiently, path, ask),
                 url=self.backend.describe(path),
                 immutable=self.backend.is_immutable(path),
                 **options,

@@ -130,9 +130,14 @@ class RemoteBlob(Blob):
         """With nowhere to keep a block, fetch just the bytes wanted, if the store allows it."""
         if self.source.survey or not self.source.supports_ranges:
             return None
-        with suppress(RangeIgnoredError), closing(self.source.open_range(start, stop)) as reader:
+
+        def attempt() -> bytes:
+            with closing(self.source.open_range(start, stop)) as reader:
+                return reader.read(stop - start)
+
+        with suppress(RangeIgnoredError):
             with Waiting(self.cache.stats):
-                data = reader.read(stop - start)
+                data = self.source.catalog.patiently(self.path, attempt)
             self.cache.stats.bytes_served += stop - start
             self.cache.tiers.publish_counts()
             return data

@@ -5,6 +5,7 @@ import json
 import os
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from ...cache._base import digest
 from ...cache._blocks import BlockSource, Reader
 from ...cache._counting import Waiting
 from ...cache._records import OfflineError
+from ...cache._settings import patience_of
 from .._stores import Download, ObjectInfo
-from .._stores.transport import ObjectChangedError, changed_error, redact, with_retries
+from .._stores.transport import ObjectChangedError, Patience, changed_error, note_answer, redact
 from ._catalog import Catalog
 
 DEFAULT_BLOCK_SIZE = 4 * 2**20  # the unit of work when `block_size` is 0
@@ -38,6 +40,7 @@ class RemoteSource(BlockSource):
     ) -> None:
         self.catalog, self.path, self.entry, self.survey = catalog, path, entry, survey
         self.url, self.config = catalog.backend.describe(path), catalog.config_for(path)
+        self.store = catalog.store_of(path)
         size = survey.size if survey else entry.size
         super().__init__(
             identity=catalog.backend.identity(path),
@@ -59,6 +62,9 @@ class RemoteSource(BlockSource):
 
     def open_range(self, start: int, stop: int) -> Reader:
         return _GuardedReader(self, start, stop)
+
+    def patience(self) -> Callable[[BaseException], None]:
+        return Patience(self.store, patience_of(self.config)).wait_out
 
     def download(self, start: int, stop: int | None, *, is_checked: bool = False) -> Download:
         if self.config.offline:
@@ -82,11 +88,14 @@ class _GuardedReader:
     def read(self, count: int) -> bytes:
         try:
             if not (survey := self._source.survey):
-                return self._download.read(count)
-            return self._block.read(count) or self._load_block(survey).read(count)
+                data = self._download.read(count)
+            else:
+                data = self._block.read(count) or self._load_block(survey).read(count)
         except ObjectChangedError:
             self._source.catalog.invalidate(self._source.path, below=False)
             raise
+        note_answer(self._source.store)
+        return data
 
     def _load_block(self, survey: Survey) -> io.BytesIO:
         block = self._download.read(self._source.block_length(self._next_index))
@@ -108,8 +117,8 @@ def survey_object(catalog: Catalog, path: str, entry: ObjectInfo, *, since: floa
     if known := catalog.cache.recall(key):
         return Survey(*json.loads(known))
     try:
-        with Waiting(stats := catalog.cache.stats):
-            survey = with_retries(lambda: _download_whole(catalog, path, entry), stats)
+        with Waiting(catalog.cache.stats):
+            survey = catalog.patiently(path, lambda: _download_whole(catalog, path, entry))
     except ObjectChangedError:
         catalog.invalidate(path, below=False)
         raise

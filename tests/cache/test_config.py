@@ -27,6 +27,7 @@ def test_the_defaults():
         False,
         None,
         {},
+        None,
     )
 
 

@@ -118,7 +118,16 @@ def test_a_warm_open_imports_no_client_and_asks_nothing(origin):
     urls = origin.s3("d/a"), origin.http("d/a")
     assert "s3fs" in json.loads(in_new_process(code, *urls))
     origin.reset()
-    heavy = {"s3fs", "aiohttp", "botocore", "huggingface_hub", "urllib3", "curl_cffi", "numba", "numpy"}
+    heavy = {
+        "s3fs",
+        "aiohttp",
+        "botocore",
+        "huggingface_hub",
+        "urllib3",
+        "curl_cffi",
+        "numba",
+        "numpy",
+    }
     assert not heavy & set(json.loads(in_new_process(code, *urls)))
     assert origin.requests() == 0
 

@@ -13,6 +13,7 @@ from ._errors import (
     status_of,
 )
 from ._pace import SILENCE_SECONDS
+from ._patience import Patience, note_answer
 from ._redaction import content_query, public_url, redact
 from ._retries import Backoff, Hedger, with_retries
 from ._routes import CONNECT_SECONDS
@@ -24,6 +25,7 @@ __all__ = [
     "Hedger",
     "HiddenError",
     "ObjectChangedError",
+    "Patience",
     "Reply",
     "StoreUnreachableError",
     "TransientError",
@@ -33,6 +35,7 @@ __all__ = [
     "headers_for",
     "library_errors",
     "missing_error",
+    "note_answer",
     "public_url",
     "redact",
     "status_error",

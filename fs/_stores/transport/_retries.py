@@ -15,7 +15,7 @@ from ._errors import StoreUnreachableError, TransientError
 
 _MAX_ATTEMPTS = 8
 _MAX_SECONDS = 30.0  # no new attempt starts later than this
-_FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS, _MAX_ASKED_DELAY_SECONDS = 0.05, 1.6, 15.0
+_FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS, _MAX_ASKED_SECONDS = 0.05, 1.6, 15.0
 _MIN_PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS, _STALL_FACTOR = 0.5, 1.5, 6
 _MAX_HEDGES = 4  # at a time, so that a store that is slow for everyone is not asked twice as much
 
@@ -42,16 +42,18 @@ class Backoff:
     def pause(self, error: TransientError, *, doing: str = "") -> None:
         """Wait before the next attempt, or give up."""
         self._failures += 1
-        if self._failures >= _MAX_ATTEMPTS or time.monotonic() - self._started > _MAX_SECONDS:
-            raise StoreUnreachableError(
+        is_late = time.monotonic() - self._started > _MAX_SECONDS
+        if self._failures >= _MAX_ATTEMPTS or is_late or error.wait_seconds > _MAX_ASKED_SECONDS:
+            final = StoreUnreachableError(
                 f"{error} ({self._failures} attempts{doing}); check the network and the store, "
                 "or set stale_on_error or offline to read what is cached"
-            ) from None
+            )
+            vars(final).update(wait_seconds=error.wait_seconds)  # for the caller's `Patience`
+            raise final from None
         _log.debug("trying again: %s", error)
         self._stats.retries += 1
         delay = min(_FIRST_DELAY_SECONDS * 2 ** (self._failures - 1), _MAX_DELAY_SECONDS)
-        asked = min(error.wait_seconds, _MAX_ASKED_DELAY_SECONDS)
-        time.sleep(max(delay * _dice.uniform(0.5, 1), asked))
+        time.sleep(max(delay * _dice.uniform(0.5, 1), error.wait_seconds))
 
 
 def with_retries(call: Callable[[], Result], stats: CacheStats) -> Result:
