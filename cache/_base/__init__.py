@@ -4,19 +4,25 @@ from ._digest import digest
 from ._extras import import_extra
 from ._files import FileVersion, inode_of, replacing
 from ._forks import ForkBarrier, ForkSafeLock, call_at_exit, on_first_use, start_afresh_after_forks
+from ._lru import Lru
 from ._pages import FilePages, Region
+from ._tasks import CannotWaitError, Task, first_done, raise_if_abandoned
 from ._units import format_duration, format_setting, format_size, parse_duration, parse_size
-from ._workers import Workers
+from ._workers import Workers, shielded, start_thread
 
 __all__ = [
+    "CannotWaitError",
     "FilePages",
     "FileVersion",
     "ForkBarrier",
     "ForkSafeLock",
+    "Lru",
     "Region",
+    "Task",
     "Workers",
     "call_at_exit",
     "digest",
+    "first_done",
     "format_duration",
     "format_setting",
     "format_size",
@@ -25,6 +31,9 @@ __all__ = [
     "on_first_use",
     "parse_duration",
     "parse_size",
+    "raise_if_abandoned",
     "replacing",
+    "shielded",
     "start_afresh_after_forks",
+    "start_thread",
 ]

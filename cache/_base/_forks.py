@@ -1,12 +1,11 @@
 """Living with forks: a child inherits threads' work and locks in any state, and skips `atexit`."""
 
+import _thread
 import atexit
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 Value = TypeVar("Value")
@@ -26,54 +25,53 @@ def start_afresh_after_forks(owner: ForkAware) -> None:
     _watched[id(owner)] = owner
 
 
+def _all_watched() -> list[ForkAware]:
+    return [owner for ref in _watched.valuerefs() if (owner := ref()) is not None]
+
+
 def _reset_child() -> None:
-    for owner in list(_watched.values()):
+    for owner in _all_watched():
         owner.start_afresh()
 
 
 os.register_at_fork(after_in_child=_reset_child)
 
 
-class ForkSafeLock:
-    """A lock that a forked child finds free."""
+_RLock: Any = _thread.RLock
+
+
+class ForkSafeLock(_RLock):
+    """A re-entrant lock that a forked child finds free, unless it is the thread that held it.
+
+    `with` takes and releases it in native code, so Ctrl-C cannot leave it held.
+    """
 
     def __init__(self) -> None:
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._lock = threading.RLock()
+        if not self.is_mine():
+            self._at_fork_reinit()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(RuntimeError):  # this thread forked while holding it
-            self._lock.release()
+    def is_mine(self) -> bool:
+        return self._is_owned()
 
 
-class ForkBarrier:
+class ForkBarrier(ForkSafeLock):
     """A lock that a fork waits for. Hold it around work that a child could never finish."""
 
     def __init__(self) -> None:
-        self._renew()
+        super().__init__()
         os.register_at_fork(
-            before=self.__enter__, after_in_parent=self.release, after_in_child=self._renew
+            before=self.acquire, after_in_parent=self.release, after_in_child=self.release
         )
 
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
-
     def try_acquire(self) -> bool:
-        return self._lock.acquire(blocking=False)
+        return self.acquire(blocking=False)
 
-    def release(self) -> None:
-        self._lock.release()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+def holds_any_lock() -> bool:
+    return any(isinstance(it, ForkSafeLock) and it.is_mine() for it in _all_watched())
 
 
 _setting_up = ForkBarrier()  # around first-use set-up, such as an import

@@ -1,59 +1,81 @@
-"""A thread pool for requests.
+"""Threads that do the work which must not be interrupted.
 
-Unlike ThreadPoolExecutor it lets a waiting reader overtake prefetches, survives a fork, and
-never holds up Ctrl-C or exit.
+Ctrl-C and signal handlers strike only the main thread, between any two of its calls. So whatever
+takes a claim, a reservation or a shared lock runs on one of these threads, and handing work over
+takes no lock. Unlike ThreadPoolExecutor's, the threads survive a fork and never hold up exit.
 """
 
+import _thread
+import contextvars
+import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from functools import partial
-from typing import TypeVar
+from contextlib import suppress
+from functools import partial, wraps
+from queue import Empty, SimpleQueue
+from typing import ParamSpec, TypeVar
 
 from ._forks import start_afresh_after_forks
+from ._tasks import Task, this_thread
 
 _IDLE_SECONDS = 5.0
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+_log = logging.getLogger("millpond.cache")
+
+
+def start_thread(work: Callable[[], object]) -> bool:
+    """A daemon thread, in one step and with no lock. False if Python allows no more threads."""
+    if sys.is_finalizing():
+        return False
+    try:
+        _thread.start_new_thread(_as_worker, (work,))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _as_worker(work: Callable[[], object]) -> None:
+    this_thread.is_worker = True
+    work()
 
 
 class Workers:
+    """A pool of at most `limit` threads, in which a waiting reader overtakes prefetches."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._wakeup = threading.Condition()  # guards all of the below
         self._urgent: deque[Callable[[], object]] = deque()
         self._background: deque[Callable[[], object]] = deque()
-        self._threads = self._idle = 0
+        self._bell: SimpleQueue[None] = SimpleQueue()  # wakes an idle thread for each item
+        # Only the threads themselves change these, so no interrupt can make them wrong.
+        self._threads: set[int] = set()
+        self._idle: set[int] = set()
+        self._newest_arrival = [True]  # empty while the newest thread has yet to count itself
 
     def run(self, task: Callable[[], object], *, urgent: bool = False) -> None:
         """Queue a task that handles its own errors."""
-        with self._wakeup:
-            (self._urgent if urgent else self._background).append(task)
-            self._wakeup.notify()
-            backlog = len(self._urgent) + len(self._background)
-            if backlog <= self._idle or self._threads >= self.limit:
-                return
-            self._threads += 1
-        try:
-            threading.Thread(target=self._work, name="millpond", daemon=True).start()
-        except BaseException:
-            with self._wakeup:
-                self._threads -= 1
-            raise
+        (self._urgent if urgent else self._background).append(task)
+        if self._bell.qsize() <= len(self._idle):
+            self._bell.put(None)
+        self._grow()
 
-    def submit(self, call: Callable[[], Result]) -> "Future[Result]":
-        future: Future[Result] = Future()
-        self.run(partial(_settle, future, call))
-        return future
+    def submit(self, call: Callable[[], Result]) -> Task[Result]:
+        task: Task[Result] = Task()
+        self.run(partial(task.run, call))
+        return task
 
     def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Results in order, with a bounded number of calls under way."""
-        pending: deque[Future[Result]] = deque()
+        pending: deque[Task[Result]] = deque()
         try:
             for item in items:
                 pending.append(self.submit(partial(call, item)))
@@ -62,28 +84,79 @@ class Workers:
             while pending:
                 yield pending.popleft().result()
         finally:
-            for future in pending:
-                future.cancel()
+            for task in pending:
+                task.cancel()
 
-    def _work(self) -> None:
-        while task := self._next_task():
-            task()
-            del task  # an idle thread must not keep its last task's data alive
+    def _grow(self) -> None:
+        """Start a thread if work is waiting for one. It starts the next in its turn."""
+        is_short = len(self._urgent) + len(self._background) > len(self._idle)
+        if not (is_short and self._newest_arrival and len(self._threads) < self.limit):
+            return
+        if start_thread(partial(self._work, arrival := [])):
+            self._newest_arrival = arrival
+        elif not self._threads and not sys.is_finalizing():  # as in atexit, from Python 3.12 on
+            while task := self._next_task():
+                task()
+
+    def _work(self, arrival: list[bool]) -> None:
+        self._threads.add(me := _thread.get_ident())
+        arrival.append(True)
+        try:
+            while len(self._threads) <= self.limit:
+                if task := self._next_task():
+                    self._grow()
+                    try:
+                        task()
+                    except Exception:
+                        _log.exception("a background task failed")
+                    del task  # an idle thread must not keep its last task's data alive
+                elif not self._rest(me):
+                    return
+        finally:
+            self._threads.discard(me)
+            self._grow()  # for work that came while this thread still counted
 
     def _next_task(self) -> Callable[[], object] | None:
-        with self._wakeup:
-            self._idle += 1
-            queue = self._wakeup.wait_for(lambda: self._urgent or self._background, _IDLE_SECONDS)
-            self._idle -= 1
+        for queue in (self._urgent, self._background):
             if queue:
-                return queue.popleft()
-            self._threads -= 1
-            return None
+                with suppress(IndexError):  # another thread was quicker
+                    return queue.popleft()
+        return None
 
-
-def _settle(future: "Future[Result]", call: Callable[[], Result]) -> None:
-    if future.set_running_or_notify_cancel():
+    def _rest(self, me: int) -> bool:
+        """False if no work came."""
+        self._idle.add(me)
         try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
+            if not (self._urgent or self._background):
+                self._bell.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            return False
+        finally:
+            self._idle.discard(me)
+        return True
+
+
+_shields = Workers(2**10)  # one for each call that is under way, or was interrupted
+
+
+def shielded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes the function run where no signal can strike, while its caller waits.
+
+    Ctrl-C ends the wait at once. The function goes on until it returns or itself has to wait, and
+    then cleans up as after any error.
+    """
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if _thread.get_ident() != threading.main_thread().ident:
+            return function(*arguments, **options)
+        task: Task[Result] = Task()
+        context, work = contextvars.copy_context(), partial(function, *arguments, **options)
+        try:
+            _shields.run(partial(context.run, task.run, work))
+            return task.result()
+        finally:
+            task.is_abandoned = True
+            del task  # an error's traceback holds this frame
+
+    return call

@@ -3,11 +3,10 @@
 import resource
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 
 import numpy as np
 
-from ....cache._base import Workers, start_afresh_after_forks
+from ....cache._base import Task, Workers, start_afresh_after_forks
 from ._pieces import Piece
 
 # The cache evicts by recency, so blocks that wait are renewed this often in their wait. Otherwise
@@ -33,7 +32,7 @@ class Stream:
 
     def start_afresh(self) -> None:
         self._lock = threading.Lock()  # guards all that changes
-        self._mapping: dict[Piece, Future[np.ndarray]] = {}
+        self._mapping: dict[Piece, Task[np.ndarray]] = {}
         self._fetching: set[Piece] = set()
 
     def follow(self, cycle: Sequence[Piece]) -> None:

@@ -6,10 +6,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol, TypeVar
 
-from ....cache._base import Workers, start_afresh_after_forks
+from ....cache._base import Task, Workers, first_done, start_afresh_after_forks
 from ....cache._counting import CacheStats, note_latency
 from ._errors import StoreUnreachableError, TransientError
 
@@ -80,12 +79,12 @@ class Hedger:
         attempts = [_openers.submit(lambda: self._timed(call))]
         winner = None
         try:
-            if wait(attempts, self._patience()).not_done and self._slots.acquire(blocking=False):
+            if not first_done(attempts, self._patience()) and self._slots.acquire(blocking=False):
                 self._stats.retries += 1
                 attempts.append(_openers.submit(lambda: self._timed(call)))
                 attempts[1].add_done_callback(lambda _: self._slots.release())
-                done = wait(attempts, return_when=FIRST_COMPLETED).done
-                attempts.sort(key=lambda attempt: attempt not in done)
+                done = first_done(attempts)
+                attempts.sort(key=lambda attempt: attempt is not done)
             winner = next((attempt for attempt in attempts if not attempt.exception()), attempts[0])
             return winner.result()
         finally:
@@ -106,6 +105,6 @@ class Hedger:
         return max(_MIN_PATIENCE_SECONDS, _STALL_FACTOR * sorted(recent)[len(recent) // 2])
 
 
-def _close_unused(attempt: "Future[Opened]") -> None:
+def _close_unused(attempt: Task[Opened]) -> None:
     if not attempt.exception():
         attempt.result().close()
