@@ -27,10 +27,12 @@ from ...cache._settings import (
 from .._objects import Catalog, RemoteBlob
 from .._stores import Listing, ObjectInfo, Target, target_of
 from .._stores.transport import library_errors, status_of
+from ._keywords import heeding_keywords, spelled_out
 from ._reading import ReadingFileSystem
 from ._written_file import WrittenFile
 
 
+@heeding_keywords
 class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
     """Caches `fs`, or the filesystem that `target_protocol` and `target_options` describe.
 
@@ -134,6 +136,25 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
     def _blob(self, path: str) -> RemoteBlob:
         return RemoteBlob.current(self._catalog, path)
 
+    @contextmanager
+    def _past_the_cache(
+        self, path: Any, keywords: Iterable[str]
+    ) -> Iterator[tuple[AbstractFileSystem, Any]]:
+        """The store's filesystem and the path in its spelling, for a read with these keywords."""
+        paths = self._strip(path if isinstance(path, list | tuple) else [path])
+        url = self._backend.describe(paths[0]) if paths else self._backend.url("")
+        if self._is_offline(paths):
+            raise OfflineError(
+                f"a read of {url} with {spelled_out(keywords)} goes to the store, and offline is "
+                "set; unset it, or name the version in the path"
+            )
+        with library_errors(url, retried=True):
+            self.fs.invalidate_cache()
+            yield self.fs, self._for_store(path)
+
+    def _is_offline(self, paths: Iterable[str]) -> bool:
+        return self.config.offline or any(self._catalog.config_for(it).offline for it in paths)
+
     # Writes.
 
     @contextmanager
@@ -148,7 +169,7 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
             for path in self._strip(it if isinstance(it, list | tuple) else [it])
         ]
         url = self._backend.describe(paths[0]) if paths else self._backend.url("")
-        if self.config.offline or any(self._catalog.config_for(path).offline for path in paths):
+        if self._is_offline(paths):
             raise OfflineError(f"cannot change {url} while offline is set; unset it to write")
         try:
             with library_errors(url, retried=True):

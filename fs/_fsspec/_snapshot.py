@@ -2,14 +2,17 @@
 
 import errno
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
 from ...cache._base import digest
 from .._objects import Catalog, RemoteBlob, Selection, require_files, select
 from .._stores import FOLDER, Listing, ObjectInfo
+from ._keywords import heeding_keywords, spelled_out
 from ._reading import ReadingFileSystem
 
 
+@heeding_keywords
 class Snapshot(ReadingFileSystem):
     """Reading a file that the store has since replaced gives cached bytes, or an error."""
 
@@ -86,6 +89,12 @@ class Snapshot(ReadingFileSystem):
 
     def _open(self, path: str, mode: str = "rb", *args: Any, **options: Any) -> Any:
         return super()._open(path) if mode == "rb" else self._refuse()
+
+    def _past_the_cache(self, path: Any, keywords: Iterable[str]) -> NoReturn:
+        raise ValueError(
+            f"a snapshot has one version of each file, and cannot heed {spelled_out(keywords)}; "
+            "read through its filesystem instead"
+        )
 
     def _refuse(self, *args: Any, **options: Any) -> NoReturn:
         raise PermissionError(errno.EROFS, "a snapshot is read-only; write through its filesystem")

@@ -75,7 +75,7 @@ def test_zarr(origin, prefix):
 
 @pytest.mark.parametrize("streaming", [True, False])
 def test_hugging_face_datasets(origin, tables, streaming, tmp_path, monkeypatch):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     # Its offline mode refuses every URL, so instead it is given nowhere to go but loopback.
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", origin.endpoint)
@@ -98,7 +98,7 @@ def test_hugging_face_datasets(origin, tables, streaming, tmp_path, monkeypatch)
 
 
 def test_transformers_loads_from_local_path(origin):
-    import torch
+    torch = pytest.importorskip("torch")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     saved = save_tiny_model(origin.bucket / "model", max_shard_size="100KB")
