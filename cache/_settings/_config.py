@@ -27,11 +27,12 @@ class DefaultCap(int):
     """A `disk_bytes` that nobody chose, and which therefore leaves more of the volume free."""
 
 
-_DEFAULT_CAP = DefaultCap(50 * 2**30)
+_DEFAULT_CAP = 50 * 2**30
 
 
 def _parse_cap(value: object, *, name: str) -> int:
-    return value if isinstance(value, DefaultCap) else parse_size(value, name=name)
+    is_unset = value is _DEFAULT_CAP or isinstance(value, DefaultCap)  # an equal number is a choice
+    return DefaultCap(_DEFAULT_CAP) if is_unset else parse_size(value, name=name)
 
 
 def _parse_folder(value: object, *, name: str) -> Path:
