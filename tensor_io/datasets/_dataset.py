@@ -18,6 +18,7 @@ from ._order import MAX_WINDOW_BYTES
 from ._pipeline import (
     BatchSampler,
     Broken,
+    FailureNotice,
     Finisher,
     Loader,
     LocalityWatch,
@@ -53,6 +54,7 @@ class Dataset:
         self._catalog, self._finish, self._storage_options = catalog, finish, storage_options
         self._recent = Recent(MAX_WINDOW_BYTES * 3 // 2)
         self._locality = LocalityWatch(catalog)
+        self._failures = FailureNotice()
 
     @property
     def shards(self) -> list[str]:
@@ -77,7 +79,12 @@ class Dataset:
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
         """Several samples, less any that are skipped. PyTorch's DataLoader calls this."""
-        return self._finish(self._read(indexes))
+        try:
+            return self._finish(self._read(indexes))
+        except BaseException:
+            if isinstance(indexes, PlannedBatch):
+                self._failures.post(indexes.label)
+            raise
 
     def __iter__(self) -> Iterator[Any]:
         """Every sample, in stored order."""
@@ -152,6 +159,7 @@ class Dataset:
         """The order of `loader` as lists of indexes, for `DataLoader(data, batch_sampler=...)`."""
         sampler = BatchSampler(
             self._catalog,
+            self._failures,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -165,6 +173,7 @@ class Dataset:
         if shuffle_bytes is not None:
             window_bytes = parse_size(shuffle_bytes, name="shuffle_bytes")
             self._recent = Recent(max(self._recent.capacity, window_bytes * 3 // 2))
+        self._failures.share()
         if self._finish.skips:
             self._finish.skipped.share()
         return sampler

@@ -131,6 +131,11 @@ class Epochs:
         self._position, self._begun = position, False
         self._iteration += 1
 
+    def _keep_place(self, iteration: int) -> None:
+        """An error has struck this iteration, so the next one finishes its epoch."""
+        if iteration == self._iteration:
+            self._begun = False
+
     def _describe_dataset(self) -> Fingerprint:
         self._fingerprint = self._fingerprint or Fingerprint(self._catalog)
         return self._fingerprint

@@ -5,12 +5,13 @@ from ._dask import index_on_cluster, to_bag, warm_hosts
 from ._finish import Finisher
 from ._loader import Loader
 from ._locality import LocalityWatch
-from ._sampler import BatchSampler, PlannedBatch
+from ._sampler import BatchSampler, FailureNotice, PlannedBatch
 from ._stream import Broken, group_by
 
 __all__ = [
     "BatchSampler",
     "Broken",
+    "FailureNotice",
     "Finisher",
     "Loader",
     "LocalityWatch",

@@ -2,17 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from .._order import MIN_WINDOW_CHUNKS, Epochs, Place
+from .._order import MIN_WINDOW_CHUNKS, Epochs, Place, Position
 from .._shards import CHUNK_BYTES, RENEWALS, ChunkCatalog
 from ._finish import Finisher
+from ._pass import Pass
 from ._stream import SampleRun, stream
 
 
 class Loader(Epochs):
-    """Made by `Dataset.loader`. Each iteration is one epoch, and the next is the next epoch."""
+    """Made by `Dataset.loader`. Each iteration is one epoch, and the next is the next epoch.
+
+    After an error, the same iterator or the next one goes on where it struck.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,15 @@ class Loader(Epochs):
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        position, iteration = self._begin()
+        progress = _Progress()
+        return Pass(lambda: self._batches(progress), lambda: self._keep_place(progress.iteration))
+
+    def _batches(self, progress: "_Progress") -> Generator[Any]:
+        if progress.position is None:
+            progress.position, progress.iteration = self._begin()
+        position, iteration = progress.position, progress.iteration
+        if iteration == self._iteration:
+            self._begun = True
         plan = self._plan(position)
         runs = stream(self._catalog.shards, plan, self._prefetcher(plan, self._prefetch_bytes()))
         with contextlib.closing(runs):
@@ -54,6 +66,8 @@ class Loader(Epochs):
                 is_due = bool(samples) or self._world_size > 1
                 batch = self._collate(samples) if is_due else None
                 position = position.after(long, short, position.place and feed.place)
+                # No call stands between here and the yield, so Ctrl-C cannot lose the batch.
+                progress.position = position
                 if iteration == self._iteration:
                     self._position = position
                 if is_due:
@@ -69,6 +83,14 @@ class Loader(Epochs):
         if shard.reads_blocks_once and CHUNK_BYTES % block == 0:
             return passing
         return passing + 2 * self._window_bytes() * -(-block // CHUNK_BYTES)
+
+
+@dataclasses.dataclass(slots=True)
+class _Progress:
+    """How far one iteration has come. The loader's own position follows only the latest."""
+
+    position: Position | None = None
+    iteration: int = -1
 
 
 class _Feed:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import itertools
+import multiprocessing
+import multiprocessing.context
+import secrets
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -18,19 +21,52 @@ MAX_BATCHES_AHEAD = 2**14  # that a DataLoader may have drawn and not delivered
 class PlannedBatch(list[int]):
     """Indexes that come in an order which is known to be kind to the cache."""
 
+    label: tuple[int, int]  # a token for the sampler's iteration, and the batch's number in it
+
+
+class FailureNotice:
+    """The label of the last batch that could not be read, here or in a DataLoader's worker.
+
+    A DataLoader tells its sampler nothing, so this is how the sampler tells an error from a break.
+    """
+
+    def __init__(self) -> None:
+        self._label: Any = [0, 0]
+
+    def share(self) -> None:
+        if isinstance(self._label, list):
+            self._label = multiprocessing.RawArray("q", 2)
+
+    def post(self, label: tuple[int, int]) -> None:
+        self._label[:] = label
+
+    def failed_batch(self, token: int) -> int | None:
+        posted, number = self._label[:]
+        return number if posted == token else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if multiprocessing.context.get_spawning_popen() else {"_label": [0, 0]}
+
 
 class BatchSampler(Epochs):
     """Made by `Dataset.batch_sampler`. Each iteration is one epoch, in the loader's order."""
 
-    def __init__(self, catalog: ChunkCatalog, **options: Any) -> None:
+    def __init__(self, catalog: ChunkCatalog, failures: FailureNotice, **options: Any) -> None:
         super().__init__(catalog, **options)
         self._trail: deque[Position] = deque(maxlen=MAX_BATCHES_AHEAD)  # after each batch drawn
         self._drawn = 0
         self._consumer: dict[str, Any] | None = None
+        self._failures, self._token = failures, -1
+
+    def set_epoch(self, epoch: int) -> None:
+        self._return_to_failure()
+        super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._return_to_failure()
         self._consumer = _read_ahead_consumer(sys._getframe(1))
         position, iteration = self._begin()
+        self._token = token = secrets.randbits(62) + 1
         self._position = position = dataclasses.replace(position, place=None)
         self._trail.clear()
         self._trail.append(position)
@@ -44,8 +80,13 @@ class BatchSampler(Epochs):
             indexes = itertools.chain.from_iterable(
                 self._indexes(plan, prefetcher if helps else None)
             )
-            for own, long, short in plan.steps:
-                batch = PlannedBatch(itertools.islice(indexes, own))
+            for number, (own, long, short) in enumerate(plan.steps):
+                try:
+                    batch = PlannedBatch(itertools.islice(indexes, own))
+                except BaseException:
+                    self._failures.post((token, number))
+                    raise
+                batch.label = token, number
                 position = position.after(long, short, None)
                 if iteration == self._iteration:
                     self._position, self._drawn = position, self._drawn + 1
@@ -85,14 +126,27 @@ class BatchSampler(Epochs):
         return write_state(position, self._describe_dataset().saved)
 
     def _current(self) -> Position:
-        if not self._begun or self._consumer is None:
+        if not self._begun or (self._consumer is None and not self._has_failed()):
             return self._position
+        return self._after(self._delivered())
+
+    def _delivered(self) -> int:
+        if self._consumer is None:
+            return self._drawn - (self._failures.failed_batch(self._token) == self._drawn - 1)
         if "_num_yielded" not in self._consumer:
             raise RuntimeError(
                 "this version of PyTorch does not show how many batches it has delivered; "
                 "pass that number as state_dict(consumed=...)"
             )
-        return self._after(self._consumer["_num_yielded"])
+        return self._consumer["_num_yielded"]
+
+    def _has_failed(self) -> bool:
+        failed = self._failures.failed_batch(self._token)
+        return failed is not None and failed >= self._delivered()
+
+    def _return_to_failure(self) -> None:
+        if self._begun and self._has_failed():
+            self._move_to(self._current())
 
     def _after(self, consumed: int) -> Position:
         trail, drawn = (self._trail, self._drawn) if self._begun else ([self._position], 0)

@@ -1,18 +1,22 @@
 """Turns a plan into samples, loading the next window while this one is handed out."""
 
 import os
-import threading
+import sys
+import time
+import weakref
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....cache._base import Workers, call_at_exit
 from .._order import UNKNOWN, Anchors, Place, Plan, Window
 from .._shards import Chunk, Cursor, Damage, Prefetcher, Sample, Shard
+from ._pass import StreamEndedError
 
 _RUN_BYTES = 2**20  # decoded at a time: enough to spread the overhead, and still in the CPU's cache
 _MAX_RUN_SAMPLES = 4096
+_EXIT_WAIT_SECONDS = 1.0
 
 
 class Broken(NamedTuple):
@@ -41,15 +45,36 @@ class _WindowLoader:
         self._shards, self._prefetcher = shards, prefetcher
         self._windows = plan.remaining_windows()
         self._cursors = {(shard, chunk): Cursor(at) for shard, chunk, at in plan.place.anchors}
-        self.abandoned = threading.Event()
+        self._thread, self._pid = Workers(1), os.getpid()
+        self._is_abandoned = False
+        self._coming = self._thread.submit(self._load_next)
+        _loaders[id(self)] = self
+        call_at_exit(_stop_loaders)
 
-    def load_next(self) -> _Loaded | None:
+    def take(self) -> _Loaded | None:
+        """The next window, or None after the last. The one after it starts to load."""
+        if loaded := self._coming.result():
+            self._coming = self._thread.submit(self._load_next)
+        return loaded
+
+    def abandon(self) -> None:
+        """Takes no lock and waits for nothing, since the garbage collector may be the caller."""
+        was_abandoned, self._is_abandoned = self._is_abandoned, True
+        # A forked child has neither the thread nor the prefetches.
+        if not was_abandoned and self._pid == os.getpid() and not sys.is_finalizing():
+            self._thread.run(self._prefetcher.__exit__)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pid == os.getpid() and not self._coming.done()
+
+    def _load_next(self) -> _Loaded | None:
         if (window := next(self._windows, None)) is None:
             return None
         chunks = []
         for shard, chunk, continues in window.pieces[["shard", "chunk", "continues"]].tolist():
-            if self.abandoned.is_set():
-                return None
+            if self._is_abandoned:
+                raise StreamEndedError
             self._prefetcher.advance()
             cursor = self._cursors.pop((shard, chunk), None)
             loaded, cursor = self._shards[shard].load(chunk, cursor)
@@ -63,22 +88,29 @@ class _WindowLoader:
         return _Loaded(window, chunks, tuple((s, c, at) for s, c, at in anchors if at is not None))
 
 
+_loaders: "weakref.WeakValueDictionary[int, _WindowLoader]" = weakref.WeakValueDictionary()
+
+
+def _stop_loaders() -> None:
+    """Let each thread finish its chunk: one that is killed inside pyarrow aborts the process."""
+    loaders = [loader for reference in _loaders.valuerefs() if (loader := reference())]
+    for loader in loaders:
+        loader.abandon()
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    while any(loader.is_busy for loader in loaders) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Generator[SampleRun]:
-    loader, place, pid = _WindowLoader(shards, plan, prefetcher), plan.place, os.getpid()
-    thread = ThreadPoolExecutor(1, thread_name_prefix="millpond-loader")
+    loader, place = _WindowLoader(shards, plan, prefetcher), plan.place
     try:
-        coming: Future = thread.submit(loader.load_next)
-        while loaded := coming.result():
-            coming = thread.submit(loader.load_next)
+        while loaded := loader.take():
             following = Place(place.window + 1, 0, loaded.anchors)
             yield from _runs(shards, plan, loaded, place, following)
             place = following
             del loaded
     finally:
-        if os.getpid() == pid:  # a forked child has neither the thread nor the prefetches
-            loader.abandoned.set()
-            thread.submit(prefetcher.__exit__)
-            thread.shutdown(wait=False)
+        loader.abandon()
 
 
 def _runs(

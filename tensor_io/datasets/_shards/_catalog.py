@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
+from ....cache._base import Workers
 from ....cache._blocks import has_room_for
 from ._prefetch import Prefetcher, prefetch_distance
 from ._shard import CHUNK_BYTES, Shard
@@ -20,8 +20,7 @@ def each_header(shards: Sequence[Shard], ask: Callable[[Shard], Result]) -> list
     if store.is_local or len(shards) == 1:
         return [ask(shard) for shard in shards]
     threads = min(store.config.concurrency, store.prefetch_bytes // shards[0].blob.block_size)
-    with ThreadPoolExecutor(max(1, threads)) as pool:
-        return list(pool.map(ask, shards))
+    return list(Workers(max(1, threads)).map(ask, shards))
 
 
 class ChunkCatalog:

@@ -1,7 +1,5 @@
 import hashlib
-import itertools
 import json
-import threading
 import time
 
 import numpy as np
@@ -164,9 +162,9 @@ def test_bad_arguments_are_named(tars, options):
         open_dataset(tars).loader(**options)
 
 
-def test_an_abandoned_epoch_leaves_no_thread_behind(tars):
-    list(itertools.islice(open_dataset(tars).loader(), 2))
-    deadline = time.monotonic() + 30
-    while any(thread.name.startswith("millpond-loader") for thread in threading.enumerate()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+def test_an_abandoned_epoch_stops_fetching(origin):
+    total = write_shards(origin.bucket, "tar", [10] * 64, sample_bytes=20_000)
+    origin.set(latency_ms=20)
+    next(iter(open_dataset(origin.http("shard-{000..063}.tar"), concurrency=2).loader(4)))
+    time.sleep(1)
+    assert origin.stats()["bytes"] < total / 2
