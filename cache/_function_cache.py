@@ -114,12 +114,8 @@ class BlockCache:
             if file := self._lookup(path):
                 del self._files[path]
                 file.retired = True
-                names = [file.block_name(index) for index in list(file.indexes)]
-                for name in names:
-                    self._cache.tiers.memory.discard(name)
                 self._cache.records.discard(file.topic)
-                if disk := self._cache.tiers.disk:
-                    disk.discard(names)
+                self._cache.tiers.discard(file, file.indexes)
 
     def flush(self) -> None:
         """Drop every file that this cache has read."""

@@ -153,7 +153,7 @@ def shielded(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         task: Task[Result] = Task()
         context, work = contextvars.copy_context(), partial(function, *arguments, **options)
         try:
-            _shields.run(partial(context.run, task.run, work))
+            _shields.run(partial(task.run, lambda: context.run(work)))
             return task.result()
         finally:
             task.is_abandoned = True

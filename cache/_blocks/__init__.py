@@ -3,7 +3,6 @@
 from ._fetcher import PendingFetch
 from ._handles import BlockHandles
 from ._loops import mark_loop, resident_blocks
-from ._memory import MemoryTier
 from ._pacing import (
     BULK_DISTANCE_BYTES,
     IN_ORDER_PARTS,
@@ -24,7 +23,6 @@ __all__ = [
     "MIN_MAPPED_BYTES",
     "BlockHandles",
     "BlockSource",
-    "MemoryTier",
     "PendingFetch",
     "RangeIgnoredError",
     "Reader",

@@ -149,7 +149,7 @@ class Fetcher:
         if not self._tiers.has(source, index):
             return False
         if fetch.wants_bytes:
-            block = self._tiers.get(source, index, 0, source.block_size)
+            block = self._tiers.read(source, index, 0, source.block_size)
             if block is None:
                 return False
         self._deliver(source, index, block)
@@ -210,7 +210,7 @@ class Fetcher:
                         draft.write(reader.read(min(_CHUNK_BYTES, length - at)))
                 else:
                     block = reader.read(length)
-                    self._tiers.keep_in_memory(source, index, block)
+                    self._tiers.memory.write(source, index, block)
                     if draft:
                         draft.write(block)
                 on_disk = bool(draft and block != b"" and not source.retired and draft.publish())

@@ -36,15 +36,16 @@ class _OpenBlock:
 class _MappedBlock:
     """For scattered reads. Each piece is verified once, when it is first read."""
 
-    __slots__ = ("checked_at", "pages", "trailer", "unverified", "version")
+    __slots__ = ("checked_at", "pages", "path", "trailer", "unverified", "version")
     count = 0  # in this process
 
-    def __init__(self, descriptor: int, trailer: Trailer) -> None:
+    def __init__(self, descriptor: int, trailer: Trailer, path: str) -> None:
         _MappedBlock.count += 1
+        self.path = path
         self.checked_at, self.version = 0.0, FileVersion.of(descriptor)
         self.trailer, self.unverified = trailer, set(_pieces(0, trailer.length))
         self.pages = Region(trailer.length)
-        self.pages.place_file(0, descriptor, 0, trailer.length, populate=False)
+        self.pages.place_file(0, descriptor, trailer.offset, trailer.length, populate=False)
 
     def __del__(self) -> None:
         type(self).count -= 1
@@ -69,7 +70,7 @@ class BlockHandles:
     """
 
     def __init__(self, cache: TieredCache, source: BlockSource, *, disk_bytes: int) -> None:
-        self._cache, self._source, self._disk = cache, source, cache.tiers.disk
+        self._cache, self._source, self._tiers = cache, source, cache.tiers
         self._limit = min(_MAX_HELD, disk_bytes // _PINNED_SHARE // source.block_size)
         self._open: _OpenBlock | None = None
         self._mapped: dict[int, _MappedBlock] = {}
@@ -107,11 +108,10 @@ class BlockHandles:
         self._reads[index] += 1
         if self._reads[index] >= _READS_BEFORE_MAPPING and self._has_room() and Region.can_map(1):
             del self._reads[index]
-            assert self._disk
-            with suppress(OSError), self._disk.pinned(self._source.block_name(index)) as entry:
-                if entry:
-                    self._mapped[index] = _MappedBlock(*entry)
-                    self._note_hit(index)
+            with suppress(OSError), self._tiers.pinned(self._source, index) as file:
+                if file:
+                    self._mapped[index] = _MappedBlock(*file)
+                    self._tiers.note_hit(self._source, index)
 
     def is_open(self, index: int) -> bool:
         return self._open is not None and self._open.index == index
@@ -131,21 +131,15 @@ class BlockHandles:
         self._open, self._mapped = None, {}
 
     def _open_block(self, index: int) -> None:
-        assert self._disk
-        with suppress(OSError), self._disk.pinned(self._source.block_name(index)) as entry:
-            if entry:
-                self._open = _OpenBlock(index, os.dup(entry[0]), entry[1])
-                self._note_hit(index)
+        with suppress(OSError), self._tiers.pinned(self._source, index) as file:
+            if file:
+                self._open = _OpenBlock(index, os.dup(file.descriptor), file.trailer)
+                self._tiers.note_hit(self._source, index)
 
     def _has_room(self) -> bool:
         return _OpenBlock.count + _MappedBlock.count < self._limit
 
-    def _note_hit(self, index: int) -> None:
-        name, passing = self._source.block_name(index), index >= self._source.resident_blocks
-        self._cache.tiers.note_hit(name, passing=passing)
-
     def _is_untouched(self, index: int, block: _MappedBlock, now: float) -> bool:
-        assert self._disk
-        name, block.checked_at = self._source.block_name(index), now
-        self._disk.space.touch(name, index >= self._source.resident_blocks)
-        return FileVersion.at(self._disk.folder.entry_path(name)) == block.version
+        block.checked_at = now
+        self._tiers.touch(self._source, index)
+        return FileVersion.at(block.path) == block.version

@@ -1,48 +1,47 @@
 """The memory tier: a byte-weighted LRU of verified blocks."""
 
-import threading
+from collections.abc import Callable, Iterable
 
-from cachetools import LRUCache
+from .._base import Lru
+from .._disk import is_awaited
+from ._source import BlockSource
+from ._tier import Tier
 
-from .._base import start_afresh_after_forks
 
-
-class MemoryTier:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._empty()
-        start_afresh_after_forks(self)
-
-    def start_afresh(self) -> None:
-        if self._lock.locked():  # a thread of the parent was half-way through a change
-            self._empty()
-
-    def _empty(self) -> None:
-        self._lock = threading.Lock()  # even a read changes an LRUCache
-        self._blocks = LRUCache[str, bytes](self._limit, getsizeof=len)
+class MemoryTier(Tier):
+    def __init__(self, limit: int, *, on_eviction: Callable[[int], None] | None = None) -> None:
+        self._blocks, self._on_eviction = Lru[str, bytes](limit), on_eviction
 
     @property
     def size(self) -> int:
-        return int(self._blocks.currsize)
+        return self._blocks.weight
 
-    def has(self, name: str) -> bool:
-        return name in self._blocks
+    def has(self, source: BlockSource, index: int) -> bool:
+        return source.block_name(index) in self._blocks
+
+    def read(self, source: BlockSource, index: int, start: int, stop: int) -> bytes | None:
+        block = self._blocks.get(source.block_name(index))
+        return block and block[start:stop]
+
+    def read_into(self, source: BlockSource, index: int, start: int, out: memoryview) -> bool:
+        if block := self._blocks.get(source.block_name(index)):
+            out[:] = memoryview(block)[start : start + len(out)]
+        return bool(block)
+
+    def write(self, source: BlockSource, index: int, block: bytes) -> bool:
+        return not source.retired and self.put(source.block_name(index), block)
+
+    def discard(self, source: BlockSource, indexes: Iterable[int]) -> None:
+        for index in indexes:
+            self._blocks.discard(source.block_name(index))
 
     def get(self, name: str) -> bytes | None:
-        if name not in self._blocks:
-            return None
-        with self._lock:
-            return self._blocks.get(name)
+        return self._blocks.get(name)
 
-    def put(self, name: str, block: bytes) -> int:
-        """Returns how many blocks it displaced."""
-        if not 0 < len(block) <= self._limit:
-            return 0
-        with self._lock:
-            expected = len(self._blocks) + (name not in self._blocks)
-            self._blocks[name] = block
-            return expected - len(self._blocks)
-
-    def discard(self, name: str) -> None:
-        with self._lock:
-            self._blocks.pop(name, None)
+    def put(self, name: str, value: bytes) -> bool:
+        if not 0 < len(value) <= self._blocks.limit:
+            return False
+        displaced = self._blocks.put(name, value, len(value), spare=is_awaited)
+        if displaced and self._on_eviction:
+            self._on_eviction(displaced)
+        return True

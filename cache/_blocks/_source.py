@@ -48,6 +48,9 @@ class BlockSource(ABC):
     def block_name(self, index: int) -> str:
         return f"b-{self.key}-{index}"
 
+    def is_passing(self, index: int) -> bool:
+        return index >= self.resident_blocks
+
     def block_length(self, index: int) -> int:
         if self.size is None:
             return self.block_size

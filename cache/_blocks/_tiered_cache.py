@@ -74,7 +74,7 @@ class TieredCache:
 
     def read_block(self, source: BlockSource, index: int, start: int, stop: int) -> bytes:
         """Part of one block."""
-        part = self.tiers.get(source, index, start, stop)
+        part = self.tiers.read(source, index, start, stop)
         if part is None:
             part = self._fetch(source, index)[start:stop]
         served = len(part)
@@ -169,8 +169,7 @@ class TieredCache:
 
     def renew(self, source: BlockSource, index: int) -> bool:
         """Whether the block is cached. If so, fetching its neighbours must not evict it."""
-        if disk := self.tiers.disk:  # even if it is only on its way, from another process
-            disk.space.touch(source.block_name(index), index >= source.resident_blocks)
+        self.tiers.touch(source, index)  # even if it is only on its way, from another process
         return self.tiers.has(source, index)
 
     def _await(self, fetch: PendingFetch) -> BaseException | None:
@@ -220,7 +219,7 @@ class TieredCache:
     def _copy(
         self, source: BlockSource, index: int, block: bytes | None, start: int, out: memoryview
     ) -> None:
-        if block is None and self.tiers.get_into(source, index, start, out):
+        if block is None and self.tiers.read_into(source, index, start, out):
             return
         out[:] = memoryview(block or self._fetch(source, index))[start : start + len(out)]
 
@@ -258,18 +257,18 @@ class TieredCache:
         """Map and verify part of a block's file. If that fails, leave plain memory there."""
         disk, name = self.tiers.disk, source.block_name(index)
         assert disk
-        with suppress(OSError), disk.pinned(name) as entry:
-            if not entry:
+        with suppress(OSError), self.tiers.pinned(source, index) as file:
+            if not file:
                 return False
-            descriptor, trailer = entry
+            descriptor, trailer, _ = file
             if trailer.widen(first, last) != (first, last):
                 return False
-            region.place_file(at, descriptor, first, last - first)
+            region.place_file(at, descriptor, trailer.offset + first, last - first)
             if not disk.is_as_written(name, descriptor):
                 with region.view()[at : at + last - first] as mapped:
                     trailer.check(mapped, first, last)
             if is_hit:
-                self.tiers.note_hit(name, passing=index >= source.resident_blocks)
+                self.tiers.note_hit(source, index)
             return True
         region.place_memory(at, last - first)
         return False

@@ -1,10 +1,15 @@
-"""Memory and disk as one store of blocks."""
+"""All the tiers as one store of blocks, with the counts of its hits and misses."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from .._counting import CacheStats
 from .._disk import DiskTier
 from .._settings import CacheConfig
 from ._memory import MemoryTier
 from ._source import BlockSource
+from ._tier import BlockFile, BlockFiles, Tier
 
 _MAX_UNREAD = 2**16
 
@@ -14,44 +19,80 @@ class Tiers:
 
     def __init__(self, config: CacheConfig, stats: CacheStats) -> None:
         self.stats = stats
-        self.memory = MemoryTier(config.memory_bytes)
         self.disk: DiskTier | None = None
+        self._on_disk: list[Tier] = []  # in the order in which they are asked
         if config.disk_bytes:
             self.disk = DiskTier(config.cache_dir, config.disk_bytes, stats)
+            self._on_disk = [BlockFiles(self.disk)]
+        on_eviction = None if self.disk else partial(_count_evictions, stats)
+        self.memory = MemoryTier(config.memory_bytes, on_eviction=on_eviction)
+        self._all = [self.memory, *self._on_disk]
         self._unread: set[str] = set()  # prefetched, so that their first read is no hit
         self.is_bypassing = False  # whether the disk turned the latest block away
 
     def has(self, source: BlockSource, index: int) -> bool:
-        name = source.block_name(index)
-        return self.memory.has(name) or bool(self.disk and self.disk.has(name))
+        return self.memory.has(source, index) or self.has_on_disk(source, index)
 
-    def get(self, source: BlockSource, index: int, start: int, stop: int) -> bytes | None:
+    def has_on_disk(self, source: BlockSource, index: int) -> bool:
+        return any(tier.has(source, index) for tier in self._on_disk)
+
+    def read(self, source: BlockSource, index: int, start: int, stop: int) -> bytes | None:
         """Part of a block, or None on a miss."""
-        name = source.block_name(index)
-        if (block := self.memory.get(name)) is not None:
-            part = block[start:stop]
-        elif not self.disk or (part := self.disk.read(name, start, stop)) is None:
-            return None
-        self.note_hit(name, passing=index >= source.resident_blocks, in_memory=block is not None)
-        return part
+        for tier in self._all:
+            if (part := tier.read(source, index, start, stop)) is not None:
+                self.note_hit(source, index, in_memory=tier is self.memory)
+                return part
+        return None
 
-    def get_into(self, source: BlockSource, index: int, start: int, out: memoryview) -> bool:
-        name = source.block_name(index)
-        if (block := self.memory.get(name)) is not None:
-            out[:] = memoryview(block)[start : start + len(out)]
-        elif not (self.disk and self.disk.read_into(name, start, out)):
-            return False
-        self.note_hit(name, passing=index >= source.resident_blocks, in_memory=block is not None)
-        return True
+    def read_into(self, source: BlockSource, index: int, start: int, out: memoryview) -> bool:
+        for tier in self._all:
+            if tier.read_into(source, index, start, out):
+                self.note_hit(source, index, in_memory=tier is self.memory)
+                return True
+        return False
 
-    def note_hit(self, name: str, *, passing: bool, in_memory: bool = False) -> None:
-        if name in self._unread:
+    @contextmanager
+    def pinned(self, source: BlockSource, index: int) -> Iterator[BlockFile | None]:
+        """As `Tier.pinned`. Using the file is not yet counted as a hit."""
+        for tier in self._on_disk:
+            with tier.pinned(source, index) as file:
+                if file:
+                    yield file
+            if file:
+                return
+        yield None
+
+    def offer(self, source: BlockSource, index: int, block: bytes) -> None:
+        """Store a block that arrived unasked, as part of a whole object."""
+        on_disk = self._write_to_disk(source, index, block)
+        self.note_fetched(source.block_name(index), unread=True, on_disk=on_disk)
+        if not on_disk:
+            self.memory.write(source, index, block)
+
+    def accept(self, source: BlockSource, index: int, block: bytes) -> None:
+        """Store a block that another process fetched. Others may be storing it here too."""
+        if self.disk and not (self.has(source, index) or self._write_to_disk(source, index, block)):
+            self.disk.folder.await_claim(source.block_name(index))
+        if not self.has(source, index):
+            self.memory.write(source, index, block)
+
+    def discard(self, source: BlockSource, indexes: Iterable[int]) -> None:
+        indexes = list(indexes)
+        for tier in self._all:
+            tier.discard(source, indexes)
+
+    def touch(self, source: BlockSource, index: int) -> None:
+        if self.disk:
+            self.disk.space.touch(source.block_name(index), source.is_passing(index))
+
+    def note_hit(self, source: BlockSource, index: int, *, in_memory: bool = False) -> None:
+        if (name := source.block_name(index)) in self._unread:
             self._unread.discard(name)
         else:
             self.stats.hits += 1
             self.stats.memory_hits += in_memory
         if self.disk:
-            self.disk.space.touch(name, passing)
+            self.disk.space.touch(name, index >= source.resident_blocks)
 
     def note_fetched(self, name: str, *, unread: bool, on_disk: bool) -> None:
         self.stats.misses += 1
@@ -66,17 +107,9 @@ class Tiers:
         if self.disk:
             self.disk.space.tally.publish()
 
-    def keep_in_memory(self, source: BlockSource, index: int, block: bytes) -> None:
-        if not source.retired:
-            displaced = self.memory.put(source.block_name(index), block)
-            self.stats.evictions += 0 if self.disk else displaced
+    def _write_to_disk(self, source: BlockSource, index: int, block: bytes) -> bool:
+        return any(tier.write(source, index, block) for tier in self._on_disk)
 
-    def offer(self, source: BlockSource, index: int, block: bytes) -> None:
-        """Store a block that arrived unasked, as part of a whole object."""
-        name, passing = source.block_name(index), index >= source.resident_blocks
-        on_disk = bool(self.disk) and (
-            self.disk.has(name) or self.disk.write(name, block, source.label, passing=passing)
-        )
-        self.note_fetched(name, unread=True, on_disk=on_disk)
-        if not on_disk:
-            self.keep_in_memory(source, index, block)
+
+def _count_evictions(stats: CacheStats, count: int) -> None:
+    stats.evictions += count

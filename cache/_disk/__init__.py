@@ -1,5 +1,6 @@
 """The cache folder that processes share: entry files, locks, the ledger and eviction."""
 
+from ._awaited import Awaited, is_awaited
 from ._cap import disk_cap
 from ._entry_file import PIECE_BYTES, Trailer, file_size, read_payload, read_payload_into
 from ._eviction import Book, Loop, admit
@@ -12,6 +13,7 @@ from ._tier import DiskTier, Draft
 __all__ = [
     "FIXED_BYTES",
     "PIECE_BYTES",
+    "Awaited",
     "Book",
     "DiskTier",
     "Draft",
@@ -27,6 +29,7 @@ __all__ = [
     "disk_cap",
     "disk_charge",
     "file_size",
+    "is_awaited",
     "provide_tree",
     "read_payload",
     "read_payload_into",

@@ -43,10 +43,4 @@ class Ticket(NamedTuple):
 
 def accept_block(blob: RemoteBlob, index: int, block: bytes) -> None:
     """Cache a block that another process fetched. Others with this folder may be doing so too."""
-    tiers, source = blob.cache.tiers, blob.source
-    name = source.block_name(index)
-    disk = tiers.disk
-    if disk and not tiers.has(source, index) and not disk.write(name, block, source.label):
-        disk.folder.await_claim(name)
-    if not tiers.has(source, index):
-        tiers.keep_in_memory(source, index, block)
+    blob.cache.tiers.accept(blob.source, index, block)

@@ -111,11 +111,8 @@ class RemoteBlob(Blob):
         self.cache.cancel_prefetch(self.source)
 
     def is_on_disk(self) -> bool:
-        disk, names = (
-            self.cache.tiers.disk,
-            map(self.source.block_name, self.source.blocks_of(0, self.size)),
-        )
-        return all(disk and disk.has(name) for name in names)
+        tiers, source = self.cache.tiers, self.source
+        return all(tiers.has_on_disk(source, index) for index in source.blocks_of(0, self.size))
 
     def _clamp(self, start: int, stop: int) -> tuple[int, int]:
         """As plain integers, since NumPy's would overflow."""

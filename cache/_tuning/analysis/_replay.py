@@ -8,13 +8,13 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 import numpy as np
 
+from ..._base import Lru
 from ..._blocks import (
     BULK_DISTANCE_BYTES,
-    MemoryTier,
     blocks_in_flight,
     blocks_per_request,
     loop_prefetch_room,
@@ -52,7 +52,7 @@ class Counts:
 
 @dataclass(eq=False)
 class _Process:
-    memory: MemoryTier
+    memory: Lru[str, None]
     memory_used: int = 0
     is_bypassing: bool = False
     loop: Loop | None = None
@@ -101,7 +101,7 @@ class Replay:
         self._ever_fetched: set[str] = set()
         self._unread: dict[str, tuple[_Process, float]] = {}  # who fetched it, and its weight
         self._announced: dict[str, _Process] = {}  # whose prefetch is waiting or under way
-        self._spared: set[str] = set()  # a loader keeps renewing the blocks that it is waiting for
+        self._spared: set[str] = set()  # the blocks that a loader awaits, which go last
         self._disk_used = self._pinned_bytes = self._memory_used = self._ahead_bytes = 0
 
     def run(self) -> Counts:
@@ -109,7 +109,7 @@ class Replay:
         for step in self._sample.steps:
             self._now += 1
             if not (process := processes.get(step.process)):
-                process = processes[step.process] = _Process(MemoryTier(self._config.memory_bytes))
+                process = processes[step.process] = _Process(Lru(self._config.memory_bytes))
             if (action := step.action) <= MAP:
                 self._read(process, step)
             elif action == RELEASE:
@@ -165,7 +165,7 @@ class Replay:
     def _renew(self, process: _Process, block: Block) -> bool:
         """Whether the block is cached."""
         if block.name not in self._on_disk:
-            return process.memory.has(block.name)
+            return block.name in process.memory
         self._now += 1
         self._book.touch([(self._now, self._is_passing(block), block.name)])
         return True
@@ -198,9 +198,8 @@ class Replay:
         on_disk = self._store(process, block)
         process.is_bypassing = not on_disk and self._config.disk_bytes > 0
         if (in_memory or not on_disk) and self._config.memory_bytes:
-            # The tier only asks a block for its length.
-            process.memory.put(block.name, cast(Any, range(block.size * self._stride)))
-            grown = process.memory.size - process.memory_used
+            process.memory.put(block.name, None, block.size * self._stride)
+            grown = process.memory.weight - process.memory_used
             process.memory_used += grown
             self._memory_used += grown
             counts.peak_memory_bytes = max(counts.peak_memory_bytes, self._memory_used)
