@@ -2,6 +2,7 @@
 
 from ._fetcher import PendingFetch
 from ._handles import BlockHandles
+from ._intake import Arrival, Intake, Ticket
 from ._loops import mark_loop, resident_blocks
 from ._pacing import (
     BULK_DISTANCE_BYTES,
@@ -21,11 +22,14 @@ __all__ = [
     "BULK_DISTANCE_BYTES",
     "IN_ORDER_PARTS",
     "MIN_MAPPED_BYTES",
+    "Arrival",
     "BlockHandles",
     "BlockSource",
+    "Intake",
     "PendingFetch",
     "RangeIgnoredError",
     "Reader",
+    "Ticket",
     "TieredCache",
     "blocks_in_flight",
     "blocks_per_request",

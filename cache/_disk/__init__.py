@@ -1,10 +1,11 @@
 """The cache folder that processes share: entry files, locks, the ledger and eviction."""
 
 from ._awaited import Awaited, is_awaited
+from ._batches import Whole, write_together
 from ._cap import disk_cap
 from ._entry_file import PIECE_BYTES, Trailer, file_size, read_payload, read_payload_into
 from ._eviction import Book, Loop, admit
-from ._folder import FIXED_BYTES, disk_charge, record_charge
+from ._folder import FIXED_BYTES, Claim, disk_charge, record_charge
 from ._ledger import Row, Totals
 from ._local_copies import TreeFile, provide_tree
 from ._maintenance import Holding, Maintenance, Removal
@@ -15,6 +16,7 @@ __all__ = [
     "PIECE_BYTES",
     "Awaited",
     "Book",
+    "Claim",
     "DiskTier",
     "Draft",
     "Holding",
@@ -25,6 +27,7 @@ __all__ = [
     "Totals",
     "Trailer",
     "TreeFile",
+    "Whole",
     "admit",
     "disk_cap",
     "disk_charge",
@@ -34,4 +37,5 @@ __all__ = [
     "read_payload",
     "read_payload_into",
     "record_charge",
+    "write_together",
 ]

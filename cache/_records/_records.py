@@ -4,18 +4,17 @@ A record's payload is JSON: {"value", "version", "since", "confirmed", "replaced
 """
 
 import json
-import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
-
-from .._base import FileVersion, digest, start_afresh_after_forks
-from .._disk import DiskTier
+from .._base import FileVersion, Lru, digest
+from .._disk import DiskTier, Whole, write_together
 
 _PARSED_BYTES = 64 * 2**20
 _MAX_MARKS = 2**16
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Topic(NamedTuple):
@@ -25,6 +24,11 @@ class Topic(NamedTuple):
     @property
     def name(self) -> str:
         return f"r-{digest(*self)}"
+
+    @property
+    def host(self) -> str:
+        """Or the bucket, where that is all that tells stores apart."""
+        return "/".join(self.subject.split("/", 3)[:3])
 
 
 class Record(NamedTuple):
@@ -38,7 +42,6 @@ class Record(NamedTuple):
 class _Parsed(NamedTuple):
     record: Record
     file: FileVersion | None  # what the folder showed for it
-    weight: int
 
 
 class Records:
@@ -49,62 +52,54 @@ class Records:
 
     def __init__(self, disk: DiskTier | None) -> None:
         self._disk = disk
-        self._parsed: LRUCache[Topic, _Parsed] = self._empty()
+        self._parsed: Lru[Topic, _Parsed] = Lru(_PARSED_BYTES)
         # When things were invalidated here. These hold even if the folder cannot be changed,
         # and against an answer that was already on its way.
         self._voided: dict[Topic | str, float] = {}
-        self._lock = threading.Lock()
-        start_afresh_after_forks(self)
-
-    @staticmethod
-    def _empty() -> "LRUCache[Topic, _Parsed]":
-        # Several huge listings must fit, or each question would parse one again.
-        return LRUCache(
-            _PARSED_BYTES, getsizeof=lambda entry: min(entry.weight, _PARSED_BYTES // 8)
-        )
-
-    def start_afresh(self) -> None:
-        if self._lock.locked():  # a thread of the parent was half-way through a change
-            self._lock, self._parsed = threading.Lock(), self._empty()
 
     def get(self, topic: Topic) -> Record | None:
-        with self._lock:
-            known = self._parsed.get(topic)
-        file = self._file_of(topic)
+        known, name = self._parsed.get(topic), topic.name
+        file = self._file_of(name)
         record = known.record if known and known.file == file else None
         if self._disk and file:
-            if not record and (payload := self._disk.read(topic.name)):
+            if not record and (payload := self._disk.read(name)):
                 record = Record(**json.loads(payload))
                 self._note(topic, record, file, len(payload))
-            self._disk.space.touch(topic.name)
+            self._disk.space.touch(name)
         return record if record and not self._is_void(topic, record) else None
 
     def put(self, topic: Topic, record: Record, *, persist: bool = True) -> None:
-        if self._is_void(topic, record):
-            return
-        payload = json.dumps(record._asdict(), separators=(",", ":")).encode()
-        if self._disk and not (persist and self._disk.write(topic.name, payload, topic.subject)):
-            self._disk.discard([topic.name])  # or other processes would go on with the old one
-        self._note(topic, record, self._file_of(topic), len(payload))
+        self.put_many([(topic, record)], persist=persist)
+
+    def put_many(self, records: Sequence[tuple[Topic, Record]], *, persist: bool = True) -> None:
+        records = [it for it in records if not self._is_void(*it)]
+        entries = [
+            Whole(topic.name, _encode(record._asdict()).encode(), topic.subject)
+            for topic, record in records
+        ]
         if self._disk:
-            self._disk.space.tally.publish()  # the request that gave this answer
+            written = write_together(self._disk, entries) if persist else set()
+            # Or other processes would go on with the old ones.
+            self._disk.discard([it.name for it in entries if it.name not in written])
+            self._disk.space.tally.publish()  # the requests that gave these answers
+        for (topic, record), entry in zip(records, entries, strict=True):
+            self._note(topic, record, self._file_of(entry.name), len(entry.payload))
 
     def discard(self, topic: Topic) -> None:
-        with self._lock:
-            self._parsed.pop(topic, None)
+        self._parsed.discard(topic)
         if self._disk:
             self._disk.discard([topic.name])
 
     def forget(self, topics: Iterable[Topic], *, under: str | None = None) -> None:
         """Void all answers so far on these topics, and on subjects in the folder `under`."""
         topics, now = list(topics), time.time()
-        with self._lock:
-            for mark in [*topics, under] if under is not None else topics:
+        for mark in [*topics, under] if under is not None else topics:
+            self._voided.pop(mark, None)
+            self._voided[mark] = now
+        if len(self._voided) > _MAX_MARKS:
+            self._parsed.clear()
+            for mark in list(self._voided)[: _MAX_MARKS // 2]:
                 self._voided.pop(mark, None)
-                self._voided[mark] = now
-            if len(self._voided) > _MAX_MARKS:
-                self._voided = dict(list(self._voided.items())[_MAX_MARKS // 2 :])
-                self._parsed.clear()
         if self._disk:
             self._disk.discard([topic.name for topic in topics], about=under)
 
@@ -116,8 +111,8 @@ class Records:
         return any(record.confirmed <= voided.get(mark, -1) for mark in (topic, *folders))
 
     def _note(self, topic: Topic, record: Record, file: FileVersion | None, size: int) -> None:
-        with self._lock:
-            self._parsed[topic] = _Parsed(record, file, 1024 + 4 * size)
+        # Several huge listings must fit, or each question would parse one again.
+        self._parsed.put(topic, _Parsed(record, file), min(1024 + 4 * size, _PARSED_BYTES // 8))
 
-    def _file_of(self, topic: Topic) -> FileVersion | None:
-        return FileVersion.at(self._disk.folder.entry_path(topic.name)) if self._disk else None
+    def _file_of(self, name: str) -> FileVersion | None:
+        return FileVersion.at(self._disk.folder.entry_path(name)) if self._disk else None

@@ -1,0 +1,44 @@
+"""Small entries written together, so that they share the ledger's work."""
+
+import resource
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._base import shielded
+from ._entry_file import Bytes
+from ._folder import Claim
+from ._tier import DiskTier, Draft
+
+_MAX_TOGETHER = 64  # each holds a descriptor and a lock
+
+
+class Whole(NamedTuple):
+    name: str
+    payload: Bytes
+    label: str
+    claim: Claim | None = None  # if the caller holds it already
+
+
+@shielded
+def write_together(disk: DiskTier, entries: Sequence[Whole]) -> set[str]:
+    """The names that were stored. Others found no room, or someone else writing them."""
+    step = min(_MAX_TOGETHER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16)
+    written = set[str]()
+    for at in range(0, len(entries), step):
+        drafts: dict[Draft, Whole] = {}
+        try:
+            for entry in entries[at : at + step]:
+                with suppress(OSError):
+                    if claim := entry.claim or disk.claim(entry.name):
+                        size = len(entry.payload)
+                        drafts[disk.draft(claim, size, entry.label, passing=False)] = entry
+            disk.reserve(list(drafts))
+            for draft, entry in drafts.items():
+                draft.write(entry.payload)
+                if draft.publish():
+                    written.add(entry.name)
+        finally:
+            for draft in drafts:
+                draft.abandon()
+    return written
