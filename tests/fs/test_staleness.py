@@ -1,7 +1,11 @@
 """What is answered from the cache, for how long, and when the store is away."""
 
+import threading
+
+import fsspec
 import pytest
 
+from millpond.cache._records import _freshness
 from millpond.fs import ObjectChangedError, StoreUnreachableError
 from millpond.fs._access import open_store
 from tests.support.reading import BLOCK, cached, noise
@@ -126,7 +130,40 @@ def test_all_in_a_prefetched_folder_is_found_offline(origin):
     assert not fs.exists("bucket/d/sub/none")
 
 
-def test_an_outage_is_an_error_unless_stale_on_error_is_set(origin, change, wait, quick_retries):
+def test_an_outage_is_paid_for_once_and_later_tried_in_the_background(
+    site, wait, quick_retries, monkeypatch
+):
+    def read(name):
+        with fsspec.open(f"millpond::{site.url(name)}", millpond={"stale_on_error": True}) as file:
+            return file.read()
+
+    for name in "abc":
+        assert site.put(name, b"old") == read(name)
+    site.intercept = refusing(503)
+    wait(61)
+    assert read("a") == b"old"
+    site.log.clear()
+    assert [read(name) for name in "abc"] == [b"old"] * 3
+    assert not site.log
+
+    answering = threading.Event()
+    site.intercept = lambda _: not answering.wait(30) and (503, {}, b"")
+    site.put("b", b"new")
+    monkeypatch.setattr(_freshness, "_PROBE_SECONDS", 0.01)
+    outages = _freshness._conversations.outages
+    outages[site.endpoint] = outages[site.endpoint]._replace(until=0)
+    assert [read(name) for name in "abc"] == [b"old"] * 3
+    probe = outages[site.endpoint].probe
+    answering.set()
+    probe.result()
+    assert read("b") == b"new"
+    assert site.count("HEAD") == 2
+
+
+def test_an_outage_is_an_error_unless_stale_on_error_is_set(
+    origin, change, wait, quick_retries, monkeypatch
+):
+    monkeypatch.setattr(_freshness, "_OUTAGE_SECONDS", 0)
     fs = cached("s3")
     before = view(fs)
     origin.set(down=1)
