@@ -1,6 +1,6 @@
 """What each kind of store calls identity and version, and how one version of it is read."""
 
-from ._backend import Listing, Target
+from ._backend import Body, Listing, Request, Scan, Target
 from ._choosing import backend_for, target_of
 from ._download import Download
 from ._info import FOLDER, ObjectInfo
@@ -8,9 +8,12 @@ from ._table import client_class, kind_of
 
 __all__ = [
     "FOLDER",
+    "Body",
     "Download",
     "Listing",
     "ObjectInfo",
+    "Request",
+    "Scan",
     "Target",
     "backend_for",
     "client_class",

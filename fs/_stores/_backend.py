@@ -1,13 +1,14 @@
 """The general path, safe for any fsspec filesystem. Other backends refine it for their store."""
 
 import hashlib
+import inspect
 import io
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
@@ -15,8 +16,11 @@ from ...cache._base import ForkSafeLock, digest, on_first_use, start_afresh_afte
 from ...cache._blocks import RangeIgnoredError
 from ...cache._counting import CacheStats
 from ._info import FOLDER, ObjectInfo
-from ._table import client_class, kind_of
+from ._table import CLIENTS, client_class, kind_of
 from .transport import Hedger, TransientError, changed_error, library_errors, redact, with_retries
+
+if TYPE_CHECKING:
+    from .transport import Reply, Transport
 
 _VERSION_FIELDS = (
     *("ETag", "etag", "e_tag", "generation", "blob_id", "sha", "CRC", "md5Hash", "content_hash"),
@@ -59,6 +63,32 @@ class Body(NamedTuple):
         return cls(buffer.read, buffer.close, pinned)
 
 
+class Request(NamedTuple):
+    """A request that is addressed and signed, but not yet sent. It lasts a few minutes."""
+
+    method: str
+    url: str  # may hold a signature
+    headers: Mapping[str, str]
+    transport: "Transport"
+    name: str  # stands for the URL in errors
+    follow: bool = True  # redirects
+    decode: bool = False  # a Content-Encoding
+
+    def __repr__(self) -> str:
+        return f"Request({self.method} {self.name})"
+
+    def send(self) -> "Reply":
+        method, url, headers, transport, name, follow, decode = self
+        return transport.request(method, url, headers, name=name, follow=follow, decode=decode)
+
+
+class Scan(NamedTuple):
+    """Part of a folder's listing."""
+
+    entries: Listing
+    last: str | None  # the name to go on after, or None if nothing is left
+
+
 class Backend:
     """One store with one set of options: names its objects, asks about them and opens them."""
 
@@ -79,6 +109,19 @@ class Backend:
             _live_targets[id(spec.instance)] = spec.instance
 
     def start_afresh(self) -> None:
+        self._target = None
+
+    def named_options(self) -> dict[str, Any]:
+        """The options, with those that the user's own filesystem was given by position."""
+        given = self.spec.instance
+        if given is None or not given.storage_args:
+            return self.options
+        maker = next(it for it in type(given).__mro__[::-1] if it.__name__ in CLIENTS)
+        names = list(inspect.signature(maker.__init__).parameters)[1:]
+        return dict(zip(names, given.storage_args, strict=False)) | self.options
+
+    def drop_target(self) -> None:
+        """The next use builds a client anew, which finds renewed credentials."""
         self._target = None
 
     # Names. None of these may contact the store.
@@ -122,9 +165,7 @@ class Backend:
     def root(self) -> str:
         """Names the store. Any option may select content, even a token, so all go into it."""
         given = self.spec.instance
-        options = ascii(_comparable(self.options if given is None else given)).encode()
-        # Stretched, so that the cache folder is no help in guessing a password.
-        return f"{self.protocol}://{hashlib.pbkdf2_hmac('sha256', options, b'', 20_000, 16).hex()}"
+        return f"{self.protocol}://{secret_digest(self.options if given is None else given)}"
 
     def subject(self, path: str) -> str:
         """What records about the path are filed under. A folder's is a prefix of its files'."""
@@ -149,6 +190,10 @@ class Backend:
     def may_be_index(self, path: str, entry: ObjectInfo) -> bool:
         """Whether what looks like a file may be a page that lists a folder."""
         return False
+
+    def is_listed(self, path: str) -> bool:
+        """Whether its folder's listing would show the path. One that names a version is not."""
+        return True
 
     def is_public(self, name: str) -> bool:
         """Whether a listed name may be written to the cache folder."""
@@ -221,7 +266,8 @@ class Backend:
     def stat(self, path: str) -> ObjectInfo:
         with self.calling(path):
             self.target.invalidate_cache()
-            return self.entry_of(self.target.info(path))
+            info = self.target.info(path)
+        return self.entry_of(info)
 
     def stat_folder(self, path: str) -> ObjectInfo:
         """Only for backends whose `stat` finds no folders."""
@@ -233,9 +279,23 @@ class Backend:
 
     def ls(self, path: str) -> Listing:
         with self.calling(path):
-            return {
-                info["name"]: self.entry_of(info) for info in self.lister().ls(path, detail=True)
-            }
+            infos = self.lister().ls(path, detail=True)
+        return {info["name"]: self.entry_of(info) for info in infos}
+
+    def scan(
+        self,
+        folder: str,
+        *,
+        stem: str = "",
+        after: str = "",
+        deep: bool = False,
+        max_pages: int | None = None,
+    ) -> Scan | None:
+        """The entries whose names within the folder start with `stem` and sort after `after`.
+
+        A folder that does not exist has none. None, at no cost, if the store cannot list that way.
+        """
+        return None
 
     def find(self, path: str, maxdepth: int | None) -> Listing:
         if maxdepth or not self.lists_deeply:
@@ -253,6 +313,10 @@ class Backend:
             return {path: self.stat(path)}
         if len(top) == 1 and path in top:
             return top
+        return self.walk_from(path, top, maxdepth)
+
+    def walk_from(self, path: str, top: Listing, maxdepth: int | None) -> Listing:
+        """Everything under a folder, given the folder's own listing."""
         found, level, depth = {path: FOLDER} if path else {}, top, 1
         while level:
             folders = [name for name, it in level.items() if not it.is_file and name not in found]
@@ -262,6 +326,27 @@ class Backend:
                     level |= with_retries(partial(self.ls, folder), self.stats)
             depth += 1
         return found
+
+    # Bytes.
+
+    def get_request(
+        self, path: str, entry: ObjectInfo | None, start: int, stop: int | None
+    ) -> Request | None:
+        """A GET of the entry's version, or of the current one. None if it takes the fsspec client.
+
+        After any status but 200 and 206, turn to `stat` and `open`, which can tell and mend more.
+        """
+        return None
+
+    def info_from(self, path: str, status: int, headers: Mapping[str, str]) -> ObjectInfo | None:
+        """What `stat` would say, from the reply to a `get_request`. None if that does not tell."""
+        return None
+
+    def body_from(
+        self, path: str, entry: ObjectInfo, start: int, stop: int | None, reply: "Reply"
+    ) -> Body:
+        """The reply to a `get_request`, checked to be the part and the version that was wanted."""
+        raise NotImplementedError
 
     def open(self, path: str, entry: ObjectInfo, start: int, stop: int | None) -> Body:
         """Bytes `start` to `stop`, which lie inside the object. No `stop` means all of it."""
@@ -296,6 +381,11 @@ class Backend:
                 return file.read(count)
 
         return Body(read, file.close, pinned=False)
+
+
+def secret_digest(value: object) -> str:
+    """Stretched, so that the cache folder is no help in guessing a password."""
+    return hashlib.pbkdf2_hmac("sha256", ascii(_comparable(value)).encode(), b"", 20_000, 16).hex()
 
 
 def process_identity() -> str:

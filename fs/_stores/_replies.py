@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import closing, suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
 
 from ...cache._blocks import RangeIgnoredError
 from ._backend import Body
 from ._info import ObjectInfo
-from .transport import TransientError, changed_error, status_error
+from .transport import changed_error
 
 if TYPE_CHECKING:
     from .transport import Reply
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_MAX_PAGE_BYTES = 2**28
 
 
-def range_header(entry: ObjectInfo, start: int, stop: int | None) -> dict[str, str]:
-    if stop is None or (start, stop) == (0, entry.size):
+def range_header(entry: ObjectInfo | None, start: int, stop: int | None) -> dict[str, str]:
+    if stop is None or (entry and (start, stop) == (0, entry.size)):
         return {}
     return {"Range": f"bytes={start}-{stop - 1}"}
 
@@ -29,24 +33,35 @@ def total_size(status: int, headers: Mapping[str, str]) -> int | None:
     return int(match[3]) if match and match[3] != "*" else None
 
 
-def refusal(reply: "Reply", url: str) -> OSError:
-    reply.close()
-    error = status_error(url, reply.status)
-    if isinstance(error, TransientError) and reply.headers.get("Retry-After", "").isdecimal():
-        error.wait_seconds = float(reply.headers["Retry-After"])
-    return error
+def is_packed(headers: Mapping[str, str]) -> bool:
+    return headers.get("Content-Encoding", "") not in ("identity", "")
+
+
+def http_date(text: str | None) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(text) if text else None
+    return None
+
+
+def read_page(reply: "Reply", url: str) -> bytes:
+    """All of a reply that describes or lists objects."""
+    parts, left = list[bytes](), _MAX_PAGE_BYTES
+    with closing(reply):
+        while part := reply.read(2**20):
+            parts.append(part)
+            if (left := left - len(part)) < 0:
+                raise OSError(f"{url}: one page of its listing exceeds 256 MiB; check the URL")
+    return b"".join(parts)
 
 
 def body_of(
     reply: "Reply", url: str, entry: ObjectInfo, start: int, stop: int | None, *, same: bool | None
 ) -> Body:
     """`same` says whether the reply is of the entry's version; None if it does not tell."""
-    if reply.status not in (200, 206, 404, 410, 412, 416):
-        raise refusal(reply, url)
     sent = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     size = total_size(reply.status, reply.headers)
     resized = None not in (size, entry.size) and size != entry.size
-    if reply.status >= 400 or same is False or resized:
+    if same is False or resized:
         error = changed_error(url)
     elif reply.status == 200:
         error = RangeIgnoredError(url) if range_header(entry, start, stop) else None

@@ -1,5 +1,6 @@
 """The one table of stores. A scheme that it lacks takes the general path."""
 
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import fsspec
@@ -36,6 +37,7 @@ STORES = (
     StoreKind(("tar", "libarchive"), is_archive=True, is_thread_safe=False),
     StoreKind(("ftp", "sftp", "ssh", "smb", "git"), is_thread_safe=False),
 )
+CLIENTS = {kind.client for kind in STORES if kind.client}
 
 
 def kind_of(scheme: str) -> StoreKind:
@@ -53,3 +55,9 @@ def client_class(scheme: str) -> type[AbstractFileSystem]:
                 f"install millpond with its [{extra}] extra"
             ) from cause
         raise
+
+
+def require_client(scheme: str, module: str) -> None:
+    """Raises the error that names the store's extra if a module of it is missing."""
+    if not find_spec(module):
+        client_class(scheme)

@@ -3,18 +3,22 @@
 import errno
 import re
 import socket
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ._redaction import redact
 
-_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_STATUSES = {408, 429, *range(500, 600)}
 _TRANSIENT_ERRNOS = {errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN}
 # Every client library has its own classes for a failed network, and few derive from the built-ins.
 _NETWORK_FAULT = re.compile(
     "Connect|Timeout|Disconnected|Payload|ProtocolError|NetworkError|NameResolution|ProxyError"
     "|IncompleteRead|ServiceRequestError|ServiceResponseError|ResponseStreamingError"
 )
+_LOGIN_FAULT = re.compile("Credential|Authentication|SSOToken|TokenRetrieval|RefreshError")
+_MAX_CAUSE_LETTERS = 400
+_SLIPS = (TypeError, AttributeError, NameError, AssertionError, IndexError, ArithmeticError)
 _KEPT_KINDS = (FileExistsError, IsADirectoryError, NotADirectoryError)
 
 
@@ -47,13 +51,25 @@ def missing_error(url: str) -> FileNotFoundError:
     return FileNotFoundError(f"{url} does not exist; check the URL")
 
 
-def status_error(url: str, status: int) -> OSError:
+def status_error(
+    url: str,
+    status: int,
+    cause: str = "",
+    *,
+    kind: type[OSError] | None = None,
+    advice: str | None = None,
+) -> OSError:
+    """`cause` is in the store's words. `kind` and `advice` are for a status that misleads."""
     if status in (404, 410):
         return missing_error(url)
-    if status in (401, 403):
-        return PermissionError(f"{url}: access denied (HTTP {status}); check your credentials")
-    kind = TransientError if status in _TRANSIENT_STATUSES else OSError
-    return kind(f"{url}: the store answered HTTP {status}")
+    if not kind and status in (401, 403):
+        kind = PermissionError
+    kind = kind or (TransientError if status in _TRANSIENT_STATUSES else OSError)
+    if kind is PermissionError:
+        said = f"HTTP {status}, {cause}" if cause else f"HTTP {status}"
+        return kind(f"{url}: access denied ({said}); {advice or 'check your credentials'}")
+    said = f"HTTP {status} ({cause})" if cause else f"HTTP {status}"
+    return kind(f"{url}: the store answered {said}" + (f"; {advice}" if advice else ""))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -84,16 +100,27 @@ def _is_network_fault(error: BaseException) -> bool:
 
 
 def _translate(error: Exception, url: str) -> OSError:
-    if (status := status_of(error)) and not isinstance(error, _KEPT_KINDS):
-        return status_error(url, status)
-    detail = f"{url}: {type(error).__name__}: {redact(str(error))}".removesuffix(": ")
+    cause = " ".join(redact(str(error)).split())
+    status = 403 if cause.startswith("Forbidden") else status_of(error)  # as gcsfs says it
+    if status and not isinstance(error, _KEPT_KINDS):
+        return status_error(url, status, cause[:_MAX_CAUSE_LETTERS])
+    detail = f"{url}: {type(error).__name__}: {cause}".removesuffix(": ")
     if any(map(_is_network_fault, _causes(error))):
         return TransientError(detail)
     if isinstance(error, FileNotFoundError):
         return missing_error(url)
-    if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+    if isinstance(error, PermissionError) or _LOGIN_FAULT.search(type(error).__name__):
         return PermissionError(f"{detail}; check your credentials")
     return next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), OSError)(detail)
+
+
+def _is_bug(error: Exception) -> bool:
+    """Whether it is a slip in a program, or was raised by our own code rather than by a client."""
+    if isinstance(error, OSError) or type(error).__module__ != "builtins":
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith("millpond.")
+    return is_ours or isinstance(error, _SLIPS)
 
 
 @contextmanager
@@ -104,6 +131,8 @@ def library_errors(url: str, *, retried: bool = False) -> Iterator[None]:
     except (ImportError, MemoryError, NotImplementedError, ObjectChangedError):
         raise
     except Exception as error:
+        if _is_bug(error):
+            raise
         translated = _translate(error, url)
         if retried and isinstance(translated, TransientError):
             translated = StoreUnreachableError(f"{translated}; check the network and the store")

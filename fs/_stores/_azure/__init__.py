@@ -1,0 +1,5 @@
+"""Azure Blob Storage."""
+
+from ._backend import AzureBackend
+
+__all__ = ["AzureBackend"]

@@ -1,0 +1,5 @@
+"""Web servers."""
+
+from ._backend import HttpBackend
+
+__all__ = ["HttpBackend"]
