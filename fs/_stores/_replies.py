@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
@@ -46,11 +46,13 @@ def http_date(text: str | None) -> datetime | None:
 def read_page(reply: "Reply", url: str) -> bytes:
     """All of a reply that describes or lists objects."""
     parts, left = list[bytes](), _MAX_PAGE_BYTES
-    with closing(reply):
+    try:
         while part := reply.read(2**20):
             parts.append(part)
             if (left := left - len(part)) < 0:
                 raise OSError(f"{url}: one page of its listing exceeds 256 MiB; check the URL")
+    finally:
+        reply.close()
     return b"".join(parts)
 
 

@@ -15,7 +15,7 @@ from tests.support.web import ranged
 
 STORES = {
     "s3": ("s3", "seaweedfs", {}),
-    "s3 through s3fs": ("s3", "seaweedfs", {"config_kwargs": {"s3": {"addressing_style": "path"}}}),
+    "s3 through s3fs": ("s3", "seaweedfs", {"config_kwargs": {"user_agent_extra": "tests"}}),
     "azure": ("az", "azurite", {}),
     "gcs": ("gs", "gcs_emulator", {}),
 }

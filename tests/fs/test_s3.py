@@ -11,7 +11,7 @@ from millpond.fs._access import open_store
 from tests.support.reading import BLOCK, cached, contents, in_new_process, noise
 from tests.support.web import Site, refusing, running
 
-LANES = {"direct": {}, "s3fs": {"config_kwargs": {"s3": {"addressing_style": "path"}}}}
+LANES = {"direct": {}, "s3fs": {"config_kwargs": {"user_agent_extra": "tests"}}}
 
 
 @pytest.fixture(params=LANES)
@@ -100,7 +100,7 @@ def test_keys_reach_no_file_or_message(site, lane, cache_dir):
     assert not any(b"s3cret" in data for data in contents(cache_dir).values())
 
 
-def test_a_warm_open_imports_no_client_and_asks_nothing(origin):
+def test_a_cold_open_imports_no_client_and_a_warm_one_asks_nothing(origin):
     code = """if True:
         import json, sys
         from millpond.fs import local_path
@@ -116,18 +116,10 @@ def test_a_warm_open_imports_no_client_and_asks_nothing(origin):
     """
     origin.put("d/a", b"abc")
     urls = origin.s3("d/a"), origin.http("d/a")
-    assert "s3fs" in json.loads(in_new_process(code, *urls))
+    heavy = {"s3fs", "aiohttp", "botocore", "huggingface_hub", "urllib3", "numba", "numpy"}
+    assert not heavy & set(json.loads(in_new_process(code, *urls)))
+    heavy.add("curl_cffi")
     origin.reset()
-    heavy = {
-        "s3fs",
-        "aiohttp",
-        "botocore",
-        "huggingface_hub",
-        "urllib3",
-        "curl_cffi",
-        "numba",
-        "numpy",
-    }
     assert not heavy & set(json.loads(in_new_process(code, *urls)))
     assert origin.requests() == 0
 

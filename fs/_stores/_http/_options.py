@@ -1,4 +1,4 @@
-"""What the options of fsspec's HTTP client mean for a request, and for the identity of its reply."""
+"""What the options of fsspec's HTTP client mean for a request, and for an object's identity."""
 
 import base64
 import os

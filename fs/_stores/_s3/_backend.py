@@ -37,6 +37,7 @@ class S3Backend(BucketBackend):
         if self._setup.endpoint and not self._setup.given_endpoint:
             self.options["endpoint_url"] = self._setup.endpoint  # the client must agree
         self._lists_ids = bool(named.get("version_aware"))
+        self.lists_versions = not self._lists_ids
         self._sends_if_match = not named.get("local_expiry_check")
         self._credentials, self._renewal = Credentials(self._setup), Renewal("AWS_", read_aws_files)
         self._regions: dict[str, str] = {}  # by bucket, where the store has corrected us

@@ -194,7 +194,7 @@ class Setup:
                 return None
             service = "s3-accelerate" if accelerate else "s3-fips" if fips else "s3"
             domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
-            labels = (service, dual and "dualstack", not accelerate and region, domain)
+            labels = (service, "dualstack" if dual else "", "" if accelerate else region, domain)
             secure = self.client_options.get("use_ssl", self.options.get("use_ssl", True))
             origin = Origin("https" if secure else "http", ".".join(filter(None, labels)), "")
             in_host = accelerate or (is_label and style != "path")
