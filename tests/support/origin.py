@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import random
@@ -44,6 +45,8 @@ class Link:
     stall_ms: float = 2000
     ignore_range: float = 0  # 1: answer 200 with the whole object
     down: float = 0  # 1: answer everything 503
+    cut_at: float = 0  # the nth request from now is dropped: half-way, if it is an object's GET
+    deny_from: float = 0  # the nth request from now, and all after it, are answered 403
 
 
 PROFILES = {
@@ -78,6 +81,7 @@ class Origin(ThreadingHTTPServer):
         self.dice = random.Random(0)
         self._lock = threading.Lock()
         self._free_at = 0.0
+        self.turns = itertools.count(1)
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -98,6 +102,7 @@ class Origin(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    is_cut = False
     server: Origin
 
     def log_message(self, format: str, *args: object) -> None:
@@ -112,6 +117,16 @@ class Handler(BaseHTTPRequestHandler):
         path = Path(os.path.normpath(self.server.root / unquote(url.path).lstrip("/")))
         if self.server.link.down:
             return self.fail(503, "SlowDown")
+        turn = next(self.server.turns)
+        self.is_cut = turn == self.server.link.cut_at
+        if 0 < self.server.link.deny_from <= turn:
+            self.server.count("faults")
+            return self.fail(403, "AccessDenied")
+        if self.is_cut:
+            self.server.count("faults")
+            self.close_connection = True
+            if self.command == "HEAD" or not path.is_file():
+                return None
         if not path.is_relative_to(self.server.root):
             return self.fail(403, "AccessDenied")
         if path.is_dir() and path.parent == self.server.root:
@@ -129,6 +144,8 @@ class Handler(BaseHTTPRequestHandler):
         if verb == "/_reset":
             self.server.counts.clear()
         changes = {k: float(v) for k, v in query.items()}
+        if changes:
+            self.server.turns = itertools.count(1)
         self.server.link = dataclasses.replace(self.server.link, **changes)
         self.reply(200, json.dumps(counts), "application/json")
 
@@ -192,7 +209,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("ETag", etag(stat))
         self.send_header("Last-Modified", formatdate(stat.st_mtime, usegmt=True))
         self.end_headers()
-        if self.unlucky(link.cut_rate):
+        if self.is_cut or self.unlucky(link.cut_rate):
             stop, self.close_connection = (start + stop) // 2, True
         if self.command == "GET":
             self.send_paced(file, start, stop)

@@ -1,0 +1,61 @@
+"""Finds the steps of running code, and strikes at one that has not been struck before."""
+
+import sys
+
+_SYSTEM_MODULES = {"posix", "fcntl", "sqlite3", "mmap", "_io"}
+
+
+def _is_ours(frame):
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("millpond.")
+
+
+def is_signal_check(frame, event, _):
+    """Python runs signal handlers as a function begins, and after a call into C."""
+    is_near = (
+        _is_ours(frame) or _is_ours(frame.f_back) or frame.f_globals["__name__"] == "threading"
+    )
+    return event in ("call", "c_return") and is_near
+
+
+def is_system_call(frame, event, function):
+    """Only these change what a killed process leaves behind."""
+    if event != "c_return":
+        return False
+    return (function.__module__ or type(function.__self__).__module__) in _SYSTEM_MODULES
+
+
+def step_of(frame, depth):
+    """The instruction, and the innermost `depth` of ours that led to it. Empty if none did."""
+    ours, here = [], _place(frame)
+    while frame and len(ours) < depth:
+        if _is_ours(frame):
+            ours.append(_place(frame))
+        frame = frame.f_back
+    return " < ".join(dict.fromkeys([here, *ours])) if ours else ""
+
+
+def _place(frame):
+    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}+{frame.f_lasti}"
+
+
+class Aim:
+    """A profile function that calls `strike(step)` once.
+
+    It does so at the first step that is not in `struck`, after letting `delay` such steps pass.
+    """
+
+    def __init__(self, is_step, strike, *, struck, depth, delay=0):
+        self._is_step, self._strike = is_step, strike
+        self._struck, self._depth, self._delay = struck, depth, delay
+        self.step = None
+
+    def __call__(self, frame, event, argument):
+        if self.step or not self._is_step(frame, event, argument):
+            return
+        if not (step := step_of(frame, self._depth)) or step in self._struck:
+            return
+        self._delay -= 1
+        if self._delay < 0:
+            self.step = step
+            sys.setprofile(None)
+            self._strike(step)
