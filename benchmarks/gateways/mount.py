@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.gateways.proxy import Stores
 from benchmarks.harness import medians, report
-from benchmarks.store_inputs import LARGE_BYTES, SMALL_BYTES, SMALL_COUNT
+from benchmarks.store_inputs import LARGE_BYTES, SMALL_BYTES
 from millpond.cache import CacheConfig
 from tests.gateways.running import mount_of, mounted_by
 from tests.support.store import LoopbackStore
@@ -71,7 +71,7 @@ def read_scattered(folder: Path) -> None:
 
 
 def read_small(folder: Path) -> None:
-    for name in sorted(os.listdir(folder / "small"))[: SMALL_COUNT // 4]:
+    for name in sorted(os.listdir(folder / "small"))[:500]:
         assert len((folder / "small" / name).read_bytes()) == SMALL_BYTES
 
 
@@ -119,7 +119,7 @@ def warm(stores: Stores, rounds: int) -> None:
             ("1 GB read", read_whole),
             ("1 GB mapped", touch_mapped),
             ("5,000 random reads of 4 KiB", read_scattered),
-            ("1,000 files of 20 kB", read_small),
+            ("500 files of 20 kB", read_small),
         ]:
             compare(f"warm, {claim}", partial(measure, job), rounds)
 
