@@ -24,16 +24,20 @@ from ...cache._settings import (
     resolve_config,
     without_prefix,
 )
-from .._objects import Catalog, RemoteBlob
+from .._objects import Catalog, Gathered, RemoteBlob, gather
 from .._stores import Listing, ObjectInfo, Target, target_of
 from .._stores.transport import library_errors, status_of
+from ._coroutines import Coroutines
 from ._keywords import heeding_keywords, spelled_out
 from ._reading import ReadingFileSystem
 from ._written_file import WrittenFile
 
+# Not on the class: callers would then rebuild a filesystem from its JSON, without live options.
+_AS_COROUTINES = {"async_impl": True, "asynchronous": True, "loop": None}
+
 
 @heeding_keywords
-class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
+class CachedFileSystem(ReadingFileSystem, ChainedFileSystem, Coroutines):
     """Caches `fs`, or the filesystem that `target_protocol` and `target_options` describe.
 
     `config` is a `CacheConfig` or a config file's path, and `settings` override it.
@@ -52,7 +56,8 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
         **settings: Any,
     ) -> None:
         settings.pop("fo", None)  # fsspec's name for the path that it will ask for
-        settings.pop("asynchronous", None)  # zarr asks for it, then copes without
+        if settings.pop("asynchronous", None):
+            vars(self).update(_AS_COROUTINES)
         if (fs is None) == (target_protocol is None):
             raise ValueError(
                 "millpond needs one filesystem to cache; pass fs=, or put millpond:: before a URL"
@@ -71,7 +76,8 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
         return (
             filesystem_over,
             (self._catalog, type(self), self._fs_token),
-            {"storage_args": self.storage_args, "storage_options": self.storage_options},
+            {"storage_args": self.storage_args, "storage_options": self.storage_options}
+            | (_AS_COROUTINES if self.async_impl else {}),
         )
 
     def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
@@ -130,8 +136,8 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
     def _children(self, path: str, *, refresh: bool) -> Listing:
         return self._catalog.ls(path, as_of=time.time() if refresh else None)
 
-    def _descendants(self, path: str, maxdepth: int | None, *, refresh: bool) -> Listing:
-        return self._catalog.find(path, maxdepth, as_of=time.time() if refresh else None)
+    def _descendants(self, path: str, maxdepth: int | None, *, stem: str, refresh: bool) -> Listing:
+        return self._catalog.find(path, maxdepth, stem=stem, as_of=time.time() if refresh else None)
 
     def _blob(self, path: str) -> RemoteBlob:
         return RemoteBlob.current(self._catalog, path)
@@ -154,6 +160,9 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem):
 
     def _is_offline(self, paths: Iterable[str]) -> bool:
         return self.config.offline or any(self._catalog.config_for(it).offline for it in paths)
+
+    def _gather(self, wholes: Mapping[str, bool]) -> Mapping[str, Gathered]:
+        return gather(self._catalog, wholes)
 
     # Writes.
 

@@ -1,8 +1,9 @@
 """The reading half of the fsspec interface, for any filesystem that can hand out blobs."""
 
 import os
+import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -16,7 +17,7 @@ from fsspec.utils import stringify_path
 from ...cache._base import digest, replacing
 from ...cache._records import OfflineError
 from ...cache._settings import without_prefix
-from .._objects import Catalog, RemoteBlob, chunks_of
+from .._objects import Catalog, Gathered, RemoteBlob, chunks_of
 from .._stores import Listing, ObjectInfo
 from .._stores.transport import HiddenError, ObjectChangedError, missing_error
 from ._file import CachedFile
@@ -43,11 +44,15 @@ class ReadingFileSystem(AbstractFileSystem):
     def _children(self, path: str, *, refresh: bool) -> Listing:
         raise NotImplementedError
 
-    def _descendants(self, path: str, maxdepth: int | None, *, refresh: bool) -> Listing:
+    def _descendants(self, path: str, maxdepth: int | None, *, stem: str, refresh: bool) -> Listing:
         raise NotImplementedError
 
     def _blob(self, path: str) -> RemoteBlob:
         raise NotImplementedError
+
+    def _gather(self, wholes: Mapping[str, bool]) -> Mapping[str, Gathered]:
+        """What can be had of these paths more cheaply than by `_blob`. True asks for all bytes."""
+        return {}
 
     def _strip(self, path: Any) -> Any:
         if isinstance(path, list | tuple):
@@ -106,17 +111,21 @@ class ReadingFileSystem(AbstractFileSystem):
         maxdepth: int | None = None,
         withdirs: bool = False,
         detail: bool = False,
+        *,
+        _stem: str = "",  # from `glob`, which has no use for names that start otherwise
         **options: Any,
     ) -> Any:
         if maxdepth is not None and maxdepth < 1:
             raise ValueError(f"maxdepth is {maxdepth}; set it to 1 or more")
-        found = self._descendants(self._strip(path), maxdepth, refresh=bool(options.get("refresh")))
+        refresh = bool(options.get("refresh"))
+        found = self._descendants(self._strip(path), maxdepth, stem=_stem, refresh=refresh)
         names = sorted(name for name, entry in found.items() if withdirs or entry.is_file)
         return {name: found[name].info(name) for name in names} if detail else names
 
     def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
         if self._backend.is_pattern(stripped := self._strip(path)):
-            return super().glob(str(stringify_path(path)), maxdepth, **options)
+            stem = re.split(r"[*?\[]", stripped)[0].rpartition("/")[2]
+            return super().glob(str(stringify_path(path)), maxdepth, _stem=stem, **options)
         found = {stripped: self.info(stripped)} if self.exists(stripped) else {}
         return found if options.get("detail") else list(found)  # a URL's "?" is no wildcard
 
@@ -167,8 +176,9 @@ class ReadingFileSystem(AbstractFileSystem):
     ) -> bytes:
         path = self._strip(path)
         with suppress(ObjectChangedError):  # nothing was handed out yet, so take the new version
-            return _read_slice(self._blob(path), start, end)
-        return _read_slice(self._blob(path), start, end)
+            found = self._gather({path: True}).get(path) if not start and end is None else None
+            return self._slice_of(found or self._blob(path), start, end)
+        return self._slice_of(self._blob(path), start, end)
 
     def cat_ranges(
         self,
@@ -194,6 +204,14 @@ class ReadingFileSystem(AbstractFileSystem):
                 raise result
         return results
 
+    def _slice_of(self, found: Gathered, start: int | None, end: int | None) -> bytes:
+        if isinstance(found, OSError):
+            raise found
+        if isinstance(found, RemoteBlob):
+            return found.read(*slice(start, end).indices(found.size)[:2])
+        self._catalog.cache.stats.bytes_served += len(part := found[start:end])
+        return part
+
     def _blobs(self, paths: Iterable[str]) -> dict[str, RemoteBlob | OSError]:
         def attempt(path: str) -> RemoteBlob | OSError:
             try:
@@ -205,7 +223,10 @@ class ReadingFileSystem(AbstractFileSystem):
         return dict(zip(unique, self._catalog.concurrently(attempt, unique), strict=True))
 
     def _read_spans(self, spans: Sequence[tuple[str, Any, Any]]) -> list[bytes | OSError]:
-        blobs = self._blobs(path for path, _, _ in spans)
+        wholes = {path: False for path, _, _ in spans}
+        wholes |= {path: True for path, start, end in spans if not start and end is None}
+        blobs = dict(self._gather(wholes))
+        blobs |= self._blobs(path for path in wholes if path not in blobs)
         results: list[bytes | OSError] = []
         room = min(_MAX_LOOK_AHEAD_BYTES, self._catalog.cache.prefetch_bytes)
         upcoming, costs = iter(spans), deque[int]()
@@ -219,9 +240,8 @@ class ReadingFileSystem(AbstractFileSystem):
                 costs.append(cost)
                 room -= cost
             room += costs.popleft()
-            blob = blobs[path]
             try:
-                results.append(blob if isinstance(blob, OSError) else _read_slice(blob, start, end))
+                results.append(self._slice_of(blobs[path], start, end))
             except OSError as error:
                 results.append(error)
                 blobs[path] = error  # its other ranges would only wait to fail the same way
@@ -277,7 +297,3 @@ class ReadingFileSystem(AbstractFileSystem):
             for chunk in chunks_of(blob, ahead_bytes=self._catalog.cache.prefetch_bytes):
                 file.write(chunk)
                 callback.relative_update(len(chunk))
-
-
-def _read_slice(blob: RemoteBlob, start: int | None, end: int | None) -> bytes:
-    return blob.read(*slice(start, end).indices(blob.size)[:2])

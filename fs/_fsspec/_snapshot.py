@@ -66,7 +66,7 @@ class Snapshot(ReadingFileSystem):
         entry = self._entry(path)
         return {path: entry} if entry.is_file else self._folders[path.rstrip("/") or path]
 
-    def _descendants(self, path: str, maxdepth: int | None, *, refresh: bool) -> Listing:
+    def _descendants(self, path: str, maxdepth: int | None, *, stem: str, refresh: bool) -> Listing:
         if not self.exists(path):
             return {}
         found, level, depth = {path: self._entry(path)}, [path.rstrip("/") or path], 0

@@ -2,6 +2,7 @@
 
 from ._blob import Blob, Progress, chunks_of
 from ._catalog import Catalog, entry_in
+from ._gathering import Gathered, gather, gather_soon
 from ._local_blob import LocalBlob
 from ._locating import Url, clean_url, is_plain_local, is_under, locate
 from ._remote_blob import RemoteBlob
@@ -13,6 +14,7 @@ __all__ = [
     "Blob",
     "Catalog",
     "Chosen",
+    "Gathered",
     "LocalBlob",
     "Progress",
     "RemoteBlob",
@@ -22,6 +24,8 @@ __all__ = [
     "chunks_of",
     "clean_url",
     "entry_in",
+    "gather",
+    "gather_soon",
     "is_plain_local",
     "is_under",
     "locate",

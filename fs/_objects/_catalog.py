@@ -3,23 +3,21 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from ...cache._base import Workers
 from ...cache._blocks import TieredCache
-from ...cache._records import Answer, Freshness, OfflineError, Record, Topic
+from ...cache._counting import Waiting
+from ...cache._records import Answer, Freshness, OfflineError, Record
 from ...cache._settings import CacheConfig, for_listing, override, patience_of
 from ...cache._tuning import Recorder
 from .._stores import FOLDER, Listing, ObjectInfo, Target, backend_for
 from .._stores.transport import HiddenError, Patience, missing_error, note_answer, with_retries
-
-_ABSENT = "absent"
-_CROWD = 16  # from this many files in one folder, listing it is cheaper than asking for each
-_KINDS = ("stat", "folder", "ls", "find", "commit")
-_MAX_RECORDED_DEPTH = 4  # deeper searches are answered from one of unlimited depth
+from ._neighbours import CROWD, Neighbours, Page
+from ._recall import ABSENT, MAX_RECORDED_DEPTH, Recall, search_kind
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -44,6 +42,7 @@ class Catalog:
         self.recorder = Recorder.of(config)
         self._freshness = Freshness(self._records, config, self.cache.stats)
         self._freshness_under_prefixes: dict[CacheConfig, Freshness] = {}
+        self.recall = Recall(self.backend, self._records, self.config_for, self.is_fresh)
         self._askers: dict[int, Workers] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,8 +68,7 @@ class Catalog:
         return list(askers.map(nested, items))
 
     def store_of(self, path: str) -> str:
-        """The host, or the bucket where that is all that tells stores apart."""
-        return "/".join(self.backend.subject(path).split("/", 3)[:3])
+        return self.recall.topic("stat", path).host
 
     def patiently(self, path: str, call: Callable[[], Result]) -> Result:
         """A call to the path's store, repeated after faults and through an outage."""
@@ -100,10 +98,10 @@ class Catalog:
         """The record for a pinned path. Its value is an entry, or None for no such file."""
         if self.backend.is_immutable(path):  # one listing answers for all its neighbours too
             folder, _ = self.backend.split(path)
-            if self.backend.is_immutable(folder) and not self._recall_stat(path):
+            if self.backend.is_immutable(folder) and not self.recall.stat(path):
                 self._listing("ls", folder, partial(self.backend.ls, folder))
-        ask = partial(_ask_about, self.backend.stat, path)
-        return self._answer("stat", path, ask, as_of=as_of, recall=partial(self._recall_stat, path))
+        ask = partial(self._ask_about_file, path, alone=as_of is not None)
+        return self._answer("stat", path, ask, as_of=as_of, recall=partial(self.recall.stat, path))
 
     def entry(self, path: str, *, as_of: float | None = None) -> ObjectInfo:
         """The file or folder at a pinned path."""
@@ -117,15 +115,21 @@ class Catalog:
     def ls(self, path: str, *, as_of: float | None = None) -> Listing:
         return self._list("ls", path, as_of, self.backend.ls)
 
-    def find(self, path: str, maxdepth: int | None, *, as_of: float | None = None) -> Listing:
-        """Everything under the path, folders included."""
-        depth = maxdepth if maxdepth and maxdepth <= _MAX_RECORDED_DEPTH else None
-        whole = self._records.get(self._topic("find", self.pin(path)))
-        if whole and as_of is None and self._serves("find", path, whole):
-            depth = None
+    def find(
+        self, path: str, maxdepth: int | None, *, stem: str = "", as_of: float | None = None
+    ) -> Listing:
+        """Everything under the path, folders included, or at least what starts with `stem`."""
+        depth = maxdepth if maxdepth and maxdepth <= MAX_RECORDED_DEPTH else None
+        pinned = self.pin(path)
+        stem = stem if self.backend.lists_deeply and path.strip("/") else ""
+        for wider in dict.fromkeys([(None, ""), (depth, "")]) if as_of is None else ():
+            known = self.recall.own(search_kind(*wider), pinned)
+            if known and (self._serves("find", path, known) or not self.may_ask(path)):
+                depth, stem = wider
+                break
+        self.recall.note_search(kind := search_kind(depth, stem), pinned)
         try:
-            kind = f"find{depth or ''}"
-            found = self._list(kind, path, as_of, lambda at: self.backend.find(at, depth))
+            found = self._list(kind, path, as_of, partial(self._search, depth=depth, stem=stem))
         except HiddenError:
             raise
         except FileNotFoundError:
@@ -133,14 +137,18 @@ class Catalog:
         deepest = path.rstrip("/").count("/") + (maxdepth or 2**16) - (not path)
         return {name: it for name, it in found.items() if name.rstrip("/").count("/") <= deepest}
 
+    def _search(self, path: str, *, depth: int | None, stem: str) -> Listing:
+        scan = self.backend.scan(path, stem=stem, deep=depth != 1) if stem else None
+        return scan.entries if scan else self.backend.find(path, depth)
+
     def together(self, paths: Iterable[str]) -> dict[str, Record]:
         """Records of pinned paths whose versions were all current at one moment."""
         paths = list(dict.fromkeys(paths))
-        known = {path: self._recall_stat(path) for path in paths}
+        known = self.recall.stats(paths)
         records = {path: record for path, record in known.items() if record}
         if all(map(self.backend.is_immutable, paths)):
             return {path: self.stat(path) for path in paths}
-        complete = len(records) == len(paths) and all(map(self._is_fresh, paths, records.values()))
+        complete = len(records) == len(paths) and all(map(self.is_fresh, paths, records.values()))
         if complete and _overlap(list(records.values())):
             for path, record in records.items():
                 self._note_question("stat", path, record)
@@ -159,29 +167,48 @@ class Catalog:
 
     def each(self, paths: Sequence[str]) -> list[Record]:
         """Records of many pinned paths, with as few requests as will do."""
-        records = {path: self._recall_stat(path) for path in paths}
-        unknown = [path for path, it in records.items() if not (it and self._is_fresh(path, it))]
+        records = self.recall.stats(paths)
+        unknown = [path for path, it in records.items() if not (it and self.is_fresh(path, it))]
         started = time.time()
         if self.backend.lists_versions:
             folders = Counter(self.backend.split(path)[0] for path in unknown)
-            self.concurrently(self._try_ls, [name for name, n in folders.items() if n >= _CROWD])
-            records |= {path: self._recall_stat(path) for path in unknown}
+            self.concurrently(self._try_ls, [name for name, n in folders.items() if n >= CROWD])
+            records |= self.recall.stats(unknown)
             unknown = [
                 path for path in unknown if not (it := records[path]) or it.confirmed < started
             ]
+        confirmed = self.confirm_by_listing({path: records[path] for path in unknown})
+        unknown = [path for path in unknown if path not in confirmed]
+        records |= confirmed
         records |= zip(unknown, self.concurrently(self.stat, unknown), strict=True)
         return [record for path in paths if (record := records[path])]
 
+    def confirm_by_listing(self, known: Mapping[str, Record | None]) -> dict[str, Record]:
+        """New records for those of the paths that lie close enough together."""
+        if len(known) < CROWD or not self.backend.lists_versions:
+            return {}
+        confirmed: dict[str, Record] = {}
+        with Waiting(self.cache.stats):
+            for page, paths in Neighbours.of(self.backend).pages_for(filter(self.may_ask, known)):
+                note_answer(self.store_of(page.folder))
+                answers = [(path, known[path], _answer_in(page, path)) for path in paths]
+                confirmed |= zip(paths, self.accept(answers), strict=True)
+        return confirmed
+
+    def accept(self, answers: Sequence[tuple[str, Record | None, Answer]]) -> list[Record]:
+        """Record what a listing or a download showed of files, beside what was known of them."""
+        topic = partial(self.recall.topic, "stat")
+        records = self._freshness.accept((topic(path), known, it) for path, known, it in answers)
+        for (path, _, _), record in zip(answers, records, strict=True):
+            self._note_question("stat", path, record)
+        return records
+
     def invalidate(self, path: str | None, *, below: bool = True) -> None:
         """Forget the path, what lies below it, and the listings that showed it."""
-        kinds = [*_KINDS, *(f"find{depth}" for depth in range(1, _MAX_RECORDED_DEPTH + 1))]
-        subjects = self.backend.subjects_showing(path or "")
-        self._records.forget([Topic(kind, name) for name in subjects for kind in kinds])
-        for prefix in self.backend.prefixes_below(path or "") if below else ():
-            self._records.forget([], under=prefix)
+        self.recall.forget(path or "", below=below)
 
-    def _topic(self, kind: str, path: str) -> Topic:
-        return Topic(kind, self.backend.subject(path))
+    def may_ask(self, path: str) -> bool:
+        return self._freshness_for("stat", path).may_ask(self.recall.topic("stat", path))
 
     def _freshness_for(self, kind: str, path: str) -> Freshness:
         if not self.config.prefix:
@@ -192,7 +219,7 @@ class Catalog:
             known.setdefault(config, Freshness(self._records, config, self.cache.stats))
         return known[config]
 
-    def _is_fresh(self, path: str, record: Record) -> bool:
+    def is_fresh(self, path: str, record: Record) -> bool:
         return self._freshness_for("stat", path).is_usable(record)
 
     def _serves(self, kind: str, path: str, listing: Record) -> bool:
@@ -201,13 +228,13 @@ class Catalog:
     def _note_question(self, kind: str, path: str, record: Record, asked_at: float = 0) -> None:
         if self.recorder and not self.backend.is_immutable(path):
             seconds = time.time() - asked_at if 0 < asked_at <= record.confirmed else 0
-            self.recorder.question(self._topic(kind, path), record.version, seconds=seconds)
+            self.recorder.question(self.recall.topic(kind, path), record.version, seconds=seconds)
 
     def _answer(self, kind: str, path: str, ask: Callable[[], Answer], **options: Any) -> Record:
         asked_at = time.time()
         try:
             record = self._freshness_for(kind, path).answer(
-                self._topic(kind, path),
+                self.recall.topic(kind, path),
                 partial(self.patiently, path, ask),
                 url=self.backend.describe(path),
                 immutable=self.backend.is_immutable(path),
@@ -219,60 +246,9 @@ class Catalog:
         self._note_question(kind, path, record, asked_at)
         return record
 
-    def _search_over(self, path: str, later_than: Record | None) -> tuple[Record, str] | None:
-        """The latest search of all under the path or a folder above it, and the path's name there.
-
-        It lets whatever lies in a fetched folder be found without the store.
-        """
-        config = self.config_for(path)
-        if not (config.offline or config.stale_on_error):
-            return None
-        best, folder, path = None, path.rstrip("/"), path.rstrip("/")
-        while folder.strip("/"):
-            for topic in {self._topic("find", folder), self._topic("find", f"{folder}/")}:
-                search = self._records.get(topic)
-                if search and search.value and _is_later(search, later_than):
-                    best, later_than = (search, path[len(folder) :]), search
-            folder = folder.rpartition("/")[0]
-        return best
-
-    def _recall_listing(self, kind: str, path: str) -> Record | None:
-        own = self._records.get(self._topic(kind, path))
-        if not (over := self._search_over(path, own)):
-            return own
-        search, inner = over
-        names = {
-            name[len(inner) :]: entry
-            for name, entry in search.value.items()
-            if name == inner or name.startswith(f"{inner}/")
-        }
-        if not names:
-            return search._replace(value=None)
-        if kind == "ls" and any(name.strip("/") for name in names):
-            names = {name: it for name, it in names.items() if name.rstrip("/").count("/") == 1}
-        elif kind == "ls":
-            names = {name: it for name, it in names.items() if ObjectInfo(*it).is_file}
-        return search._replace(value=names)
-
-    def _recall_stat(self, path: str) -> Record | None:
-        """The path's own record or a listing that covers it, whichever is later."""
-        own = self._records.get(self._topic("stat", path))
-        folder, name = self.backend.split(path)
-        if not self.backend.lists_versions or not folder:
-            return own
-        listing, name = self._records.get(self._topic("ls", folder)), f"/{name}"
-        listing, name = self._search_over(path, listing) or (listing, name)
-        if not listing or not _is_later(listing, own):
-            return own
-        found = listing.value and (listing.value.get(name) or listing.value.get(f"{name}/"))
-        token = ObjectInfo(*found).token if found else _ABSENT
-        if own and token is not None and own.version == token:
-            return own._replace(confirmed=listing.confirmed)
-        return Record(found or None, token, listing.confirmed, listing.confirmed, bool(own))
-
     def _folder(self, path: str, as_of: float | None) -> ObjectInfo | None:
         for kind in ("ls", "find") if as_of is None else ():
-            listing = self._recall_listing(kind, path)
+            listing = self.recall.listing(kind, path)
             if listing and self._serves(kind, path, listing):
                 return FOLDER if listing.value is not None else None
         ask = partial(_ask_about, self.backend.stat_folder, path)
@@ -315,8 +291,18 @@ class Catalog:
                 names[name[len(base) :] if inside else f"={name}"] = entry
             return Answer(names, persist=all(map(self.backend.is_public, names)))
 
-        recall = partial(self._recall_listing, kind, path)
+        recall = partial(self.recall.listing, kind, path)
         return self._answer(kind, path, ask, as_of=as_of, recall=recall)
+
+    def _ask_about_file(self, path: str, *, alone: bool) -> Answer:
+        freshness = self._freshness_for("stat", path)
+        may_share = self.backend.lists_versions and self.config_for(path).max_staleness
+        # Only to renew a record, since another process's write through us removes just that.
+        if may_share and not alone and (known := self.recall.stat(path)):
+            page = Neighbours.of(self.backend).page_for(path, freshness.is_recent)
+            if page and (answer := _answer_in(page, path)).version == known.version:
+                return answer
+        return _ask_about(self.backend.stat, path)
 
     def _try_ls(self, folder: str) -> None:
         with suppress(PermissionError, OfflineError):  # the files may be readable all the same
@@ -345,12 +331,13 @@ def _ask_about(stat: Callable[[str], ObjectInfo], path: str) -> Answer:
     except HiddenError:
         raise
     except (FileNotFoundError, NotADirectoryError):
-        return Answer(None, _ABSENT)
+        return Answer(None, ABSENT)
     return Answer(entry, entry.token)
 
 
-def _is_later(record: Record, other: Record | None) -> bool:
-    return not other or record.confirmed > other.confirmed
+def _answer_in(page: Page, path: str) -> Answer:
+    entry = page.file_at(path)
+    return Answer(entry, entry.token if entry else ABSENT, asked_at=page.asked_at)
 
 
 def _overlap(records: Sequence[Record]) -> bool:

@@ -54,7 +54,7 @@ def select(
     depth = None if "**" in pattern else pattern.count("/") + 1
     matches = re.compile(glob_translate(pattern)).match
     root = backend.strip(root)
-    found = _files_under(catalog, root, depth, as_of)
+    found = _files_under(catalog, root, depth, as_of, stem=_MAGIC.split(pattern)[0])
     found = {
         name: it for name, it in found.items() if matches(name) and _is_included(name, include)
     }
@@ -100,12 +100,12 @@ def _is_included(name: str, include: Sequence[str] | None) -> bool:
 
 
 def _files_under(
-    catalog: Catalog, root: str, depth: int | None, as_of: float | None
+    catalog: Catalog, root: str, depth: int | None, as_of: float | None, stem: str = ""
 ) -> dict[str, Chosen]:
     now = time.time()
     return {
         name: Chosen(path, entry, now)
-        for path, entry in sorted(catalog.find(root, depth, as_of=as_of).items())
+        for path, entry in sorted(catalog.find(root, depth, stem=stem, as_of=as_of).items())
         if entry.is_file and (name := catalog.backend.name_within(root, path))
     }
 

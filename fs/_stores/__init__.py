@@ -1,6 +1,6 @@
 """What each kind of store calls identity and version, and how one version of it is read."""
 
-from ._backend import Body, Listing, Request, Scan, Target
+from ._backend import Backend, Body, Listing, Request, Scan, Target
 from ._choosing import backend_for, target_of
 from ._download import Download
 from ._info import FOLDER, ObjectInfo
@@ -8,6 +8,7 @@ from ._table import client_class, kind_of
 
 __all__ = [
     "FOLDER",
+    "Backend",
     "Body",
     "Download",
     "Listing",

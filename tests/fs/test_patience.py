@@ -120,7 +120,10 @@ def test_questions_wait_too_but_a_refusal_ends_the_wait(site, clock):
 
 def test_a_long_pause_that_the_store_asks_for_is_kept(site, clock):
     site.put("file", DATA)
-    site.intercept = lambda _: clock.skipped < 200 and (429, {"Retry-After": 200}, b"")
+    refusals = []
+    site.intercept = lambda it: (
+        clock.skipped < 200 and (refusals.append(it) or (429, {"Retry-After": 200}, b""))
+    )
     assert read_whole(site.url("file")) == DATA
     assert clock.skipped == 200
-    assert site.count("HEAD") == 2
+    assert len(refusals) == 1

@@ -45,9 +45,10 @@ def test_anonymous_requests_carry_no_signature(site, lane):
 def test_a_bucket_in_another_region_is_signed_for_there(site):
     moved = 301, {"x-amz-bucket-region": "eu-west-3"}, b""
     site.intercept = lambda it: "/eu-west-3/" not in it.headers["Authorization"] and moved
-    site.put("bucket/a", b"abc")
-    assert cached("s3", {"endpoint_url": site.endpoint}).cat("bucket/a") == b"abc"
-    assert len(site.log) == 3
+    fs = cached("s3", {"endpoint_url": site.endpoint})
+    paths = [f"bucket/{number}" for number in range(10)]
+    assert [site.put(path, b"abc") for path in paths] == fs.cat_ranges(paths, None, None)
+    assert len(site.log) == 3 + 10  # for the first, a GET and a HEAD are refused and a HEAD is not
 
 
 def test_two_endpoints_with_one_bucket_key_and_etag_are_two_objects(site, monkeypatch):

@@ -156,8 +156,8 @@ def test_an_outage_is_paid_for_once_and_later_tried_in_the_background(
     probe = outages[site.endpoint].probe
     answering.set()
     probe.result()
+    assert len(site.log) == 1
     assert read("b") == b"new"
-    assert site.count("HEAD") == 2
 
 
 def test_an_outage_is_an_error_unless_stale_on_error_is_set(

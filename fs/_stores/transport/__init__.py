@@ -12,6 +12,7 @@ from ._errors import (
     status_error,
     status_of,
 )
+from ._multiplexer import Get, Multiplexer, WholeReply
 from ._pace import SILENCE_SECONDS
 from ._patience import Patience, note_answer
 from ._redaction import content_query, public_url, redact
@@ -22,14 +23,17 @@ __all__ = [
     "CONNECT_SECONDS",
     "SILENCE_SECONDS",
     "Backoff",
+    "Get",
     "Hedger",
     "HiddenError",
+    "Multiplexer",
     "ObjectChangedError",
     "Patience",
     "Reply",
     "StoreUnreachableError",
     "TransientError",
     "Transport",
+    "WholeReply",
     "changed_error",
     "content_query",
     "headers_for",

@@ -138,6 +138,10 @@ class Transfer:
         self.head.empty()
         self.body.empty()
 
+    def limit(self, max_bytes: int) -> None:
+        """A longer body fails, before it is received if its length is stated."""
+        self._set(CurlOpt.MAXFILESIZE, max_bytes)
+
     def explain(self, code: int) -> str:
         return (self._cause.value or _describe(code)).decode(errors="replace")
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 from ....cache._base import Task, Workers, first_done, start_afresh_after_forks
 from ....cache._counting import CacheStats, note_latency
@@ -15,7 +15,7 @@ from ._errors import StoreUnreachableError, TransientError
 _MAX_ATTEMPTS = 8
 _MAX_SECONDS = 30.0  # no new attempt starts later than this
 _FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS, _MAX_ASKED_SECONDS = 0.05, 1.6, 15.0
-_MIN_PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS, _STALL_FACTOR = 0.5, 1.5, 6
+_MIN_OVERDUE_SECONDS, _FIRST_OVERDUE_SECONDS, _STALL_FACTOR = 0.5, 1.5, 6
 _MAX_HEDGES = 4  # at a time, so that a store that is slow for everyone is not asked twice as much
 
 _log = logging.getLogger("millpond.fs")
@@ -23,13 +23,8 @@ _dice = random.SystemRandom()  # forked workers must not back off in step
 _openers = Workers(4096)  # its callers are already bounded
 
 
-class _Closable(Protocol):
-    @property
-    def close(self) -> Callable[[], None]: ...
-
-
 Result = TypeVar("Result")
-Opened = TypeVar("Opened", bound=_Closable)
+Opened = TypeVar("Opened", bound=Any)  # a reply or a body, which has `close`
 
 
 class Backoff:
@@ -79,7 +74,9 @@ class Hedger:
         attempts = [_openers.submit(lambda: self._timed(call))]
         winner = None
         try:
-            if not first_done(attempts, self._patience()) and self._slots.acquire(blocking=False):
+            if not first_done(attempts, self.overdue_seconds) and self._slots.acquire(
+                blocking=False
+            ):
                 self._stats.retries += 1
                 attempts.append(_openers.submit(lambda: self._timed(call)))
                 attempts[1].add_done_callback(lambda _: self._slots.release())
@@ -95,14 +92,18 @@ class Hedger:
     def _timed(self, call: Callable[[], Opened]) -> Opened:
         started = time.monotonic()
         opened = call()
-        self._recent_seconds.append(seconds := time.monotonic() - started)
-        note_latency(self._stats, seconds)
+        self.note_answer(time.monotonic() - started)
         return opened
 
-    def _patience(self) -> float:
-        if not (recent := list(self._recent_seconds)):
-            return _FIRST_PATIENCE_SECONDS
-        return max(_MIN_PATIENCE_SECONDS, _STALL_FACTOR * sorted(recent)[len(recent) // 2])
+    def note_answer(self, seconds: float) -> None:
+        self._recent_seconds.append(seconds)
+        note_latency(self._stats, seconds)
+
+    @property
+    def overdue_seconds(self) -> float:
+        if not (recent := sorted(self._recent_seconds.copy())):
+            return _FIRST_OVERDUE_SECONDS
+        return max(_MIN_OVERDUE_SECONDS, _STALL_FACTOR * recent[len(recent) // 2])
 
 
 def _close_unused(attempt: Task[Opened]) -> None:
