@@ -66,9 +66,6 @@ class ForkBarrier(ForkSafeLock):
             before=self.acquire, after_in_parent=self.release, after_in_child=self.release
         )
 
-    def try_acquire(self) -> bool:
-        return self.acquire(blocking=False)
-
 
 def holds_any_lock() -> bool:
     return any(isinstance(it, ForkSafeLock) and it.is_mine() for it in _all_watched())

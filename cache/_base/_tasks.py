@@ -33,6 +33,7 @@ class Task(Generic[Result]):
 
     def __init__(self) -> None:
         self.process = os.getpid()
+        self._is_in_flight = this_thread.is_in_flight
         self.is_abandoned = False  # whether the only caller that wanted it has left
         # In these two, the first item counts.
         self._starts: list[bool] = []  # True to run it, False to cancel it
@@ -57,12 +58,13 @@ class Task(Generic[Result]):
         self._starts.append(True)
         if self.cancelled():
             return
-        outer, this_thread.task = this_thread.task, self
+        outer = this_thread.task, this_thread.is_in_flight
+        this_thread.task, this_thread.is_in_flight = self, self._is_in_flight
         try:
             outcome = call(), None
         except BaseException as error:
             outcome = None, error
-        this_thread.task = outer
+        this_thread.task, this_thread.is_in_flight = outer
         self._settle(*outcome)
         del outcome, self  # an error's traceback holds this frame
 
@@ -108,6 +110,7 @@ class Task(Generic[Result]):
 
 class _ThisThread(threading.local):
     is_worker = False
+    is_in_flight = False  # whether it works for a request that has its turn
     task: "Task[Any] | None" = None  # that it is running
 
 

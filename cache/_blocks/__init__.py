@@ -15,6 +15,8 @@ from ._pacing import (
     read_ahead_end,
     streams_to_disk,
 )
+from ._read_ahead import ReadAhead, RunningTotal
+from ._run_ahead import RunAhead
 from ._source import BlockSource, RangeIgnoredError, Reader
 from ._tiered_cache import MIN_MAPPED_BYTES, TieredCache, filled_bytes
 
@@ -28,7 +30,10 @@ __all__ = [
     "Intake",
     "PendingFetch",
     "RangeIgnoredError",
+    "ReadAhead",
     "Reader",
+    "RunAhead",
+    "RunningTotal",
     "Ticket",
     "TieredCache",
     "blocks_in_flight",

@@ -1,54 +1,67 @@
-"""Brings missing blocks into the tiers: concurrently, and once for all threads and processes."""
+"""Brings missing blocks into the tiers: concurrently, and once for all threads and processes.
 
+Readers only enter fetches in a table and queue their jobs, which takes no lock. Claims, space and
+connections belong to the workers.
+"""
+
+import logging
 import resource
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from time import monotonic
 
-from .._base import Workers, start_afresh_after_forks
+from .._base import Task, Workers, in_flight, is_in_flight, start_afresh_after_forks
 from .._disk import Draft
-from ._pacing import blocks_per_request
+from .._settings import CacheConfig
+from ._pacing import CHUNK_BYTES, blocks_per_held_request, blocks_per_request, bytes_in_flight
 from ._source import BlockSource, RangeIgnoredError
 from ._sweep import Sweeps
 from ._tiers import Tiers
 
-_CHUNK_BYTES = 2**21  # the page cache makes huge pages only of writes this large
+_log = logging.getLogger("millpond.cache")
+# For a store that reads another through the cache, whose own requests may hold every worker.
+_nested_workers = Workers(2**10)
 
 
 @dataclass(eq=False)
 class _Job:
-    """Neighbouring blocks that one request can bring."""
+    """Neighbouring blocks that one request can bring. Whoever finds it unqueued may queue it."""
 
     source: BlockSource
     fetches: dict[int, "PendingFetch"] = field(default_factory=dict)
     urgent: bool = False
-    started: bool = False
+    is_queued: bool = False
+    cancellations: int = 0  # the source's count when the job was last asked for
+    starts: list[object] = field(default_factory=list)  # the first to add an item runs it
+
+    @property
+    def is_cancelled(self) -> bool:
+        return not self.urgent and self.cancellations != self.source.cancellations
 
 
-class PendingFetch(Future[bytes | None]):
+class PendingFetch(Task[bytes | None]):
     """A block on its way. The result is its bytes, or None for "look in the tiers again"."""
 
-    def __init__(self, job: _Job) -> None:
+    def __init__(self, job: _Job, index: int) -> None:
         super().__init__()
         self.job: _Job | None = job
+        self.index, self.name = index, job.source.block_name(index)
         self.wants_bytes = False
 
 
 class Fetcher:
-    def __init__(self, tiers: Tiers, *, concurrency: int, room_bytes: int) -> None:
-        self._tiers, self._workers = tiers, Workers(concurrency)
+    def __init__(self, tiers: Tiers, config: CacheConfig, *, room_bytes: int) -> None:
+        self._tiers, self._workers = tiers, Workers(config.concurrency)
+        self._max_bytes = bytes_in_flight(config.memory_bytes, config.concurrency)
         spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self._max_merged = max(1, spare_files // concurrency)
-        self._sweeps = Sweeps(tiers, room_bytes, deliver=self._deliver)
+        self._max_merged = max(1, spare_files // config.concurrency)
+        self._sweeps = Sweeps(tiers, config, room_bytes, deliver=self._deliver_passing)
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._lock = threading.Lock()  # guards the table, and the jobs' flags
         self._fetches: dict[str, PendingFetch] = {}
-        self._queued: dict[BlockSource, set[_Job]] = {}
 
     def request(
         self,
@@ -60,74 +73,96 @@ class Fetcher:
         bulk: bool = False,
     ) -> dict[int, tuple[PendingFetch, bool]]:
         """A fetch for each block, and whether this call started it."""
+        planned = self._plan(source, indexes, bulk=bulk)
         found: dict[int, tuple[PendingFetch, bool]] = {}
-        to_queue: list[_Job] = []
-        backlog = len(self._fetches) + len(indexes)
-        merged = blocks_per_request(backlog, source.block_size, self._workers.limit, bulk=bulk)
-        merged = min(merged, self._max_merged)
-        newest = _Job(source)
-        with self._lock:
-            for index in indexes:
-                name = source.block_name(index)
-                fetch = self._fetches.get(name)
-                is_new = fetch is None
-                if fetch is None:
-                    if index - 1 not in newest.fetches or len(newest.fetches) >= merged:
-                        newest = _Job(source, urgent=urgent)
-                        to_queue.append(newest)
-                        self._queued.setdefault(source, set()).add(newest)
-                    fetch = self._fetches[name] = newest.fetches[index] = PendingFetch(newest)
-                elif urgent and (job := fetch.job) and not job.started and [job] != to_queue[-1:]:
-                    # It runs from whichever place comes first. Queuing an urgent one again
-                    # revives it if Ctrl-C stopped its maker from queuing it.
-                    job.urgent = True
-                    to_queue.append(job)
-                fetch.wants_bytes |= wants_bytes
+        jobs: dict[_Job, None] = {}
+        try:
+            for index, (fetch, is_new) in planned.items():
+                if job := fetch.job:
+                    jobs[job] = None
+                if is_new and (first := self._fetches.setdefault(fetch.name, fetch)) is not fetch:
+                    self._deliver(fetch, None)  # another thread was quicker
+                    fetch, is_new = first, False
+                    jobs |= {job: None} if (job := first.job) else {}
+                fetch.wants_bytes = fetch.wants_bytes or wants_bytes
                 found[index] = fetch, is_new
-        for job in to_queue:
-            self._workers.run(partial(self._run, job), urgent=urgent)
+            self._queue(jobs, urgent=urgent)
+        except BaseException:  # Ctrl-C: what is in the table has to run, and so leave it
+            self._queue(jobs, urgent=urgent)
+            raise
         return found
 
     def cancel(self, source: BlockSource) -> None:
         """Drop the source's prefetches that have not started."""
-        with self._lock:
-            jobs = [job for job in self._queued.get(source, ()) if not job.urgent]
-            for job in jobs:
-                self._take(job)
+        source.cancellations += 1
+
+    def _plan(
+        self, source: BlockSource, indexes: Sequence[int], *, bulk: bool
+    ) -> dict[int, tuple[PendingFetch, bool]]:
+        """The fetches under way, and new ones in jobs that are whole before anyone sees them."""
+        backlog, concurrency = len(self._fetches) + len(indexes), self._workers.limit
+        merged = blocks_per_request(backlog, source.block_size, concurrency, bulk=bulk)
+        merged = min(merged, self._max_merged)
+        if source.holds_replies:
+            most = blocks_per_held_request(source.block_size, self._max_bytes, concurrency)
+            merged = min(merged, most)
+        planned, job = dict[int, tuple[PendingFetch, bool]](), _Job(source)
+        for index in indexes:
+            if fetch := self._fetches.get(source.block_name(index)):
+                if not fetch.done():
+                    planned[index] = fetch, False
+                    continue
+                self._forget(fetch)  # it ended while it was being entered
+            if index - 1 not in job.fetches or len(job.fetches) >= merged:
+                job = _Job(source, cancellations=source.cancellations)
+            job.fetches[index] = fetch = PendingFetch(job, index)
+            planned[index] = fetch, True
+        return planned
+
+    def _queue(self, jobs: Iterable[_Job], *, urgent: bool) -> None:
+        """A job may be queued twice, and runs from whichever place comes first."""
         for job in jobs:
-            for index in list(job.fetches):
-                self._deliver(source, index, None)
+            job.cancellations = job.source.cancellations
+            job.urgent = job.urgent or urgent
+            if job.starts:
+                continue
+            if is_in_flight():
+                _nested_workers.submit(partial(self._run, job))
+            elif urgent or not job.is_queued:
+                self._workers.run(partial(self._run, job), urgent=urgent)
+            job.is_queued = True
 
-    def _take(self, job: _Job) -> bool:
-        if job.started:
-            return False
-        job.started = True
-        self._queued[job.source].remove(job)
-        if not self._queued[job.source]:
-            del self._queued[job.source]
-        return True
+    def _forget(self, fetch: PendingFetch) -> None:
+        if self._fetches.get(fetch.name) is fetch:
+            self._fetches.pop(fetch.name, None)
 
-    def _deliver(
-        self, source: BlockSource, index: int, outcome: bytes | BaseException | None
-    ) -> None:
-        with self._lock:
-            fetch = self._fetches.pop(source.block_name(index), None)
-            if not fetch or not fetch.job:
-                return
-            del fetch.job.fetches[index]
-            fetch.job = None
+    def _deliver(self, fetch: PendingFetch, outcome: bytes | BaseException | None) -> None:
+        self._forget(fetch)
         if not self._fetches:  # before the reader goes on, since it may be killed once it is done
             self._tiers.publish_counts()
         if isinstance(outcome, BaseException):
             fetch.set_exception(outcome)
         else:
             fetch.set_result(outcome)
+        if job := fetch.job:
+            job.fetches.pop(fetch.index, None)
+            fetch.job = None
+
+    def _deliver_passing(self, source: BlockSource, index: int, block: bytes) -> None:
+        if fetch := self._fetches.get(source.block_name(index)):
+            self._deliver(fetch, block)
+
+    def _deliver_all(self, job: _Job, outcome: BaseException | None) -> None:
+        for fetch in list(job.fetches.values()):
+            self._deliver(fetch, outcome)
 
     def _run(self, job: _Job) -> None:
-        with self._lock:
-            if not self._take(job):
-                return
+        job.starts.append(start := object())
+        if job.starts[0] is not start:
+            return
         try:
+            if job.is_cancelled:
+                self._deliver_all(job, None)
             try:
                 if job.source.supports_ranges:
                     self._fetch_ranges(job)
@@ -136,10 +171,11 @@ class Fetcher:
             for index in list(job.fetches):
                 if not self._settle_from_tiers(job, index):
                     self._sweeps.reach(job.source, index, partial(self._settle_from_tiers, job))
+            self._deliver_all(job, None)
         except BaseException as error:
-            for index in list(job.fetches):
-                self._deliver(job.source, index, error)
+            _log.debug("a fetch from %s failed: %r", job.source, error)
             self.cancel(job.source)  # the rest would only fail the same way
+            self._deliver_all(job, error)
 
     def _settle_from_tiers(self, job: _Job, index: int) -> bool:
         """Whether the block needs no fetch, because someone else has brought it meanwhile."""
@@ -152,39 +188,50 @@ class Fetcher:
             block = self._tiers.read(source, index, 0, source.block_size)
             if block is None:
                 return False
-        self._deliver(source, index, block)
+        self._deliver(fetch, block)
         return True
 
     def _fetch_ranges(self, job: _Job) -> None:
-        disk, frozen = self._tiers.disk, set[int]()
+        disk, stalled = self._tiers.disk, set[int]()
         while job.fetches:
             drafts: dict[int, Draft | None] = {}
-            try:
-                self._claim_blocks(job, drafts, frozen)
-                for run in _runs(drafts):
-                    self._transfer(job, run, drafts)
-            finally:
-                for draft in filter(None, drafts.values()):
-                    draft.abandon()
+            with self._turn_for(job):
+                if job.is_cancelled:
+                    self._deliver_all(job, None)
+                try:
+                    self._claim_blocks(job, drafts, stalled)
+                    for run in _runs(drafts):
+                        self._transfer(job, run, drafts)
+                finally:
+                    for draft in filter(None, drafts.values()):
+                        draft.abandon()
             # Holding no claims by now, we cannot deadlock with the process that we wait for.
             for index in list(job.fetches)[:1]:
                 if disk and not disk.folder.await_claim(job.source.block_name(index)):
-                    frozen.add(index)
+                    stalled.add(index)
 
-    def _claim_blocks(self, job: _Job, drafts: dict[int, Draft | None], frozen: set[int]) -> None:
+    def _turn_for(self, job: _Job) -> AbstractContextManager[None]:
+        size = sum(map(job.source.block_length, list(job.fetches)))
+        return in_flight(
+            self._workers.limit,
+            size=size if job.source.holds_replies else min(size, CHUNK_BYTES),
+            max_bytes=self._max_bytes,
+            urgent=job.urgent,
+        )
+
+    def _claim_blocks(self, job: _Job, drafts: dict[int, Draft | None], stalled: set[int]) -> None:
         """Enter in `drafts` the blocks that are ours to fetch; None where they cannot be stored."""
         source, disk = job.source, self._tiers.disk
         for index in list(job.fetches):
             if self._settle_from_tiers(job, index):
                 continue
             drafts[index] = None
-            if not disk or index in frozen:
+            if not disk or index in stalled:
                 continue
             with suppress(OSError):
                 claim = disk.claim(source.block_name(index))
                 if claim and not self._settle_from_tiers(job, index):
-                    passing = index >= source.resident_blocks
-                    length = source.block_length(index)
+                    passing, length = source.is_passing(index), source.block_length(index)
                     drafts[index] = disk.draft(claim, length, source.label, passing=passing)
                     continue
                 del drafts[index]
@@ -198,18 +245,26 @@ class Fetcher:
             disk.reserve([draft for draft in drafts.values() if draft])
 
     def _transfer(self, job: _Job, run: range, drafts: dict[int, Draft | None]) -> None:
-        source = job.source
+        source, started = job.source, monotonic()
+        start = run.start * source.block_size
         stop = run[-1] * source.block_size + source.block_length(run[-1])
-        with closing(source.open_range(run.start * source.block_size, stop)) as reader:
+        with closing(source.open_range(start, stop)) as reader:
+
+            def read(count: int) -> bytes:
+                data = reader.read(count)
+                for each in filter(None, drafts.values()):
+                    each.note_progress()
+                return data
+
             for index in run:
                 draft, length = drafts[index], source.block_length(index)
                 fetch = job.fetches.get(index)
                 if draft and draft.alive and not (fetch and fetch.wants_bytes):
                     block = None  # streams to disk, so that a bulk load holds little memory
-                    for at in range(0, length, _CHUNK_BYTES):
-                        draft.write(reader.read(min(_CHUNK_BYTES, length - at)))
+                    for at in range(0, length, CHUNK_BYTES):
+                        draft.write(read(min(CHUNK_BYTES, length - at)))
                 else:
-                    block = reader.read(length)
+                    block = read(length)
                     self._tiers.memory.write(source, index, block)
                     if draft:
                         draft.write(block)
@@ -218,7 +273,10 @@ class Fetcher:
                 self._tiers.note_fetched(source.block_name(index), unread=unread, on_disk=on_disk)
                 if draft:
                     draft.abandon()
-                self._deliver(source, index, block)
+                if fetch:
+                    self._deliver(fetch, block)
+        seconds = monotonic() - started
+        _log.debug("miss: fetched bytes %d to %d of %s in %.3f s", start, stop, source, seconds)
 
 
 def _runs(indexes: Iterable[int]) -> Iterator[range]:

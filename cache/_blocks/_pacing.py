@@ -7,6 +7,7 @@ import math
 
 # Neighbouring misses merge into requests that grow once every connection has work.
 _MIN_REQUEST_BYTES, _BULK_REQUEST_BYTES, _MAX_REQUEST_BYTES = 4 * 2**20, 8 * 2**20, 32 * 2**20
+CHUNK_BYTES = 2**21  # written at a time: the page cache makes huge pages only of writes this large
 MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
 _MAX_WINDOW_BYTES, _STEP_BYTES = 2**28, 2**23  # of an open file's read-ahead
 # A reader that began at the start is likely to go on to the end; one that jumped in is not.
@@ -39,6 +40,16 @@ def blocks_per_request(backlog: int, block_size: int, concurrency: int, *, bulk:
     least = (_BULK_REQUEST_BYTES if bulk else _MIN_REQUEST_BYTES) // block_size
     waves = max(1, math.ceil(backlog / (concurrency * most)))
     return min(max(math.ceil(backlog / (concurrency * waves)), least, 1), most)
+
+
+def bytes_in_flight(memory_bytes: int, concurrency: int) -> int:
+    """How much memory all replies may hold together. Those that stream always have enough."""
+    return max(memory_bytes // 2, concurrency * CHUNK_BYTES)
+
+
+def blocks_per_held_request(block_size: int, max_bytes: int, concurrency: int) -> int:
+    """The most for a store whose replies are held whole, so that many still fit side by side."""
+    return max(1, max(max_bytes // concurrency, _BULK_REQUEST_BYTES) // block_size)
 
 
 def blocks_in_flight(block_size: int, concurrency: int) -> int:

@@ -28,10 +28,20 @@ class BlockSource(ABC):
         self.key = digest(identity, version, block_size)
         self.size, self.block_size, self.label = size, block_size, label
         self.supports_ranges = True
+        self.cancellations = 0  # each drops the prefetches that had not started
         self.retired = False  # blocks still on their way are not to be stored
         # In a declared loop, blocks from `resident_blocks` on pass through a window.
         self.resident_blocks: float = float("inf")
         self.window_bytes, self.loop_began = 0, 0.0
+
+    def __str__(self) -> str:
+        """For log lines. A label is JSON, so it holds no control character."""
+        return self.label or f"object {self.key}"
+
+    @property
+    def holds_replies(self) -> bool:
+        """Whether a reader holds its whole range in memory before it gives any of it."""
+        return False
 
     @abstractmethod
     def open_range(self, start: int, stop: int) -> Reader:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from .._base import start_afresh_after_forks
+from .._base import in_flight, start_afresh_after_forks
+from .._disk import Claim
+from .._settings import CacheConfig
 from ._source import BlockSource, Reader
 from ._tiers import Tiers
 
@@ -27,9 +29,14 @@ class _Cursor:
 
 class Sweeps:
     def __init__(
-        self, tiers: Tiers, room_bytes: int, *, deliver: Callable[[BlockSource, int, bytes], None]
+        self,
+        tiers: Tiers,
+        config: CacheConfig,
+        room_bytes: int,
+        *,
+        deliver: Callable[[BlockSource, int, bytes], None],
     ) -> None:
-        self._tiers, self._room_bytes = tiers, room_bytes
+        self._tiers, self._concurrency, self._room_bytes = tiers, config.concurrency, room_bytes
         self._deliver = weakref.WeakMethod(deliver)
         start_afresh_after_forks(self)
 
@@ -43,9 +50,10 @@ class Sweeps:
             if settled(index):
                 return
         try:
-            with self._sole_downloader(source, index, settled):
+            with self._sole_downloader(source, index, settled) as claim:
                 if not settled(index):
-                    self._advance(source, cursor, index)
+                    with in_flight(self._concurrency):
+                        self._advance(source, cursor, index, claim)
         except BaseException:
             cursor.close()
             raise
@@ -55,19 +63,21 @@ class Sweeps:
     @contextmanager
     def _sole_downloader(
         self, source: BlockSource, index: int, settled: Callable[[int], bool]
-    ) -> Iterator[None]:
+    ) -> Iterator[Claim | None]:
         disk, name, claim = self._tiers.disk, f"b-{source.key}-whole", None
         with suppress(OSError):
             while disk and not settled(index) and not (claim := disk.claim(name)):
                 if not disk.folder.await_claim(name, until_published=source.block_name(index)):
                     break
         try:
-            yield
+            yield claim
         finally:
             if claim:
                 claim.release()
 
-    def _advance(self, source: BlockSource, cursor: _Cursor, index: int) -> None:
+    def _advance(
+        self, source: BlockSource, cursor: _Cursor, index: int, claim: Claim | None
+    ) -> None:
         assert source.size is not None
         count = len(source.blocks_of(0, source.size))
         if cursor.next_index > index:
@@ -78,6 +88,8 @@ class Sweeps:
         while (at := cursor.next_index) < stop:
             block = cursor.reader.read(source.block_length(at))
             cursor.next_index += 1
+            if claim:
+                claim.note_progress()
             self._tiers.offer(source, at, block)
             if deliver := self._deliver():
                 deliver(source, at, block)

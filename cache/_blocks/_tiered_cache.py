@@ -2,15 +2,17 @@
 
 import dataclasses
 import io
+import logging
 import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any, ClassVar
 
-from .._base import ForkSafeLock, Region, start_afresh_after_forks
+from .._base import ForkSafeLock, Region, first_done, start_afresh_after_forks
 from .._counting import CacheStats, Waiting
 from .._disk import PIECE_BYTES
 from .._records import Records, Topic
@@ -22,6 +24,9 @@ from ._tiers import Tiers
 
 MIN_MAPPED_BYTES = 2**16
 _PIECE_EDGE = max(PIECE_BYTES, mmap.PAGESIZE)
+_STALL_SECONDS = 5.0
+
+_log = logging.getLogger("millpond.cache")
 
 
 class TieredCache:
@@ -54,9 +59,7 @@ class TieredCache:
         self.records = Records(self.tiers.disk)
         self.capacity_bytes = max(config.memory_bytes, config.disk_bytes)
         self._memory_bytes, self._concurrency = config.memory_bytes, config.concurrency
-        self._fetcher = Fetcher(
-            self.tiers, concurrency=config.concurrency, room_bytes=self.prefetch_bytes
-        )
+        self._fetcher = Fetcher(self.tiers, config, room_bytes=self.prefetch_bytes)
         self._regions: weakref.WeakValueDictionary[object, Region] = weakref.WeakValueDictionary()
         start_afresh_after_forks(self)
 
@@ -136,6 +139,8 @@ class TieredCache:
                 missing.append(index)
             else:
                 report(index)
+        if not missing:
+            return []
         fetches = self._fetcher.request(source, missing, urgent=False, wants_bytes=False, bulk=bulk)
         for index, (fetch, _) in fetches.items() if progress else ():
             fetch.add_done_callback(partial(report, index))
@@ -147,7 +152,7 @@ class TieredCache:
         while not self.tiers.has(source, index):
             fetches = self._fetcher.request(source, [index], urgent=True, wants_bytes=False)
             fetch, is_ours = fetches[index]
-            if not ((error := self._await(fetch)) and is_ours):
+            if not ((error := self._await(source, fetch)) and is_ours):
                 return
             wait_out(error)
 
@@ -172,16 +177,22 @@ class TieredCache:
         self.tiers.touch(source, index)  # even if it is only on its way, from another process
         return self.tiers.has(source, index)
 
-    def _await(self, fetch: PendingFetch) -> BaseException | None:
-        with Waiting(self.stats):
-            return fetch.exception()
+    def _await(self, source: BlockSource, fetch: PendingFetch) -> BaseException | None:
+        if not fetch.done():
+            started = monotonic()
+            with Waiting(self.stats):
+                while not first_done([fetch], _STALL_SECONDS):
+                    _log.debug("stall: block %d of %s has not come yet", fetch.index, source)
+            waited = monotonic() - started
+            _log.debug("a reader waited %.3f s for block %d of %s", waited, fetch.index, source)
+        return fetch.exception()
 
     def _fetch(self, source: BlockSource, index: int) -> bytes:
         others_failed, wait_out = False, source.patience()
         while True:
             fetches = self._fetcher.request(source, [index], urgent=True, wants_bytes=True)
             fetch, is_ours = fetches[index]
-            if (error := self._await(fetch)) and not is_ours and not others_failed:
+            if (error := self._await(source, fetch)) and not is_ours and not others_failed:
                 others_failed = True  # their error need not be ours, so try once more
             elif error:
                 wait_out(error)
@@ -209,7 +220,7 @@ class TieredCache:
                         source, missing, urgent=True, wants_bytes=not via_disk
                     )
             fetch, is_ours = fetches.pop(indexes[done], (None, False))
-            if (error := fetch and self._await(fetch)) and is_ours:
+            if (error := fetch and self._await(source, fetch)) and is_ours:
                 wait_out(error)
                 looked_at = done  # the rest of the window has failed too
                 continue

@@ -1,6 +1,5 @@
 """The cache folder that processes share: entry files, locks, the ledger and eviction."""
 
-from ._awaited import Awaited, is_awaited
 from ._batches import Whole, write_together
 from ._cap import disk_cap
 from ._entry_file import PIECE_BYTES, Trailer, file_size, read_payload, read_payload_into
@@ -9,6 +8,7 @@ from ._folder import FIXED_BYTES, Claim, disk_charge, record_charge
 from ._ledger import Row, Totals
 from ._local_copies import TreeFile, provide_tree
 from ._maintenance import Holding, Maintenance, Removal
+from ._recency import Awaited, is_awaited
 from ._tier import DiskTier, Draft
 
 __all__ = [

@@ -14,6 +14,8 @@ it. Files with other names are not ours, and are never touched.
 
 import errno
 import fcntl
+import logging
+import math
 import os
 import re
 import shutil
@@ -26,7 +28,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
-from .._base import ForkSafeLock, start_afresh_after_forks
+from .._base import (
+    ForkSafeLock,
+    raise_if_abandoned,
+    shielded,
+    start_afresh_after_forks,
+    start_thread,
+)
 from ._entry_file import read_trailer
 from ._holds import Holds
 from ._ledger import Ledger, Row, Transaction, boot_time
@@ -41,7 +49,12 @@ _ENTRY_NAME = re.compile(r"[brt]-[0-9a-f]{32}(-\w+)?")
 _ENTRY_OVERHEAD_BYTES = 320  # its ledger row, index entries and folder entry
 _HEARTBEAT_SECONDS = 1.0
 _FROZEN_SECONDS = 7.0
+# A fetch has stalled when nothing has come for so long: to its process, or to itself.
+_ALL_STALLED_SECONDS, _ONE_STALLED_SECONDS = 30.0, 300.0
+_MAX_WAIT_SECONDS = 600.0  # for one block: release 0.1.0 shows signs of life however it fares
 _CLOCK_DRIFT_SECONDS = 10.0
+
+_log = logging.getLogger("millpond.cache")
 
 
 def disk_charge(file_bytes: int) -> int:
@@ -54,12 +67,25 @@ def record_charge(file_bytes: int, subject: str) -> int:
 
 
 class Claim:
-    """The sole right to write one entry. Its draft's mtime shows others that we are alive."""
+    """The sole right to write one entry. Its draft's mtime shows others that we make progress."""
 
     def __init__(self, folder: "Folder", name: str, descriptor: int) -> None:
         self._folder, self.name, self.descriptor = folder, name, descriptor
         self.draft = folder.draft_path(name)
         self._published = False
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self._moved_at = self._folder.moved_at = time.monotonic()
+
+    @property
+    def has_stalled(self) -> bool:
+        """Never a tree, whose maker reads blocks and so stops when those do."""
+        now = time.monotonic()
+        return not self.name.startswith("t-") and (
+            now - self._folder.moved_at > _ALL_STALLED_SECONDS
+            or now - self._moved_at > _ONE_STALLED_SECONDS
+        )
 
     def publish(self) -> None:
         os.rename(self.draft, self._folder.entry_path(self.name))
@@ -101,6 +127,7 @@ class Folder:
 
     def start_afresh(self) -> None:
         self.claims: dict[str, Claim] = {}
+        self.moved_at = 0.0  # when any claim last made progress, by `time.monotonic`
         self._heartbeat_running = threading.Lock()
 
     def entry_path(self, name: str) -> str:
@@ -137,26 +164,40 @@ class Folder:
             self.locks.release(name)
             raise
         self.claims[name] = claim = Claim(self, name, descriptor)
-        if self._heartbeat_running.acquire(blocking=False):
-            threading.Thread(target=self._beat, name="millpond-heartbeat", daemon=True).start()
+        if self._heartbeat_running.acquire(blocking=False) and not start_thread(self._beat):
+            self._heartbeat_running.release()
         return claim
 
     def _beat(self) -> None:
         while True:
             time.sleep(_HEARTBEAT_SECONDS)
             for claim in list(self.claims.values()):
-                with suppress(OSError):
-                    os.utime(claim.draft)
+                if not claim.has_stalled:
+                    with suppress(OSError):
+                        os.utime(claim.draft)
             if not self.claims:
                 self._heartbeat_running.release()
                 # A claim made just now saw the heartbeat running, and relies on it.
                 if not self.claims or not self._heartbeat_running.acquire(blocking=False):
                     return
 
+    @shielded
     def await_claim(self, name: str, *, until_published: str | None = None) -> bool:
-        """Wait for the holder to finish or die. False if it is frozen, or cannot be watched."""
+        """Wait for the holder to finish or die. False if it has stalled, or cannot be watched."""
+        started, is_free = time.monotonic(), self._await_claim(name, until_published)
+        _log.debug(
+            "waited %.3f s for another fetcher of %s%s",
+            time.monotonic() - started,
+            name,
+            "" if is_free else ", which has stalled",
+        )
+        return is_free
+
+    def _await_claim(self, name: str, until_published: str | None) -> bool:
         last_beat, seen_at = None, 0.0
+        limit = math.inf if until_published or name.startswith("t-") else _MAX_WAIT_SECONDS
         for waited in polls():
+            raise_if_abandoned()
             if os.path.exists(self.entry_path(until_published or name)):
                 return True
             try:
@@ -171,7 +212,7 @@ class Folder:
             # An old draft gives the verdict at once, so many frozen blocks cost one wait. The
             # grace lets a new holder replace the draft of a dead one.
             long_silent = last_beat and waited > 0.05 and time.time() - last_beat > _FROZEN_SECONDS
-            if long_silent or waited - seen_at > _FROZEN_SECONDS:
+            if long_silent or waited - seen_at > _FROZEN_SECONDS or waited > limit:
                 break
         return False
 
@@ -236,6 +277,14 @@ class Folder:
         dead = [name for name in self.names(drafts=True) if name not in self.claims]
         dead = [name for name in dead if self.remove(name, draft_only=True)]
         book.drop(name for name in dead if not os.path.exists(self.entry_path(name)))
+
+    def give_up_drafts(self, book: Transaction) -> None:
+        """Free the space of this process's unfinished blocks, as it exits."""
+        for name in [name for name in list(self.claims) if name.startswith("b-")]:
+            with suppress(OSError):
+                if os.stat(path := self.draft_path(name)).st_size:  # else it has no row yet
+                    os.unlink(path)
+                    book.drop([] if os.path.exists(self.entry_path(name)) else [name])
 
     def measure(self, name: str) -> Row | None:
         places = self.draft_path(name), self.entry_path(name)

@@ -5,19 +5,19 @@ A row is added before its file is written and dropped after the file is gone, so
 process dies, the ledger counts too much and never too little.
 """
 
+import logging
 import os
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from .._base import ForkBarrier, inode_of, start_afresh_after_forks
+from .._base import ForkBarrier, ForkSafeLock, inode_of, start_afresh_after_forks, start_thread
 from ._locks import Locks, polls
 
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS, _NOTABLE_SECONDS = 5.0, 0.1
 _LOCK_NAME = "ledger"
 _SCHEMA = """
 PRAGMA page_size = 1024;
@@ -39,21 +39,22 @@ CREATE TRIGGER changed AFTER UPDATE OF bytes, passing ON entries BEGIN UPDATE to
 COMMIT;
 """
 
+_log = logging.getLogger("millpond.cache")
 # SQLite's own mutexes must not be held by another thread at the moment of a fork.
 _using_sqlite = ForkBarrier()
-_unclosed: list[sqlite3.Connection] = []
 
 
 def _close_between_forks(connection: sqlite3.Connection) -> None:
-    """The collector calls this under any lock, so it never waits: a later call finishes the job."""
-    _unclosed.append(connection)
-    if _using_sqlite.try_acquire():
-        try:
-            with suppress(IndexError):
-                while True:
-                    _unclosed.pop().close()
-        finally:
-            _using_sqlite.release()
+    """The collector calls this on any thread and under any lock, so it never waits."""
+
+    def close() -> None:
+        with _using_sqlite:
+            connection.close()
+
+    if _using_sqlite.is_mine():
+        close()
+    else:
+        start_thread(close)
 
 
 class Row(NamedTuple):
@@ -123,6 +124,16 @@ class Transaction:
         query = "UPDATE entries SET used_at = ?, passing = max(passing, ?) WHERE name = ?"
         self._sql.executemany(query, uses)
 
+    def bring_back(self, *, now: float, later_than: float) -> None:
+        """Rows dated so late are from a clock that has since been set back. Their order stays."""
+        query = "SELECT max(used_at) FROM entries WHERE passing IN (0, 1) AND used_at > ?"
+        [(latest,)] = self._sql.execute(query, (later_than,)).fetchall()
+        if isinstance(latest, float):
+            self._sql.execute(
+                "UPDATE entries SET used_at = used_at - ? WHERE passing IN (0, 1) AND used_at > ?",
+                (latest - now, now),
+            )
+
     def drop(self, names: Iterable[str]) -> None:
         self._sql.executemany("DELETE FROM entries WHERE name = ?", zip(names))
 
@@ -140,16 +151,18 @@ class Ledger:
         self._connection: sqlite3.Connection | None = None
         self._close: Callable[[], object] = lambda: None
         self._inode: int | None = None
+        self._turn = ForkSafeLock()
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._turn = threading.Lock()
         self._holder_is_frozen = False
         self._inode = None  # makes the next transaction reconnect
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         """Sole use of the ledger. Raises OSError if it is broken or its holder is frozen."""
+        if self._turn.is_mine():
+            raise OSError(f"a finalizer has interrupted this thread's use of {self.path}")
         with self._turn:
             self._acquire()
             try:
@@ -162,6 +175,8 @@ class Ledger:
         for waited in polls():
             if self._locks.try_acquire(_LOCK_NAME):
                 self._holder_is_frozen = False
+                if waited > _NOTABLE_SECONDS:
+                    _log.debug("waited %.1f s for another process to leave the ledger", waited)
                 return
             if self._holder_is_frozen or waited > _PATIENCE_SECONDS:
                 self._holder_is_frozen = True

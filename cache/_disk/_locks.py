@@ -7,13 +7,12 @@ drops them all; so a process has one `Locks` a folder, with a table of what it h
 
 import fcntl
 import os
-import threading
 import time
 from collections.abc import Iterator
 
 from xxhash import xxh3_64_intdigest
 
-from .._base import inode_of, start_afresh_after_forks
+from .._base import ForkSafeLock, inode_of, start_afresh_after_forks
 
 
 class _LockFile:
@@ -35,10 +34,10 @@ class Locks:
     def __init__(self, path: str) -> None:
         self._path = path
         self._file: _LockFile | None = None
+        self._guard = ForkSafeLock()  # for opening the file
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._guard = threading.Lock()  # for opening the file
         self._held: dict[str, list[_LockFile]] = {}
 
     def try_acquire(self, name: str) -> bool:

@@ -10,13 +10,12 @@ The file is not mapped, since cutting it short would then crash every process th
 
 import os
 import struct
-import threading
 import time
 from contextlib import suppress
 
 from xxhash import xxh3_64_digest
 
-from .._base import start_afresh_after_forks
+from .._base import ForkSafeLock, shielded, start_afresh_after_forks
 from .._counting import CacheStats
 from ._folder import Folder
 
@@ -50,10 +49,10 @@ def _read_slot(descriptor: int, slot: int) -> tuple[float, ...] | None:
 class Tally:
     def __init__(self, folder: Folder, stats: CacheStats) -> None:
         self._folder, self._stats, self._path = folder, stats, f"{folder.root}/counts"
+        self._turn = ForkSafeLock()
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._turn = threading.Lock()
         self._published = _ZEROS
 
     def exists(self) -> bool:
@@ -61,7 +60,13 @@ class Tally:
 
     def publish(self) -> None:
         """Add this process's news to the folder's counts. What fails now is added next time."""
-        with self._turn, suppress(OSError):
+        if not self._turn.is_mine() and _as_numbers(self._stats) != self._published:
+            with suppress(OSError):
+                self._publish()
+
+    @shielded
+    def _publish(self) -> None:
+        with self._turn:
             if (current := _as_numbers(self._stats)) == self._published:
                 return
             for slot in range(_SLOTS):

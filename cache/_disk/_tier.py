@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .._base import FileVersion, inode_of
+from .._base import FileVersion, inode_of, shielded
 from .._counting import CacheStats
 from ._entry_file import (
     Bytes,
@@ -49,6 +49,9 @@ class Draft:
     @property
     def alive(self) -> bool:
         return self._writer is not None
+
+    def note_progress(self) -> None:
+        self._claim.note_progress()
 
     def write(self, chunk: Bytes) -> None:
         if self._writer:
@@ -161,7 +164,7 @@ class DiskTier:
     def is_as_written(self, name: str, descriptor: int) -> bool:
         """Whether this process wrote the file moments ago, so that it needs no verifying yet."""
         written = self._written.get(name)
-        is_recent = written and time.time() - written.ctime_ns / 1e9 <= _JUST_SECONDS
+        is_recent = written and 0 <= time.time() - written.ctime_ns / 1e9 <= _JUST_SECONDS
         return bool(is_recent) and FileVersion.of(descriptor) == written
 
     def _load_trailer(self, descriptor: int, name: str) -> Trailer:
@@ -215,13 +218,18 @@ class DiskTier:
     def write(self, name: str, payload: Bytes, label: str, *, passing: bool = False) -> bool:
         """Store a whole entry, unless there is no room or someone else is writing it."""
         with suppress(OSError):
-            if claim := self.claim(name):
-                with claim:
-                    draft = self.draft(claim, len(payload), label, passing=passing)
-                    self.reserve([draft])
-                    draft.write(payload)
-                    return draft.publish()
+            return self._write(name, payload, label, passing)
         return False
+
+    @shielded
+    def _write(self, name: str, payload: Bytes, label: str, passing: bool) -> bool:
+        if not (claim := self.claim(name)):
+            return False
+        with claim:
+            draft = self.draft(claim, len(payload), label, passing=passing)
+            self.reserve([draft])
+            draft.write(payload)
+            return draft.publish()
 
     def discard(self, names: Sequence[str], *, about: str | None = None) -> None:
         """Remove entries that are not in use, and the records whose subject starts as `about`."""
@@ -232,10 +240,15 @@ class DiskTier:
                     os.unlink(self.folder.entry_path(name))
         if (present or about is not None) and os.path.isdir(self.folder.root):
             for _ in range(2):  # the first try may find the ledger torn
-                with suppress(OSError), self.folder.accounts() as book:
-                    present += book.about(about) if about is not None else []
-                    book.drop([name for name in present if self.folder.remove(name)])
+                with suppress(OSError):
+                    self._remove(present, about)
                     return
+
+    @shielded
+    def _remove(self, names: list[str], about: str | None) -> None:
+        with self.folder.accounts() as book:
+            names = names + (book.about(about) if about is not None else [])
+            book.drop([name for name in names if self.folder.remove(name)])
 
     def note_failure(self, error: OSError) -> None:
         if isinstance(error, FileNotFoundError):

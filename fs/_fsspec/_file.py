@@ -12,11 +12,10 @@ from fsspec import AbstractFileSystem
 from fsspec.core import open_local
 
 from ...cache._blocks import (
-    BULK_DISTANCE_BYTES,
     IN_ORDER_PARTS,
     BlockHandles,
+    RunAhead,
     filled_bytes,
-    read_ahead_end,
 )
 from ...cache._disk import PIECE_BYTES
 from ...cache._tuning import FileTrace
@@ -27,7 +26,7 @@ _MAX_BUFFER_BYTES = 2**18
 
 class CachedFile(io.BufferedIOBase):
     # An io class keeps other attributes in a plain dict, which is slow for those of every read.
-    __slots__ = ("_buffer", "_buffer_start", "_held", "_position", "_prefetched_to", "_run_start")
+    __slots__ = ("_ahead", "_buffer", "_buffer_start", "_held", "_position", "_run_start")
     __slots__ += ("_stats", "_trace", "blocksize", "size")
     mode = "rb"
 
@@ -43,7 +42,7 @@ class CachedFile(io.BufferedIOBase):
         self._position = 0
         self._buffer, self._buffer_start = b"", 0
         self._run_start = 0  # from where the file has been read in order
-        self._prefetched_to = 0
+        self._ahead: RunAhead | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.fs, self.path, self._blob, self._local_copy), self._position
@@ -96,9 +95,8 @@ class CachedFile(io.BufferedIOBase):
         jump = abs(position - self._position)
         if jump > self.blocksize or 2 * jump > self._position - self._run_start:
             self._run_start = position
-            if self._prefetched_to:
-                self._prefetched_to = 0
-                self._blob.cancel_prefetch()
+            if self._ahead:
+                self._stop_reading_ahead()
         self._position = position
         return position
 
@@ -161,14 +159,8 @@ class CachedFile(io.BufferedIOBase):
         if not self.closed:
             self._buffer, self._buffer_start = b"", -1  # so that every read finds it closed
             self._held.release()
-            if self._prefetched_to:
-                self._blob.cancel_prefetch()
+            self._stop_reading_ahead()
             super().close()
-
-    def __del__(self) -> None:
-        # The collector may run while this thread holds the lock that cancelling takes.
-        self._prefetched_to = 0
-        super().__del__()
 
     def _refill(self, start: int, stop: int) -> None:
         """Buffer the range and what follows: more the longer the run, but no further block."""
@@ -226,19 +218,14 @@ class CachedFile(io.BufferedIOBase):
 
     def _advance(self, start: int, stop: int) -> None:
         """Prepare for a read, in order, that ends at `stop`."""
-        self._read_ahead(start, stop)
+        self._ahead = self._ahead or RunAhead(self._blob.cache, self._blob.source, start)
+        self._ahead.reach(start, stop, run_start=self._run_start)
         self._held.advance_to(start // self.blocksize)
 
-    def _read_ahead(self, start: int, stop: int) -> None:
-        room = self._blob.cache.prefetch_bytes
-        until = read_ahead_end(
-            start, stop, run_start=self._run_start, block_size=self.blocksize, room=room
-        )
-        if until > max(self._prefetched_to, start):
-            since, until = max(start, self._prefetched_to), min(until, self.size)
-            bulk = since - start >= BULK_DISTANCE_BYTES
-            self._blob.cache.prefetch(self._blob.source, since, until, bulk=bulk)
-            self._prefetched_to = until
+    def _stop_reading_ahead(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.close()
 
 
 class _BeforeStartError(OSError, ValueError):

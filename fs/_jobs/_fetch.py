@@ -1,14 +1,13 @@
 """Brings whole objects into the cache ahead of their use."""
 
 import hashlib
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ...cache._base import format_size
-from ...cache._blocks import PendingFetch
+from ...cache._blocks import PendingFetch, RunningTotal
 from ...cache._records import OfflineError
 from ...cache._settings import CacheConfig, ConfigLike, for_long_work, resolve_config
 from .._objects import (
@@ -32,19 +31,6 @@ class Fetched:
     url: str
     size: int
     version: str
-
-
-class _Total:
-    """Turns byte counts from many threads into calls of `report(done, total)`."""
-
-    def __init__(self, total: int, report: Callable[[int, int], None] | None) -> None:
-        self._done, self._total, self._report, self._lock = 0, total, report, threading.Lock()
-
-    def __call__(self, count: int) -> None:
-        with self._lock:
-            self._done += count
-            if self._report:
-                self._report(self._done, self._total)
 
 
 def download(
@@ -117,7 +103,9 @@ def lease_copies(
 ) -> list[str]:
     """A local path for each URL, kept from eviction for that long."""
     selections = _select_all(urls, resolve_config(config, {}), sha256)
-    tally = _Total(sum(it.size for one in selections for it in one.blobs().values()), progress)
+    tally = RunningTotal(
+        sum(it.size for one in selections for it in one.blobs().values()), progress
+    )
     return [copy_of(selection, lease=seconds, progress=tally) for selection in selections]
 
 
@@ -136,7 +124,7 @@ def _fetch(
             f"but disk_bytes is {format_size(config.disk_bytes)} and block_size is "
             f"{format_size(config.block_size)}; raise them or fetch less"
         )
-    download(blobs, room_bytes=total, progress=_Total(total, progress))
+    download(blobs, room_bytes=total, progress=RunningTotal(total, progress))
     for blob in blobs:
         if not blob.is_on_disk():  # another reader's failure or close may have cancelled some
             download([blob], room_bytes=blob.size)
@@ -197,7 +185,7 @@ def _check_digest(
         raise ValueError(f"{url} is {len(selection.files)} files, and a digest is of one; name it")
     (blob,), found = selection.blobs().values(), hashlib.sha256()
     ahead = selection.catalog.cache.prefetch_bytes
-    for chunk in chunks_of(blob, ahead_bytes=ahead, progress=_Total(blob.size, progress)):
+    for chunk in chunks_of(blob, ahead_bytes=ahead, progress=RunningTotal(blob.size, progress)):
         found.update(chunk)
     if found.hexdigest() != expected:
         raise OSError(

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
+from ...cache._blocks import ReadAhead
+
 Progress = Callable[[int], None]
 
 
@@ -36,9 +38,13 @@ class Blob(ABC):
     def prefetch(self, start: int, stop: int, *, progress: Progress | None = None) -> None:
         """Start fetching the range and return at once. Prefetches run in the order given.
 
-        Stay within `Store.prefetch_bytes` of the reader. Errors are left for the read to raise.
+        Use `ReadAhead` for more than a little. Errors are left for the read to raise.
         `progress` is called, from any thread, with byte counts that add up to the range's length.
         """
+
+    def block_name(self, index: int) -> str:
+        """Equal for the blocks that one fetch serves."""
+        return f"{id(self)}-{index}"
 
     @abstractmethod
     def cancel_prefetch(self) -> None:
@@ -47,12 +53,12 @@ class Blob(ABC):
 
 def chunks_of(blob: Blob, *, ahead_bytes: int, progress: Progress | None = None) -> Iterator[bytes]:
     """The whole blob in order, with up to `ahead_bytes` more on their way."""
-    step, fetched_to = max(1, 2**22 // blob.block_size) * blob.block_size, 0
-    try:
-        for start in range(0, blob.size, step):
-            blob.prefetch(fetched_to, fetched_to := start + min(ahead_bytes, 2**28))
-            yield blob.read(start, start + step)
+    length = max(1, 2**22 // blob.block_size) * blob.block_size
+    starts = range(0, blob.size, length)
+    steps = ([(blob, start, start + length)] for start in starts)
+    with ReadAhead(steps, min(ahead_bytes, 2**28)) as ahead:
+        for step, start in enumerate(starts):
+            ahead.reach(step)
+            yield blob.read(start, start + length)
             if progress:
-                progress(min(step, blob.size - start))
-    finally:
-        blob.cancel_prefetch()
+                progress(min(length, blob.size - start))

@@ -107,6 +107,9 @@ class RemoteBlob(Blob):
             progress(max(0, stop - start))
         return []
 
+    def block_name(self, index: int) -> str:
+        return self.source.block_name(index)
+
     def cancel_prefetch(self) -> None:
         self.cache.cancel_prefetch(self.source)
 

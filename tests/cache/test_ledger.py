@@ -3,10 +3,16 @@
 import sqlite3
 import threading
 
-import pytest
-
 from millpond.cache._disk._ledger import Ledger
 from millpond.cache._disk._locks import Locks
+from tests.support.caches import wait_until
+
+
+def is_closed(connection):
+    try:
+        return connection.total_changes < 0
+    except sqlite3.ProgrammingError:
+        return True
 
 
 def test_a_dropped_ledger_is_closed_only_while_forks_are_kept_out(tmp_path):
@@ -19,6 +25,4 @@ def test_a_dropped_ledger_is_closed_only_while_forks_are_kept_out(tmp_path):
         dropper.join(10)
         assert not dropper.is_alive()
         assert connection.execute("SELECT 1").fetchall() == [(1,)]
-    del busy
-    with pytest.raises(sqlite3.ProgrammingError, match="closed"):
-        connection.execute("SELECT 1")
+    wait_until(lambda: is_closed(connection))

@@ -93,17 +93,6 @@ def test_a_read_after_ctrl_c_does_not_wait_for_a_request_that_was_never_sent(sit
     assert blob.read(0, 10) == DATA[:10]
 
 
-def test_a_file_collected_in_the_middle_of_a_request_does_not_deadlock(site):
-    site.put("data", DATA)
-    fs, path = cached(site.url("data"), **DISK_ONLY)
-    file = fs.open(path)
-    file.read(BLOCK), file.read(BLOCK)
-    gone = weakref.ref(file)
-    with fs._catalog.cache._fetcher._lock:
-        del file
-    assert gone() is None
-
-
 def test_a_fork_waits_for_another_threads_first_use():
     inside, forked = threading.Event(), threading.Event()
 

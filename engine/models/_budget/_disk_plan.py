@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from ....fs._access import Store
 from ....fs._objects import RemoteBlob
 from ._pieces import Piece
-from ._stream import RENEWALS
 
 _AHEAD_BYTES = 128 * 2**20  # enough for every connection to have work
 _EDGE_BLOCKS = 3  # a piece's ends fall inside blocks, and a table's row takes one more
@@ -23,7 +22,7 @@ def plan_disk(store: Store, pieces: Sequence[Piece], *, layer_bytes: int) -> int
     largest, disk_bytes = max(piece.size for piece in pieces), store.config.disk_bytes
     ahead = max(0, min(max(layer_bytes, _AHEAD_BYTES), (disk_bytes - largest) // 4))
     edges = _EDGE_BLOCKS * blobs[0].block_size
-    passing = max(ahead + ahead // RENEWALS, largest) + largest + edges
+    passing = max(ahead, largest) + largest + edges
     store.declare_loop(blobs, window_bytes=passing)
     for piece in pieces:
         piece.stays_on_disk = disk_bytes > 0 and all(

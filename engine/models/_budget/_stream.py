@@ -1,17 +1,16 @@
 """Has pieces fetched and mapped ahead of the computation, whose order is known."""
 
+import itertools
 import resource
-import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from ....cache._base import Task, Workers, start_afresh_after_forks
+from ....cache._base import ForkSafeLock, Task, Workers, start_afresh_after_forks
+from ....cache._blocks import ReadAhead
+from ....tensor_io.checkpoints._layout import Span
 from ._pieces import Piece
-
-# The cache evicts by recency, so blocks that wait are renewed this often in their wait. Otherwise
-# they would go before the blocks that were read meanwhile.
-RENEWALS = 4
 
 _workers = Workers(4)
 
@@ -27,18 +26,18 @@ class Stream:
         self._cycle, self._position = list(cycle), -1
         self._faults = _faults_from_disk()
         self._cold_turns = 0
-        self._turns_with_all_here = self._unrenewed_bytes = 0
+        self._lock = ForkSafeLock()  # guards all that changes
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._lock = threading.Lock()  # guards all that changes
         self._mapping: dict[Piece, Task[np.ndarray]] = {}
-        self._fetching: set[Piece] = set()
+        self._plan_fetches()
 
     def follow(self, cycle: Sequence[Piece]) -> None:
         """Expect this order, from its start."""
         with self._lock:
             self._cycle, self._position = list(cycle), -1
+            self._plan_fetches()
 
     def start(self) -> None:
         with self._lock:
@@ -57,15 +56,16 @@ class Stream:
 
     def _move_to(self, piece: Piece) -> None:
         count = len(self._cycle)
-        ahead = (at % count for at in range(self._position + 1, self._position + 1 + count))
-        self._position = next((at for at in ahead if self._cycle[at] is piece), self._position)
+        moves = (
+            n for n in range(1, count + 1) if self._cycle[(self._position + n) % count] is piece
+        )
+        if move := next(moves, 0):
+            self._position, self._step = (self._position + move) % count, self._step + move
         # Pages that the kernel still caches fault in fastest on the cores that compute. Once it
         # has had to read from disk, they are brought ahead, until a whole cycle has needed none.
         faults, self._faults = self._faults, _faults_from_disk()
         self._cold_turns = count if self._faults > faults else max(self._cold_turns - 1, 0)
-        self._turns_with_all_here = 0 if piece.kept is None else self._turns_with_all_here + 1
-        if self._turns_with_all_here <= count:
-            self._fetch_ahead(piece)
+        self._fetch_ahead(piece)
         room, upcoming = self._map_bytes, []
         for each in self._upcoming(piece):
             if (room := room - each.size) < 0:
@@ -83,25 +83,19 @@ class Stream:
                 seen.add(piece)
                 yield piece
 
+    def _plan_fetches(self) -> None:
+        """Step 0 is the piece after the one in use."""
+        cycle, limit, first = self._cycle, self._fetch_bytes, self._position + 1
+        pieces = itertools.cycle(cycle[first:] + cycle[:first])
+        steps = map(partial(_spans_to_fetch, limit=limit), pieces)
+        self._ahead, self._step = ReadAhead(steps, limit, max_steps=len(cycle)), -1
+
     def _fetch_ahead(self, current: Piece | None = None) -> None:
-        if not self._fetch_bytes:
-            return
-        wanted = [current] if current and current.kept is None else []
-        blocks = {block for piece in wanted for block in piece.blocks}
-        self._unrenewed_bytes += sum(piece.size for piece in wanted)
-        if self._unrenewed_bytes > self._fetch_bytes // RENEWALS:
-            self._unrenewed_bytes, self._fetching = 0, set()
-        room = self._fetch_bytes
-        for piece in (each for each in self._upcoming(current) if each.kept is None):
-            if (room := room - len(piece.blocks - blocks) * piece.block_size) < 0:
-                break
-            blocks |= piece.blocks
-            wanted.append(piece)
-        for piece in wanted:
-            if piece not in self._fetching and piece.size <= self._fetch_bytes:
-                for span in piece.spans:
-                    span.prefetch()
-        self._fetching = set(wanted) - {current}
+        if self._fetch_bytes:
+            in_window = current and _spans_to_fetch(current, limit=self._fetch_bytes)
+            own_bytes = len(current.blocks) * current.block_size if current and in_window else 0
+            self._ahead.window_bytes = self._fetch_bytes + own_bytes
+            self._ahead.reach(self._step)
 
     def _map_only(self, pieces: Sequence[Piece]) -> None:
         for piece in self._mapping.keys() - pieces:  # the reader went elsewhere
@@ -116,6 +110,10 @@ class Stream:
         if self._cold_turns:
             piece.bring_pages()
         return array
+
+
+def _spans_to_fetch(piece: Piece, *, limit: int) -> Sequence[Span]:
+    return piece.spans if piece.kept is None and piece.size <= limit else ()
 
 
 def _faults_from_disk() -> int:

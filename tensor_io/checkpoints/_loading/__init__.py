@@ -1,8 +1,7 @@
 """An open checkpoint, and the one loader that fetches, maps and converts its tensors."""
 
-from ._checkpoint import Checkpoint, CheckpointInternals
+from ._checkpoint import ByteProgress, Checkpoint, CheckpointInternals
 from ._frameworks import as_array, describe_tensor, floating_dtype, read_only
-from ._read_ahead import ByteProgress
 from ._slicing import read_indexed
 
 __all__ = [

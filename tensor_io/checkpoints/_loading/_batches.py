@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....cache._base import Workers
+from ....cache._blocks import ReadAhead
 from .._layout import SHARED, Access, BatchAccess, Box, Span, TensorEntry, box_shape, is_floating
-from ._read_ahead import ReadAhead
 
 Part = tuple[TensorEntry, Box]
 
@@ -54,10 +54,13 @@ def read_all(
 ) -> dict[str, Any]:
     """Every part, in no particular order, or what `finish` makes of it on the reading thread."""
     spans = spans_of(parts)
-    ahead = ReadAhead(spans, window_bytes=window_bytes)
+    ahead, steps = ReadAhead(spans.values(), window_bytes), {it: n for n, it in enumerate(spans)}
+    ahead.reach(0)
+    is_in_order = not ahead.has_asked_for_all
 
     def read_batch(names: list[str]) -> dict[str, Any]:
-        ahead.reach(names[0])
+        if is_in_order:
+            ahead.reach(steps[names[0]])
         in_place = [name for name in names if reading.keeps_bytes(parts[name], spans[name])]
         access = BatchAccess(reading.access, (span for name in in_place for span in spans[name]))
         together = Reading(access, reading.floats)
@@ -66,7 +69,7 @@ def read_all(
     batches = list(_batches(spans))
     if len(batches) == 1:
         return read_batch(batches[0])
-    if ahead.total_bytes <= window_bytes:
+    if not is_in_order:
         # All is requested, so order is free, and a large batch left to last would idle the cores.
         batches.sort(key=lambda names: -sum(parts[name][0].spec.nbytes for name in names))
     futures = [_workers().submit(partial(read_batch, batch)) for batch in batches]

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from ....cache._blocks import ReadAhead, RunningTotal
 from ....fs._objects import Blob
 from .._layout import COPY, PRIVATE, SHARED, Contents, TensorEntry, TensorSpec, whole
-from ._batches import Part, Reading, read_all, spans_of
+from ._batches import Part, Reading, read_all
 from ._frameworks import exporter, floating_dtype, gpu_number, read_only
-from ._read_ahead import ByteProgress, ReadAhead
 from ._slicing import rank_box, read_indexed
 
 if TYPE_CHECKING:
     from ._gpu import GpuLoader
 
 Framework = Literal["numpy", "torch", "jax"]
+ByteProgress = Callable[[int, int], None]  # (done, total)
 SplitAxis = int | Callable[[str], int | None]
 
 _STREAM_AHEAD_BYTES = 512 * 2**20
@@ -44,6 +45,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         self._prefetch_bytes = prefetch_bytes
         self._access = SHARED if mmap else COPY
         self._ahead: ReadAhead | None = None
+        self._steps: dict[str, int] = {}  # each tensor's place in its order
         self._closed = False
 
     @property
@@ -118,10 +120,10 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
         def pairs() -> Generator[tuple[str, Any], None, None]:
             with self._cancelling_on_error():
-                ahead = ReadAhead(spans_of(parts), window_bytes=window_bytes)
-                for name, part in parts.items():
+                ahead = ReadAhead((entry.spans(box) for entry, box in parts.values()), window_bytes)
+                for step, (name, part) in enumerate(parts.items()):
                     self._require_open()
-                    ahead.reach(name)
+                    ahead.reach(step)
                     if loader:
                         yield name, loader.load({name: part}, window_bytes=window_bytes)[name]
                     else:
@@ -166,18 +168,22 @@ class Checkpoint(Mapping[str, np.ndarray]):
         entry = self._entries([name])[name]
         entry = entry if dequantize else entry.packed()
         box = whole(entry.spec.shape)
-        if self._ahead:
-            self._ahead.reach(name)
+        if self._ahead and name in self._steps:
+            self._ahead.reach(self._steps[name])
         if len(spans := list(entry.spans(box))) > 1:
-            ReadAhead({name: spans}, window_bytes=self._prefetch_bytes)
+            ReadAhead([spans], self._prefetch_bytes).reach(0)
         return read_only(entry.read(box, self._access))
 
     def _prefetch(self, names: Iterable[str], *, progress: ByteProgress | None = None) -> int:
         """Start fetching tensors in the order that `self[name]` will read. Returns their bytes."""
         entries = self._entries(names)
-        spans = {name: entry.spans(whole(entry.spec.shape)) for name, entry in entries.items()}
-        self._ahead = ReadAhead(spans, window_bytes=self._prefetch_bytes, progress=progress)
-        return self._ahead.total_bytes
+        steps = [list(entry.spans(whole(entry.spec.shape))) for entry in entries.values()]
+        total = sum(span.stop - span.start for spans in steps for span in spans)
+        self._steps = {name: step for step, name in enumerate(entries)}
+        count = progress and RunningTotal(total, progress)
+        self._ahead = ReadAhead(steps, self._prefetch_bytes, progress=count)
+        self._ahead.reach(0)
+        return total
 
     def _entries(self, names: Iterable[str]) -> dict[str, TensorEntry]:
         self._require_open()

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ....cache._blocks import ReadAhead
 from .._layout import SHARED, Access, Box, TensorEntry, box_shape, whole
-from ._read_ahead import ReadAhead
 
 
 def read_indexed(
@@ -64,15 +64,15 @@ def _runs(rows: np.ndarray) -> list[range]:
 def _read_stacked(
     entry: TensorEntry, boxes: list[Box], access: Access, window_bytes: int
 ) -> np.ndarray:
-    spans = {str(number): entry.spans(box) for number, box in enumerate(boxes)}
-    ahead = ReadAhead(spans, window_bytes=window_bytes)
+    ahead = ReadAhead(map(entry.spans, boxes), window_bytes)
+    ahead.reach(0)
     if len(boxes) == 1:
         return entry.read(boxes[0], access)
     row_count = sum(len(box[0]) for box in boxes)
     result = np.empty((row_count, *box_shape(boxes[0])[1:]), entry.spec.dtype)
     row = 0
-    for key, box in zip(spans, boxes, strict=True):
-        ahead.reach(key)
+    for step, box in enumerate(boxes):
+        ahead.reach(step)
         result[row : row + len(box[0])] = entry.read(box, SHARED)
         row += len(box[0])
     return result
