@@ -94,7 +94,9 @@ def test_the_examples_run(steps, samples, tmp_path, monkeypatch):
         run_page(steps, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("docs/*/*.md"))], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
     assert [target for target in targets if not os.path.exists(page.parent / target)] == []

@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -40,6 +41,7 @@ def folder(store, shared_cache, tmp_path_factory):
     (home / "config.toml").write_text(
         f'block_size = {BLOCK}\nmax_staleness = "1h"\n'
         '[prefix."s3://bucket/top/live/"]\nmax_staleness = 0\n'
+        '[prefix."s3://bucket/top/brief/"]\nmax_staleness = 0.3\n'
     )
     variables = {"MILLPOND_CONFIG": home / "config.toml", "MILLPOND_CACHE_DIR": shared_cache}
     with mount_of(store.s3("top"), home / "a folder", **store.environment, **variables):
@@ -155,6 +157,18 @@ def test_a_version_is_trusted_until_it_expires_or_is_invalidated(folder, store, 
     fs = CachedFileSystem(target_protocol="s3", target_options=options, cache_dir=shared_cache)
     fs.invalidate_cache("bucket/top/trusted/file")
     assert (folder / "trusted/file").read_bytes() == b"newer"
+
+
+def test_the_kernel_trusts_nothing_past_max_staleness(folder, store):
+    store.put("top/brief/file", b"old")
+    brief = folder / "brief"
+    assert ((brief / "file").read_bytes(), os.listdir(brief)) == (b"old", ["file"])
+    assert not (brief / "other").exists()
+    store.put("top/brief/file", b"newer")
+    store.put("top/brief/other", b"")
+    time.sleep(0.31)
+    assert ((brief / "file").stat().st_size, (brief / "file").read_bytes()) == (5, b"newer")
+    assert (brief / "other").exists() and sorted(os.listdir(brief)) == ["file", "other"]
 
 
 def test_a_slow_read_holds_up_no_other(folder, store):

@@ -137,6 +137,13 @@ def test_a_prefix_may_name_one_folder_or_one_revision(api, proxy, tmp_path):
     assert proxy.ask("/hf/fixed/model/resolve/main/config.json").status == 403
 
 
+def test_a_prefix_may_be_the_whole_hub_or_all_of_one_kind(hub, proxy):
+    for prefix, status in (("hf://", 200), ("hf://datasets/", 403)):
+        with proxy_for(prefix, HF_ENDPOINT=hub.endpoint) as wide:
+            assert wide.ask("/hf/datasets/team/rows/resolve/main/config.json").body == b"{}"
+            assert wide.ask("/hf/other/closed/resolve/main/config.json").status == status
+
+
 @pytest.mark.parametrize("body", [b"", b"[", b'{"paths": [1]}', b'{"paths": [".."]}', b"[" * 10**5])
 def test_a_garbled_question_about_paths_is_refused(proxy, body):
     path = "/hf/api/models/team/plain/paths-info/main"

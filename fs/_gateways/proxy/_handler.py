@@ -1,6 +1,7 @@
 """One request, from the guards to the last byte. All that may block runs in a thread."""
 
 import asyncio
+import json
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -23,6 +24,7 @@ from ._s3 import S3Api
 from ._sending import Transfer, Transfers
 
 MAX_REQUESTS = 1024  # under way at once; each may have a thread
+_MAX_FORM_BYTES, _FORM_SECONDS = 2**18, 30
 _COMMON_HEADERS = {
     "Server": "millpond",
     "X-Content-Type-Options": "nosniff",
@@ -171,8 +173,10 @@ def _is_hub(path: str) -> bool:
 async def _posted_paths(request: web.BaseRequest) -> list[str]:
     """huggingface_hub posts a form, and other clients JSON."""
     try:
+        async with asyncio.timeout(_FORM_SECONDS):
+            text = await request.clone(client_max_size=_MAX_FORM_BYTES).text()
         is_json = request.content_type == "application/json"
-        paths = (await request.json() if is_json else parse_qs(await request.text()))["paths"]
+        paths = (json.loads(text) if is_json else parse_qs(text))["paths"]
         return [path.strip("/") for path in ([paths] if isinstance(paths, str) else paths)]
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError, web.HTTPError):
-        raise bad_request("Post a list of paths, of at most 1 MiB.") from None
+    except Exception:  # too long, too slow, cut off or malformed
+        raise bad_request("Post a list of paths, of at most 256 KiB.") from None

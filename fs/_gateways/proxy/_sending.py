@@ -31,7 +31,7 @@ class Transfers:
 
     @property
     def objects(self) -> int:
-        return len(self._counts)
+        return max(1, len(self._counts))
 
     def add(self, key: object) -> None:
         with self._lock:

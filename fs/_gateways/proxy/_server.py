@@ -58,7 +58,7 @@ def serve(
     handler = Handler(guard, S3Api(shares), hub, config)
 
     with _listen(family, address) as listener:
-        name = socket.gethostname() if address[0] in ("0.0.0.0", "::") else host
+        name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], host.strip("[]"))
         base = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
 
         def announce() -> None:
