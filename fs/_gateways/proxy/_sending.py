@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from typing import Self
 
+from ....cache._blocks import ReadAhead
 from ._downloads import Download
 
 STALL_SECONDS = 300  # a client that takes no byte for this long is cut off
@@ -17,7 +18,7 @@ _HEAD_BYTES = 2**16
 _WHOLE_BYTES = 2**18  # a reply up to this size is read in one piece
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**17, 2**22
 _ALL_CHUNKS_BYTES, _ALL_AHEAD_BYTES = 2**25, 2**28  # divided among the transfers under way
-_MIN_AHEAD_BYTES = 2**23
+_STEP_BYTES = 2**23  # of reading ahead, so that neighbouring blocks share a request
 _HOLD_MILLISECONDS = 50
 
 
@@ -51,8 +52,12 @@ class Transfer:
 
     def __init__(self, download: Download, transfers: Transfers) -> None:
         self.download, self._blob, self._transfers = download, download.blob, transfers
-        self._at = self._fetched_to = download.span.start
-        self._stop, self._key = download.span.stop, (self._blob.identity, self._blob.version)
+        blob, start, stop = download.blob, download.span.start, download.span.stop
+        self._at, self._stop, self._key = start, stop, (blob.identity, blob.version)
+        blocks = min(_STEP_BYTES, self._window_bytes() // 4) // blob.block_size
+        self._step = step = max(1, blocks) * blob.block_size
+        edges = range(start - start % step, stop, step)
+        self._ahead = ReadAhead(([(blob, max(at, start), min(at + step, stop))] for at in edges), 0)
 
     def __enter__(self) -> Self:
         self._transfers.add(self._key)
@@ -60,7 +65,7 @@ class Transfer:
 
     def __exit__(self, *_: object) -> None:
         if self._transfers.remove(self._key) and not self.is_done:  # else others count on it
-            self._blob.cancel_prefetch()
+            self._ahead.close()
 
     @property
     def is_done(self) -> bool:
@@ -108,10 +113,9 @@ class Transfer:
         return True
 
     def _fetch_ahead(self) -> None:
+        self._ahead.window_bytes = self._window_bytes()
+        self._ahead.reach(self._at // self._step - self.download.span.start // self._step)
+
+    def _window_bytes(self) -> int:
         objects, room = self._transfers.objects, self._blob.cache.prefetch_bytes
-        window = min(max(_ALL_AHEAD_BYTES // objects, _MIN_AHEAD_BYTES), room // objects)
-        until = min(self._at + window, self._stop)
-        # In steps, so that neighbouring blocks share a request.
-        if until - self._fetched_to >= window // 8 or self._fetched_to < until == self._stop:
-            self._blob.prefetch(max(self._at, self._fetched_to), until)
-            self._fetched_to = until
+        return min(max(_ALL_AHEAD_BYTES // objects, _STEP_BYTES * 2), room // objects)
