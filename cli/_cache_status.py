@@ -9,7 +9,7 @@ from typing import Any
 
 from ..cache._base import format_size
 from ..cache._counting import mean_latency
-from ..cache._disk import Maintenance
+from ..cache._disk import Maintenance, is_tree, is_whole_file
 from ..cache._settings import CacheConfig
 from ._terminal import one_line, print_table
 
@@ -22,10 +22,11 @@ def print_status(config: CacheConfig, *, as_json: bool) -> None:
     maintenance = Maintenance(config)
     names = [row.name for row in maintenance.rows()]
     blocks = [name for name in names if name.startswith("b-")]
+    whole_files = sum(map(is_whole_file, names))
     facts = _measure(config, maintenance) | {
-        "objects": len({name.rpartition("-")[0] for name in blocks}),
+        "objects": len({name.rpartition("-")[0] for name in blocks}) + whole_files,
         "blocks": len(blocks),
-        "local_copies": sum(name.startswith("t-") for name in names),
+        "local_copies": sum(map(is_tree, names)),
         "records": sum(name.startswith("r-") for name in names),
     }
     if as_json:
@@ -54,7 +55,7 @@ def _measure(config: CacheConfig, maintenance: Maintenance) -> dict[str, Any]:
     counts = maintenance.counts()
     return {
         "cache_dir": str(config.cache_dir),
-        "limit_bytes": config.disk_bytes,
+        "limit_bytes": maintenance.limit() or config.disk_bytes,
         "pinned_bytes": maintenance.pinned_bytes(),
         **asdict(counts),
         "mean_fetch_latency_seconds": mean_latency(counts),

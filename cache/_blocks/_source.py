@@ -27,6 +27,7 @@ class BlockSource(ABC):
     ) -> None:
         self.key = digest(identity, version, block_size)
         self.size, self.block_size, self.label = size, block_size, label
+        self.whole_file: str | None = None  # the entry that would hold it as one ordinary file
         self.supports_ranges = True
         self.cancellations = 0  # each drops the prefetches that had not started
         self.retired = False  # blocks still on their way are not to be stored

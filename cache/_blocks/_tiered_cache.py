@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from .._base import ForkSafeLock, Region, first_done, start_afresh_after_forks
 from .._counting import CacheStats, Waiting
-from .._disk import PIECE_BYTES
+from .._disk import PIECE_BYTES, disk_cap
 from .._records import Records, Topic
 from .._settings import CacheConfig
 from ._fetcher import Fetcher, PendingFetch
@@ -57,7 +57,7 @@ class TieredCache:
         self.stats = CacheStats()
         self.tiers = Tiers(config, self.stats)
         self.records = Records(self.tiers.disk)
-        self.capacity_bytes = max(config.memory_bytes, config.disk_bytes)
+        self.capacity_bytes = max(config.memory_bytes, disk_cap(config))
         self._memory_bytes, self._concurrency = config.memory_bytes, config.concurrency
         self._fetcher = Fetcher(self.tiers, config, room_bytes=self.prefetch_bytes)
         self._regions: weakref.WeakValueDictionary[object, Region] = weakref.WeakValueDictionary()

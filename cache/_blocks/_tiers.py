@@ -10,6 +10,7 @@ from .._settings import CacheConfig
 from ._memory import MemoryTier
 from ._source import BlockSource
 from ._tier import BlockFile, BlockFiles, Tier
+from ._whole_tier import WholeFiles
 
 _MAX_UNREAD = 2**16
 
@@ -23,7 +24,7 @@ class Tiers:
         self._on_disk: list[Tier] = []  # in the order in which they are asked
         if config.disk_bytes:
             self.disk = DiskTier(config.cache_dir, config.disk_bytes, stats)
-            self._on_disk = [BlockFiles(self.disk)]
+            self._on_disk = [BlockFiles(self.disk), WholeFiles(self.disk)]
         on_eviction = None if self.disk else partial(_count_evictions, stats)
         self.memory = MemoryTier(config.memory_bytes, on_eviction=on_eviction)
         self._all = [self.memory, *self._on_disk]

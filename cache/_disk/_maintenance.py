@@ -1,23 +1,29 @@
 """Looking into the cache folder and tidying it, while other processes go on using it."""
 
 import json
+import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
+from .._base import format_size
 from .._counting import CacheStats
 from .._settings import CacheConfig
+from ._cap import folder_limit, set_folder_limit
+from ._copies import all_holds, end_holds, forget_expired, is_intact
 from ._eviction import make_room
-from ._folder import FIXED_BYTES, MANIFEST, disk_charge
+from ._folder import FIXED_BYTES
+from ._holds import Hold
 from ._ledger import Row, TornLedgerError
-from ._local_copies import is_intact
+from ._room import LOCK_TABLE, bytes_of, names_in_use
 from ._space import flush_all
 from ._tier import DiskTier
+from ._whole_files import is_sound, is_tree, is_whole_file
 
+_MIN_LIMIT_BYTES = 2**17  # less would hold only the bookkeeping
 _BATCH = 256  # removals in one turn at the ledger, so that readers get theirs
 
 
@@ -31,6 +37,7 @@ class Holding:
     is_copy: bool
     disk_bytes: int
     last_used: float
+    held_by: str | None  # "pin" or "lease"
     names: Sequence[str]
 
 
@@ -67,31 +74,44 @@ class Maintenance:
         return totals
 
     def pinned_bytes(self) -> int | None:
-        """None where the system does not list its locks. Trying each lock would disturb readers."""
-        if not os.path.exists("/proc/locks"):
-            return None
-        locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
-        inodes = {int(it[5].split(":")[-1]) for it in locks if it[1:4:2] == ["FLOCK", "READ"]}
-        total = 0
-        with suppress(FileNotFoundError), os.scandir(self._folder.entries) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    if entry.name.startswith("t-"):
-                        manifest = os.stat(f"{entry.path}/{MANIFEST}")
-                        if manifest.st_ino in inodes or manifest.st_mtime > time.time():
-                            total += row.bytes if (row := self._folder.measure(entry.name)) else 0
-                    elif entry.inode() in inodes:
-                        total += disk_charge(entry.stat().st_size)
-        return total
+        """None where the system does not list its locks."""
+        return bytes_of(self._folder, names_in_use(self._folder)) if LOCK_TABLE.exists() else None
+
+    def limit(self) -> int | None:
+        return folder_limit(self._folder)
+
+    def set_limit(self, limit: int | None) -> None:
+        """Give the folder a cap of its own and shrink it to that, or take the cap away."""
+        if limit is not None and limit < _MIN_LIMIT_BYTES:
+            raise ValueError(
+                f"a limit of {format_size(limit)} leaves no room for anything; "
+                'give a size such as "200GB", or "none" to remove the limit'
+            )
+        set_folder_limit(self._folder, limit)
+        if limit is not None:
+            self.prune(max_bytes=limit, unused_for=math.inf)
+
+    def holds(self) -> list[Hold]:
+        return all_holds(self._folder)
+
+    def end_holds(self, matches: Callable[[str, str], bool]) -> list[Hold]:
+        """End the pins and leases for which `matches(url, name of the tree)`."""
+        return end_holds(self._folder, matches)
 
     def holdings(self) -> list[Holding]:
         groups: defaultdict[str, list[Row]] = defaultdict(list)
         for row in self.rows():
             if not row.name.startswith("r-"):
                 groups["-".join(row.name.split("-")[:2])].append(row)
-        return sorted(map(self._holding, groups.values()), key=lambda it: (it.url, it.last_used))
+        held_by = {
+            name: "pin" if hold.is_pin else "lease"
+            for hold in sorted(self.holds(), key=lambda it: it.is_pin)
+            for name in (*hold.trees, *hold.whole_files)
+        }
+        holdings = (self._holding(rows, held_by.get(rows[0].name)) for rows in groups.values())
+        return sorted(holdings, key=lambda it: (it.url, it.last_used))
 
-    def _holding(self, rows: list[Row]) -> Holding:
+    def _holding(self, rows: list[Row], held_by: str | None) -> Holding:
         label = next(filter(None, (self._folder.label(row.name) for row in rows)), "{}")
         facts = {}
         with suppress(ValueError):  # the label of a very long URL is cut short
@@ -100,25 +120,30 @@ class Maintenance:
             url=facts.get("url", "(unnamed)"),
             version=facts.get("version"),
             size=facts.get("size"),
-            is_copy=rows[0].name.startswith("t-"),
+            is_copy=is_tree(rows[0].name),
             disk_bytes=sum(row.bytes for row in rows),
             last_used=max(row.used_at for row in rows),
+            held_by=held_by,
             names=[row.name for row in rows],
         )
 
     def verify(self) -> tuple[int, int]:
-        """How many entries were checked, and how many of them were damaged and dropped."""
+        """How many entries were checked, and how many of them were damaged. Those not in use go."""
         names, damaged = self._folder.names(), 0
         for name in names:
             before = self._disk.stats.repairs
             if not name.startswith("t-"):
                 self._disk.read(name)
-            elif not is_intact(self._disk, name) and self._disk.has(name):
+            elif not self._is_sound(name) and self._disk.has(name):
                 self._disk.stats.repairs += 1
                 self._disk.discard([name])
             damaged += self._disk.stats.repairs > before
         self.rows()
         return len(names), damaged
+
+    def _is_sound(self, name: str) -> bool:
+        is_whole = not is_whole_file(name) or is_sound(self._folder.entries, name)
+        return is_whole and is_intact(self._disk, name)
 
     def prune(self, *, max_bytes: int, unused_for: float) -> Removal:
         """Drop what dead processes left, what has long been unused, and what exceeds the size."""
@@ -141,6 +166,7 @@ class Maintenance:
 
     def remove(self, rows: Sequence[Row]) -> Removal:
         result = Removal()
+        forget_expired(self._folder)
         for at in range(0, len(rows), _BATCH):
             batch = rows[at : at + _BATCH]
             with self._folder.accounts() as book:

@@ -11,10 +11,11 @@ good pieces. Release 0.1.0 takes the entry for a tree, and so counts it and heed
 
 import os
 
-from ._entry_file import PIECE_BYTES, DamageError, Trailer
+from ._entry_file import PIECE_BYTES, DamageError, Trailer, piece_digests
 
 DATA, SUMS = "data", "sums"
 _SUFFIX = "-file"
+_PIECES_A_READ = 16
 
 
 def whole_file_name(key: str) -> str:
@@ -61,3 +62,20 @@ def read_sums(descriptor: int, name: str, start: int, stop: int) -> Trailer:
     if len(pieces) != last - first or os.pread(descriptor, len(header), 0) != header:
         raise DamageError("its checksums are cut short, or are another file's")
     return Trailer(stop - start, 0, None, pieces, "", offset=start)
+
+
+def is_sound(entries: str, name: str) -> bool:
+    """Whether all that has been written of the file passes its checksums."""
+    try:
+        with (
+            open(f"{entries}{name}/{DATA}", "rb") as data,
+            open(f"{entries}{name}/{SUMS}", "rb") as sums,
+        ):
+            if sums.read(len(header := sums_header(name))) != header:
+                return False
+            while expected := sums.read(8 * _PIECES_A_READ):
+                if piece_digests(data.read(len(expected) // 8 * PIECE_BYTES)) != expected:
+                    return False
+    except OSError:
+        return False
+    return True

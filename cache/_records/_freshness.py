@@ -92,7 +92,7 @@ class Freshness:
         if known and (immutable or (as_of is None and self.is_usable(known))):
             return known
         if as_of is not None or not self._config.max_staleness:
-            return self._confirm(topic, ask, known, url, as_of)
+            return self._confirm(topic, ask, recall, known, url, as_of)
         while True:
             if record := self._confirm_once(topic, ask, recall, url):
                 return record
@@ -116,7 +116,7 @@ class Freshness:
             known = recall()
             if known and self.is_usable(known):
                 return known
-            return self._confirm(topic, ask, known, url, None)
+            return self._confirm(topic, ask, recall, known, url, None)
         finally:
             asking.pop(key, None)
             turn.set_result(None)
@@ -125,6 +125,7 @@ class Freshness:
         self,
         topic: Topic,
         ask: Callable[[], Answer],
+        recall: Callable[[], Record | None],
         known: Record | None,
         url: str,
         as_of: float | None,
@@ -132,11 +133,21 @@ class Freshness:
         if self._config.offline and not known:
             raise OfflineError(f"{url} is not cached and offline is set; fetch it while online")
         consult = partial(self._consult, topic, ask, known, as_of)
-        with Waiting(self._stats):
-            if not (known and (self._config.offline or self._config.stale_on_error)):
-                return consult()
-            if not self._config.offline and (record := _unless_down(topic.host, consult)):
-                return record
+        if not self._config.offline:
+            try:
+                with Waiting(self._stats):
+                    if not (known and self._config.stale_on_error):
+                        return consult()
+                    if record := _unless_down(topic.host, consult):
+                        return record
+            except ConnectionError:
+                if not self._config.stale_on_error:
+                    raise
+                _note_outage(topic.host)
+                if not (known := recall()):
+                    raise
+            known = recall() or known  # in an outage, what was last whole on disk comes first
+        assert known
         _log.info("%r cannot be confirmed, so what is cached stands in for it", url)
         self._stats.stale_serves += 1
         return known
@@ -164,6 +175,10 @@ class Freshness:
         return Record(value, version, asked_at, asked_at, replaced=bool(known))
 
 
+def _note_outage(host: str) -> None:
+    _conversations.outages[host] = _Outage(time.monotonic() + _OUTAGE_SECONDS)
+
+
 def _unless_down(host: str, consult: Callable[[], Record]) -> Record | None:
     """Only the first caller waits for a store to fail. Later it is tried in the background."""
     outages = _conversations.outages
@@ -172,7 +187,7 @@ def _unless_down(host: str, consult: Callable[[], Record]) -> Record | None:
         try:
             return consult()
         except ConnectionError:
-            outages[host] = _Outage(time.monotonic() + _OUTAGE_SECONDS)
+            _note_outage(host)
             raise
         except OSError:
             outages.pop(host, None)  # a refusal is an answer

@@ -23,7 +23,7 @@ Prefixes = Annotated[
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-    for command in (stats, ls, verify, prune, clear):
+    for command in (stats, ls, du, limit, verify, prune, clear):
         group.command()(command)
     app.add_typer(group, name="cache", help="Look into the cache folder, and tidy it.")
 
@@ -74,11 +74,55 @@ def ls(urls: Prefixes = None, config: ConfigOption = None, as_json: JsonOption =
             format_size(holding.disk_bytes),
             "?" if holding.size is None else format_size(holding.size),
             datetime.fromtimestamp(holding.last_used).strftime("%Y-%m-%d %H:%M"),
-            holding.url + " (local copy)" * holding.is_copy,
+            holding.url + _remark(holding),
         )
         for holding in holdings
     ]
     print_table([("ON DISK", "SIZE", "LAST USED", "URL"), *table], align=">><<")
+
+
+def _remark(holding: "Holding") -> str:
+    held = {"pin": ", pinned", "lease": ", leased", None: ""}[holding.held_by]
+    return f" (local copy{held})" if holding.is_copy else ""
+
+
+def du(
+    urls: Prefixes = None,
+    depth: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many levels of names to tell apart.")
+    ] = 1,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what the cache holds, in totals by prefix."""
+    from .._cache_usage import print_usage
+
+    print_usage(_matching(_open(config)[1], urls), depth=depth, as_json=as_json)
+
+
+def limit(
+    size: Annotated[
+        str | None, typer.Argument(metavar="[SIZE]", help='A size, or "none" to remove the limit.')
+    ] = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Set or show the folder's own cap, which outranks each process's disk_bytes."""
+    from ...cache._base import format_size, parse_size
+
+    settings, maintenance = _open(config)
+    if size is not None:
+        is_lifted = size.strip().lower() in ("none", "off")
+        maintenance.set_limit(None if is_lifted else parse_size(size, name="the limit"))
+    cap, used = maintenance.limit(), maintenance.counts().disk_bytes
+    if as_json:
+        print(json.dumps({"limit_bytes": cap, "disk_bytes": used}))
+    elif cap is None:
+        own = format_size(settings.disk_bytes)
+        print(f"no limit: each process keeps to its own disk_bytes, which here is {own}")
+    else:
+        excess = "; the excess is pinned, leased or in use" * (used > cap)
+        print(f"the limit is {format_size(cap)}, and {format_size(used)} is used{excess}")
 
 
 def verify(config: ConfigOption = None, as_json: JsonOption = False) -> None:
@@ -92,7 +136,7 @@ def verify(config: ConfigOption = None, as_json: JsonOption = False) -> None:
 
 def prune(
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Shrink to this. [default: disk_bytes]")
+        str | None, typer.Option(metavar="SIZE", help="Shrink to this. [default: the cap]")
     ] = None,
     unused_for: Annotated[
         str | None, typer.Option(metavar="TIME", help="Also drop what was last used this long ago.")
@@ -104,15 +148,16 @@ def prune(
     from ...cache._base import parse_duration, parse_size
 
     settings, maintenance = _open(config)
+    cap = maintenance.limit() or settings.disk_bytes
     removal = maintenance.prune(
-        max_bytes=parse_size(max_size, name="--max-size") if max_size else settings.disk_bytes,
+        max_bytes=parse_size(max_size, name="--max-size") if max_size else cap,
         unused_for=parse_duration(unused_for, name="--unused-for") if unused_for else math.inf,
     )
     _report(removal, as_json)
 
 
 def clear(urls: Prefixes = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
-    """Drop everything that is not in use."""
+    """Drop everything that is not pinned, leased or in use."""
     _, maintenance = _open(config)
     rows = maintenance.rows()
     if urls:

@@ -2,11 +2,11 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from .._options import ConfigOption, JsonOption
+from .._options import ConfigOption, ExcludeOption, IncludeOption, JsonOption
 from .._terminal import byte_progress, one_line, print_table
 
 
@@ -31,23 +31,29 @@ def fetch(
         str | None,
         typer.Option(metavar="ADDRESS", help="Fetch on every host of this Dask cluster instead."),
     ] = None,
+    include: IncludeOption = None,
+    exclude: ExcludeOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Bring objects into the cache."""
     if lease and not print_path:
         raise ValueError("--lease is for printed paths; add --print-path")
-    if scheduler and (print_path or sha256):
-        raise ValueError("--scheduler only warms other hosts; leave out --print-path and --sha256")
+    if scheduler and (print_path or sha256 or include or exclude):
+        raise ValueError(
+            "--scheduler only warms other hosts; "
+            "leave out --print-path and --sha256, and use globs for --include and --exclude"
+        )
+    wanted = {"sha256": sha256 or [], "include": include or None, "exclude": exclude}
     if scheduler:
         _warm_cluster(scheduler, urls, config, as_json)
     elif print_path:
-        _print_paths(urls, sha256 or [], lease or "1h", config, as_json)
+        _print_paths(urls, wanted, lease or "1h", config, as_json)
     else:
-        _warm_here(urls, sha256 or [], config, as_json)
+        _warm_here(urls, wanted, config, as_json)
 
 
-def _warm_here(urls: list[str], digests: list[str], config: Path | None, as_json: bool) -> None:
+def _warm_here(urls: list[str], wanted: dict[str, Any], config: Path | None, as_json: bool) -> None:
     from ...cache._base import format_size
     from ...cache._blocks import TieredCache
     from ...cache._settings import resolve_config
@@ -56,7 +62,7 @@ def _warm_here(urls: list[str], digests: list[str], config: Path | None, as_json
     settings = resolve_config(config, {})
     stats = TieredCache.shared(settings).stats
     with byte_progress("Fetching") as progress:
-        files = fetch(urls, config=settings, sha256=digests, progress=progress)
+        files = fetch(urls, config=settings, progress=progress, **wanted)
     total, moved = sum(file.size for file in files), stats.bytes_fetched
     if as_json:
         print(
@@ -68,9 +74,10 @@ def _warm_here(urls: list[str], digests: list[str], config: Path | None, as_json
 
 
 def _print_paths(
-    urls: list[str], digests: list[str], lease: str, config: Path | None, as_json: bool
+    urls: list[str], wanted: dict[str, Any], lease: str, config: Path | None, as_json: bool
 ) -> None:
     from ...cache._base import parse_duration
+    from ...cache._settings import resolve_config
     from ...fs._jobs import lease_copies
 
     seconds = parse_duration(lease, name="--lease")
@@ -78,7 +85,7 @@ def _print_paths(
         raise ValueError(f"--lease is {lease!r}; set it to more than 0 and at most 366d")
     with byte_progress("Fetching") as progress:
         paths = lease_copies(
-            urls, seconds=seconds, config=config, sha256=digests, progress=progress
+            urls, seconds=seconds, config=resolve_config(config, {}), progress=progress, **wanted
         )
     if as_json:
         print(json.dumps({"paths": paths, "lease_seconds": seconds}))

@@ -24,7 +24,7 @@ from ...cache._settings import (
     resolve_config,
     without_prefix,
 )
-from .._objects import Catalog, Gathered, RemoteBlob, gather
+from .._objects import Catalog, Gathered, KeepingCatalog, RemoteBlob, gather
 from .._stores import Listing, ObjectInfo, Target, target_of
 from .._stores.transport import library_errors, status_of
 from ._coroutines import Coroutines
@@ -69,7 +69,8 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem, Coroutines):
             if target_protocol in ("http", "https"):  # fsspec hands on only the URL's own scheme
                 options = settings.pop("http", {}) | settings.pop("https", {}) | options
             spec = Target(str(target_protocol), options)
-        super().__init__(Catalog(spec, resolve_config(config, _without_fsspec_defaults(settings))))
+        resolved = resolve_config(config, _without_fsspec_defaults(settings))
+        super().__init__(KeepingCatalog(spec, resolved))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the settings as resolved here, whatever files and variables the receiver has.

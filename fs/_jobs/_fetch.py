@@ -1,27 +1,25 @@
 """Brings whole objects into the cache ahead of their use."""
 
-import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ...cache._base import format_size
 from ...cache._blocks import PendingFetch, RunningTotal
+from ...cache._disk import disk_charge, file_size, room_beside
 from ...cache._records import OfflineError
-from ...cache._settings import CacheConfig, ConfigLike, for_long_work, resolve_config
-from .._objects import (
-    Progress,
-    RemoteBlob,
-    Selection,
-    Url,
-    chunks_of,
-    locate,
-    require_files,
-    select,
+from ...cache._settings import CacheConfig, ConfigLike, resolve_config
+from .._objects import Progress, RemoteBlob, Selection, Url, file_keep
+from ._requests import (
+    Patterns,
+    Report,
+    Request,
+    Version,
+    again_if_changed,
+    each,
+    requests_for,
 )
-from .._stores.transport import ObjectChangedError
-from ._local_path import copy_of
 
 _MAX_FLIGHTS = 4096
 
@@ -83,57 +81,69 @@ def fetch(
     urls: Sequence[Url],
     *,
     config: ConfigLike = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
     sha256: Sequence[str] = (),
-    progress: Callable[[int, int], None] | None = None,
+    progress: Report | None = None,
 ) -> list[Fetched]:
     """Put files, folders or globs in the cache folder. `sha256` has a digest for each URL."""
     resolved = resolve_config(config, {})
-    with suppress(ObjectChangedError):  # which has voided what we knew, so look again
-        return _fetch(urls, resolved, sha256, progress)
-    return _fetch(urls, resolved, sha256, progress)
+    requests = requests_for(urls, resolved, include=include, exclude=exclude, sha256=sha256)
+    return again_if_changed(lambda: _fetch(requests, resolved, progress), requests) if urls else []
 
 
-def lease_copies(
-    urls: Sequence[Url],
-    *,
-    seconds: float,
-    config: ConfigLike = None,
-    sha256: Sequence[str] = (),
-    progress: Callable[[int, int], None] | None = None,
-) -> list[str]:
-    """A local path for each URL, kept from eviction for that long."""
-    selections = _select_all(urls, resolve_config(config, {}), sha256)
-    tally = RunningTotal(
-        sum(it.size for one in selections for it in one.blobs().values()), progress
-    )
-    return [copy_of(selection, lease=seconds, progress=tally) for selection in selections]
+def _fetch(requests: list[Request], config: CacheConfig, progress: Report | None) -> list[Fetched]:
+    def version_of(request: Request) -> Version:
+        selection = request.select()
+        blobs = dict(zip(selection.files, _open_for_later(selection), strict=True))
+        return request.version(selection, blobs, is_copy=False, progress=progress)
 
-
-def _fetch(
-    urls: Sequence[Url],
-    config: CacheConfig,
-    digests: Sequence[str],
-    progress: Callable[[int, int], None] | None,
-) -> list[Fetched]:
-    selections = _select_all(urls, config, digests, progress)
-    blobs = list({it.source.key: it for one in selections for it in _open_for_later(one)}.values())
-    total = sum(blob.size for blob in blobs)
-    if total > config.disk_bytes or not config.block_size:
-        raise OSError(
-            f"{blobs[0].url}{' and the rest' * (len(blobs) > 1)} would take {format_size(total)}, "
-            f"but disk_bytes is {format_size(config.disk_bytes)} and block_size is "
-            f"{format_size(config.block_size)}; raise them or fetch less"
-        )
+    versions = each(version_of, requests)
+    blobs = list({it.source.key: it for one in versions for it in one.blobs.values()}.values())
+    _require_room(blobs, config)
+    total, stats = sum(blob.size for blob in blobs), blobs[0].cache.stats
+    bypasses = stats.bypasses
     download(blobs, room_bytes=total, progress=RunningTotal(total, progress))
-    for blob in blobs:
-        if not blob.is_on_disk():  # another reader's failure or close may have cancelled some
-            download([blob], room_bytes=blob.size)
-        if not blob.is_on_disk():
-            raise OSError(
-                f"{blob.url} was read but not kept in {config.cache_dir}; check that the folder "
-                "can be written, and that the volume and disk_bytes have room"
-            )
+    if stats.bypasses == bypasses:  # another reader's failure or close may have cancelled some
+        download([blob for blob in blobs if not blob.is_on_disk()], room_bytes=total)
+    _require_on_disk(blobs, config)
+    for version in versions:
+        file_keep(version.catalog, version.keep)
+    _require_on_disk(blobs, config)  # the keeps took room too
     return [Fetched(url=blob.url, size=blob.size, version=blob.version) for blob in blobs]
+
+
+def _require_room(blobs: list[RemoteBlob], config: CacheConfig) -> None:
+    """Refuse before the download what would only evict itself."""
+    disk, what = blobs[0].cache.tiers.disk, blobs[0].url + " and the rest" * (len(blobs) > 1)
+    if not disk or not all(blob.source.config.block_size for blob in blobs):
+        raise OSError(f"cannot keep {what} while disk_bytes or block_size is 0; raise them")
+    charges = {
+        source.block_name(index): disk_charge(file_size(source.block_length(index), source.label))
+        for source in (blob.source for blob in blobs)
+        if not (source.whole_file and disk.has(source.whole_file))
+        for index in source.blocks_of(0, source.size or 0)
+    }
+    needed = sum(charges.values())
+    try:
+        room = room_beside(disk, charges, wanted=needed)
+    except OSError as error:
+        raise OSError(f"cannot keep {what} in {config.cache_dir}: {error}; check it") from error
+    if needed > room.bytes:
+        beside = f" beside {format_size(room.in_use)} that is pinned, leased or in use"
+        raise OSError(
+            f"{what} would take {format_size(needed)}, but the cache has room for "
+            f"{format_size(room.bytes)}{beside * bool(room.in_use)}; raise disk_bytes, "
+            "free the volume, or fetch less"
+        )
+
+
+def _require_on_disk(blobs: list[RemoteBlob], config: CacheConfig) -> None:
+    if lost := next((blob for blob in blobs if not blob.is_on_disk()), None):
+        raise OSError(
+            f"{lost.url} was read but not kept in {config.cache_dir}; check that the folder "
+            "can be written, and that the volume and disk_bytes have room"
+        )
 
 
 def _open_for_later(selection: Selection) -> list[RemoteBlob]:
@@ -146,49 +156,3 @@ def _open_for_later(selection: Selection) -> list[RemoteBlob]:
             catalog.ls(selection.root)  # it also answers for the names that are absent
     records = zip(paths, catalog.each(paths), strict=True)
     return catalog.concurrently(lambda pair: RemoteBlob.of_record(catalog, *pair), list(records))
-
-
-def _select_all(
-    urls: Sequence[Url],
-    config: CacheConfig,
-    digests: Sequence[str],
-    progress: Callable[[int, int], None] | None = None,
-) -> list[Selection]:
-    if digests and len(digests) != len(urls):
-        raise ValueError(f"{len(digests)} digests were given for {len(urls)} URLs; give one each")
-    expected = list(map(_parse_digest, digests))
-    located = [locate(url, for_long_work(config), None) for url in urls]
-
-    def choose(number: int) -> Selection:
-        catalog, path = located[number]
-        # A digest names one version, which a recorded answer may predate.
-        selection = require_files(select(catalog, path, fresh=bool(expected)), path)
-        if expected:
-            _check_digest(selection, catalog.backend.describe(path), expected[number], progress)
-        return selection
-
-    return located[0][0].concurrently(choose, range(len(urls))) if urls else []
-
-
-def _parse_digest(text: str) -> str:
-    """Takes it as sha256sum prints it too, and with a "sha256:" in front."""
-    digest = (text.lower().split() or [""])[0].removeprefix("sha256:")
-    if len(digest) != 64 or set(digest) - set("0123456789abcdef"):
-        raise ValueError(f"{text!r} is not a SHA-256 digest; give its 64 hexadecimal digits")
-    return digest
-
-
-def _check_digest(
-    selection: Selection, url: str, expected: str, progress: Callable[[int, int], None] | None
-) -> None:
-    if len(selection.files) != 1:
-        raise ValueError(f"{url} is {len(selection.files)} files, and a digest is of one; name it")
-    (blob,), found = selection.blobs().values(), hashlib.sha256()
-    ahead = selection.catalog.cache.prefetch_bytes
-    for chunk in chunks_of(blob, ahead_bytes=ahead, progress=RunningTotal(blob.size, progress)):
-        found.update(chunk)
-    if found.hexdigest() != expected:
-        raise OSError(
-            f"{blob.url} has SHA-256 {found.hexdigest()}, not {expected}; "
-            "check the digest, and who wrote the object"
-        )

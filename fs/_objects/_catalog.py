@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ...cache._base import Workers
 from ...cache._blocks import TieredCache
 from ...cache._counting import Waiting
-from ...cache._records import Answer, Freshness, OfflineError, Record
+from ...cache._records import Answer, Freshness, OfflineError, Record, Records
 from ...cache._settings import CacheConfig, for_listing, override, patience_of
 from ...cache._tuning import Recorder
 from .._stores import FOLDER, Listing, ObjectInfo, Target, backend_for
@@ -37,8 +37,8 @@ class Catalog:
         self.backend = backend_for(spec, self.cache.stats)
         if self.backend.is_offline:
             config = override(config, {"offline": True})
-        self._spec, self.config = spec, config
-        self._records = self.cache.records
+        self.spec, self.config = spec, config
+        self._records = self.records = self._records_to_go_by()
         self.recorder = Recorder.of(config)
         self._freshness = Freshness(self._records, config, self.cache.stats)
         self._freshness_under_prefixes: dict[CacheConfig, Freshness] = {}
@@ -47,7 +47,10 @@ class Catalog:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the options that the backend settled on, such as an endpoint from a variable.
-        return Catalog, (self._spec._replace(options=self.backend.options), self.config)
+        return type(self), (self.spec._replace(options=self.backend.options), self.config)
+
+    def _records_to_go_by(self) -> Records:
+        return self.cache.records
 
     def config_for(self, path: str) -> CacheConfig:
         """The settings with the tables of the path's prefixes applied."""

@@ -14,6 +14,7 @@ from ...cache._settings import CacheConfig, main_scheme, without_prefix
 from .._stores import Target, kind_of
 from .._stores.transport import redact
 from ._catalog import Catalog
+from ._cut_off import KeepingCatalog
 
 Url = str | os.PathLike[str]
 
@@ -50,7 +51,7 @@ def locate(
     if kind_of(protocol).options_in_url or "?versionId=" in url:
         client = Catalog(Target(protocol, options), config).backend.target_class
         options = client._get_kwargs_from_urls(url) | options
-    catalog = Catalog(Target(protocol, options), config)
+    catalog = KeepingCatalog(Target(protocol, options), config)
     return catalog, catalog.backend.strip(url)
 
 
@@ -63,11 +64,32 @@ def _locate_in_chain(url: str, config: CacheConfig, options: dict[str, Any]) -> 
     return fs._catalog, fs._strip(path)
 
 
+def as_shown(url: str) -> str:
+    """A URL that a user typed, as messages and the cache folder spell it."""
+    url = redact(without_prefix(clean_url(url))).rstrip("/")
+    if is_plain_local(url):
+        return str(LocalFileSystem._strip_protocol(url))
+    scheme, mark, rest = url.partition("://")
+    return main_scheme(scheme) + mark + rest
+
+
 def is_under(shown: str, pattern: str) -> bool:
     """Whether a URL as messages show it lies in the file, folder or glob that a user typed."""
-    pattern = redact(without_prefix(clean_url(pattern))).rstrip("/")
-    if is_plain_local(pattern):
-        pattern = str(LocalFileSystem._strip_protocol(pattern))
+    shown, pattern = as_shown(shown), as_shown(pattern)
     if shown.startswith("hf://") and "@" not in pattern:
         shown = re.sub("@[0-9a-f]+", "", shown, count=1)
     return shown == pattern or any(fnmatchcase(shown, it) for it in (pattern, f"{pattern}/*"))
+
+
+def is_at(shown: str, url: str) -> bool:
+    """Whether a URL as messages show it is the one that a user typed."""
+
+    def plain(text: str) -> str:
+        text = as_shown(text)
+        return (
+            re.sub(r"@main(?=/|$)|(@[0-9a-f]{7})[0-9a-f]{33}", r"\1", text, count=1)
+            if text.startswith("hf://")
+            else text
+        )
+
+    return plain(shown) == plain(url)

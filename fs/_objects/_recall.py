@@ -12,7 +12,7 @@ ABSENT = "absent"
 MAX_RECORDED_DEPTH = 4  # deeper searches are answered from one of unlimited depth
 # A folder has any number of searches by a stem. They count only while its "stems" record stands.
 _STEMS = "stems"
-_KINDS = ("stat", "folder", "ls", "find", "commit", _STEMS)
+_KINDS = ("stat", "folder", "ls", "find", "commit", "kept", _STEMS)
 _KINDS += tuple(f"find{depth}" for depth in range(1, MAX_RECORDED_DEPTH + 1))
 _MAX_HINTED_FOLDERS, _MAX_HINTS_A_FOLDER = 4096, 4
 

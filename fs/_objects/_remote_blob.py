@@ -7,6 +7,7 @@ from typing import Any, Self
 from ...cache._base import digest
 from ...cache._blocks import PendingFetch, RangeIgnoredError
 from ...cache._counting import Waiting
+from ...cache._disk import whole_file_name
 from ...cache._records import Record
 from .._stores import ObjectInfo
 from .._stores.transport import ObjectChangedError, missing_error
@@ -26,6 +27,7 @@ class RemoteBlob(Blob):
         self.path, self.url, self.identity = path, source.url, catalog.backend.identity(path)
         self.size, self.block_size = source.size or 0, source.block_size
         self.version = entry.version or digest(survey and survey.checksums)
+        source.whole_file = whole_file_name(digest(self.identity, self.version, self.size))
         self.caches = 0 < source.config.block_size <= self.cache.capacity_bytes
 
     @classmethod

@@ -41,14 +41,30 @@ class Selection:
         return dict(zip(names, self.catalog.concurrently(self.blob, names), strict=True))
 
 
+class Choice(NamedTuple):
+    """A path, and patterns for the names within it. In those, `*` matches slashes too."""
+
+    path: str
+    include: Sequence[str] | None = None
+    exclude: Sequence[str] = ()
+
+    def select(self, catalog: Catalog, *, fresh: bool = False) -> Selection:
+        return select(catalog, self.path, include=self.include, exclude=self.exclude, fresh=fresh)
+
+
 def select(
-    catalog: Catalog, path: str, *, include: Sequence[str] | None = None, fresh: bool = False
+    catalog: Catalog,
+    path: str,
+    *,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    fresh: bool = False,
 ) -> Selection:
-    """Empty if nothing is there. `include` holds patterns for names within a folder."""
+    """Empty if nothing is there."""
     backend, as_of = catalog.backend, time.time() if fresh else None
     path = catalog.pin(path, as_of=as_of)
     if not backend.is_pattern(path):
-        return _select_literal(catalog, path, include, as_of)
+        return _select_literal(catalog, path, include, exclude, as_of)
     root = path[: path.rfind("/", 0, len(_MAGIC.split(path)[0])) + 1]
     pattern = path.removeprefix(root)
     depth = None if "**" in pattern else pattern.count("/") + 1
@@ -56,10 +72,12 @@ def select(
     root = backend.strip(root)
     found = _files_under(catalog, root, depth, as_of, stem=_MAGIC.split(pattern)[0])
     found = {
-        name: it for name, it in found.items() if matches(name) and _is_included(name, include)
+        name: it
+        for name, it in found.items()
+        if matches(name) and _is_included(name, include, exclude)
     }
     if not found and "*" not in pattern:  # brackets may be part of a name
-        return _select_literal(catalog, path, include, as_of)
+        return _select_literal(catalog, path, include, exclude, as_of)
     return _fix_versions(catalog, root, found, as_of)
 
 
@@ -73,7 +91,11 @@ def require_files(selection: Selection, path: str) -> Selection:
 
 
 def _select_literal(
-    catalog: Catalog, path: str, include: Sequence[str] | None, as_of: float | None
+    catalog: Catalog,
+    path: str,
+    include: Sequence[str] | None,
+    exclude: Sequence[str],
+    as_of: float | None,
 ) -> Selection:
     backend = catalog.backend
     record = catalog.stat(path, as_of=as_of)
@@ -91,12 +113,15 @@ def _select_literal(
         found = {
             name: Chosen(backend.join(path, name), ObjectInfo(None, {}), 0) for name in literal
         }
-    found = {name: chosen for name, chosen in found.items() if _is_included(name, include)}
+    found = {name: chosen for name, chosen in found.items() if _is_included(name, include, exclude)}
     return _fix_versions(catalog, path, found, as_of)
 
 
-def _is_included(name: str, include: Sequence[str] | None) -> bool:
-    return include is None or any(fnmatchcase(name, pattern) for pattern in include)
+def _is_included(name: str, include: Sequence[str] | None, exclude: Sequence[str]) -> bool:
+    def matches(pattern: str) -> bool:
+        return fnmatchcase(name, f"{pattern}*" if pattern.endswith("/") else pattern)
+
+    return (include is None or any(map(matches, include))) and not any(map(matches, exclude))
 
 
 def _files_under(

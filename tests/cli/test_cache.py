@@ -77,3 +77,34 @@ def test_a_bad_size_is_one_line(millpond):
     done = millpond("cache", "prune", "--max-size", "lots")
     assert done.returncode == 1
     assert done.stderr.count("\n") == 1 and "--max-size is 'lots'" in done.stderr
+
+
+def test_du_adds_up_by_prefix(filled, cache, millpond):
+    filled.put("new/deep/c", noise(BLOCK))
+    assert millpond("pin", filled.http("new/deep/c")).returncode == 0
+    usage = cache("du")
+    rows = [(it["prefix"], it["objects"], it["held_bytes"] // BLOCK) for it in usage["prefixes"]]
+    assert rows == [(filled.http("new"), 2, 1), (filled.http("old"), 1, 0)]
+    assert [it["disk_bytes"] // BLOCK for it in (*usage["prefixes"], usage)] == [3, 3, 6]
+    inner = [it["prefix"] for it in cache("du", filled.http("new"))["prefixes"]]
+    assert inner == [filled.http("new/b"), filled.http("new/deep")]
+    assert millpond("cache", "du", "s3://none").stdout.split()[-1] == "total"
+
+
+def test_a_limit_outranks_each_processs_disk_bytes(filled, cache, cache_dir, millpond):
+    def read(disk_bytes):
+        name = f"{disk_bytes}"
+        filled.put(name, noise(4 * BLOCK))
+        fs, path = cached(filled.http(name), block_size=BLOCK, disk_bytes=disk_bytes)
+        fs.cat_file(path)
+        return len(block_files(cache_dir))
+
+    assert cache("limit")["limit_bytes"] is None
+    assert cache("limit", "10MB")["limit_bytes"] == cache("stats")["limit_bytes"] == 10**7
+    assert read(disk_bytes=BLOCK) == 9
+    assert cache("limit", 4 * BLOCK)["disk_bytes"] <= 4 * BLOCK
+    assert read(disk_bytes=2**30) == 3
+    cache("clear"), cache("limit", "none")
+    assert read(disk_bytes=2**31) == 4
+    for size, advice in [("0", '"none" to remove'), ("lots", "the limit is 'lots'")]:
+        assert advice in millpond("cache", "limit", size).stderr

@@ -33,7 +33,8 @@ def fetch(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["millpond", "fetch", *arguments])
         with pytest.raises(SystemExit) as caught:
             main()
-        return caught.value.code or capsys.readouterr().out.strip()
+        printed = capsys.readouterr()
+        return (printed.err if caught.value.code else printed.out).strip()
 
     return run
 

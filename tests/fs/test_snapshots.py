@@ -67,7 +67,7 @@ def test_local_path_gives_read_only_files_counted_in_the_cache(origin, folder, c
     assert contents(path) == FILES
     assert path.is_relative_to(cache_dir)
     assert not any((path / name).stat().st_mode & 0o222 for name in FILES)
-    assert cached("s3").stats().disk_bytes >= sum(map(len, contents(cache_dir).values()))
+    assert cached("s3").stats().disk_bytes >= sum(map(len, FILES.values()))
     origin.reset()
     assert local_path(f"{folder}/") == local_path(f"millpond::{folder}") == str(path)
     assert origin.requests() == 0
@@ -140,7 +140,7 @@ def test_a_damaged_copy_is_made_again(origin, folder, damage):
     damage(damaged)
     origin.reset()
     assert contents(local_path(folder)) == FILES
-    assert origin.requests() == 0
+    assert origin.stats()["bytes"] <= len(FILES["config.json"])
 
 
 def test_without_a_disk_tier_the_copy_goes_at_exit(origin, monkeypatch):

@@ -4,12 +4,12 @@ import itertools
 import sys
 
 
-def at_every_step(call, strike):
+def at_every_step(call, strike, *, stride=1):
     """Runs `call(step)` again and again, with `strike()` one step later each time.
 
     Yields the step after each run that was struck. KeyboardInterrupt is swallowed.
     """
-    for step in itertools.count(1):
+    for step in itertools.count(1, stride):
         left = step
 
         def count(frame, event, _):
