@@ -15,30 +15,37 @@ from ._pacing import (
     read_ahead_end,
     streams_to_disk,
 )
+from ._paging import MIN_PAGE_BYTES, PagePlanner, Stretch, has_pages
 from ._read_ahead import ReadAhead, RunningTotal
 from ._run_ahead import RunAhead
 from ._source import BlockSource, RangeIgnoredError, Reader
+from ._sparse import SparseReader
 from ._tiered_cache import MIN_MAPPED_BYTES, TieredCache, filled_bytes
 
 __all__ = [
     "BULK_DISTANCE_BYTES",
     "IN_ORDER_PARTS",
     "MIN_MAPPED_BYTES",
+    "MIN_PAGE_BYTES",
     "Arrival",
     "BlockHandles",
     "BlockSource",
     "Intake",
+    "PagePlanner",
     "PendingFetch",
     "RangeIgnoredError",
     "ReadAhead",
     "Reader",
     "RunAhead",
     "RunningTotal",
+    "SparseReader",
+    "Stretch",
     "Ticket",
     "TieredCache",
     "blocks_in_flight",
     "blocks_per_request",
     "filled_bytes",
+    "has_pages",
     "has_room_for",
     "loop_prefetch_room",
     "mark_loop",

@@ -92,6 +92,9 @@ class Fetcher:
             raise
         return found
 
+    def is_bringing(self, source: BlockSource, index: int) -> bool:
+        return source.block_name(index) in self._fetches
+
     def cancel(self, source: BlockSource) -> None:
         """Drop the source's prefetches that have not started."""
         source.cancellations += 1

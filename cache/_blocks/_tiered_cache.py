@@ -156,6 +156,9 @@ class TieredCache:
                 return
             wait_out(error)
 
+    def has_or_awaits(self, source: BlockSource, index: int) -> bool:
+        return self._fetcher.is_bringing(source, index) or self.tiers.has(source, index)
+
     def cancel_prefetch(self, source: BlockSource) -> None:
         self._fetcher.cancel(source)
 

@@ -79,8 +79,11 @@ class Recorder:
         self, *, identity: str, version: str, url: str, size: int | None, block_size: int | None
     ) -> "ObjectTrace":
         key = (identity, version, size)
-        note = self._note(key, lambda: ["object", digest(*key)[:16], url, size, block_size])
-        return ObjectTrace(self, note)
+
+        def fields() -> list[object]:
+            return ["object", digest(*key)[:16], url, size, block_size]
+
+        return ObjectTrace(self, self._note(key, fields), fields)
 
     def question(self, topic: object, version: str | None, *, seconds: float = 0) -> None:
         note = self._note(topic, lambda: ["topic", digest(topic)[:16]])
@@ -204,8 +207,13 @@ def _open_for_appending(path: Path) -> io.FileIO:
 class ObjectTrace:
     """Records what happens to one version of one object."""
 
-    def __init__(self, recorder: Recorder, note: int) -> None:
-        self.recorder, self.note = recorder, note
+    def __init__(self, recorder: Recorder, note: int, fields: Callable[[], list[object]]) -> None:
+        self.recorder, self.note, self._fields = recorder, note, fields
+
+    def sparse(self) -> "ObjectTrace":
+        """For a reader that fetches pages where the blocks are large."""
+        note = self.recorder._note(("sparse", self.note), lambda: [*self._fields(), True])
+        return ObjectTrace(self.recorder, note, self._fields)
 
     def read(self, start: int, count: int, run_start: int) -> None:
         self.recorder.add(self.note + form.READ, start, count, run_start)

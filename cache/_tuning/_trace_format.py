@@ -15,6 +15,7 @@ event's kind. That needs no table, so it holds across forks, and it limits a tra
 
     ["settings", {name: value}]
     ["object", key, url, size if known, block size if a prefix table sets it]
+    ["object", key, url, size, block size, true]    the same object, for reads that may fetch pages
     ["topic", key]                            something that the store is asked about
     ["loop", [object note's offset, ...], [[bytes fetched ahead, bytes of window], ...]]
 """

@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,13 @@ from fsspec.core import open_local
 
 from ...cache._blocks import (
     IN_ORDER_PARTS,
+    MIN_PAGE_BYTES,
     BlockHandles,
     RunAhead,
     filled_bytes,
 )
 from ...cache._disk import PIECE_BYTES
+from ...cache._records import OfflineError
 from ...cache._tuning import FileTrace
 from .._objects import RemoteBlob
 
@@ -34,7 +37,7 @@ class CachedFile(io.BufferedIOBase):
         self, fs: AbstractFileSystem, path: str, blob: RemoteBlob, local_copy: Callable[[], str]
     ) -> None:
         self.fs, self.path, self.size, self.blocksize = fs, path, blob.size, blob.block_size
-        self._blob, self._local_copy = blob, local_copy
+        self._blob, self._local_copy = blob.allow_pages(), local_copy
         disk_bytes = blob.source.catalog.config.disk_bytes if blob.caches else 0
         self._held = BlockHandles(blob.cache, blob.source, disk_bytes=disk_bytes)
         self._stats = blob.cache.stats
@@ -43,6 +46,7 @@ class CachedFile(io.BufferedIOBase):
         self._buffer, self._buffer_start = b"", 0
         self._run_start = 0  # from where the file has been read in order
         self._ahead: RunAhead | None = None
+        self._may_be_stream = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.fs, self.path, self._blob, self._local_copy), self._position
@@ -90,6 +94,8 @@ class CachedFile(io.BufferedIOBase):
             if whence not in (os.SEEK_CUR, os.SEEK_END):
                 raise ValueError(f"whence is {whence!r}; use 0, 1 or 2")
             position += self._position if whence == os.SEEK_CUR else self.size
+            if whence == os.SEEK_END:  # as readers of HDF5, zip and Parquet do first
+                self._may_be_stream = False
         if position < 0:
             raise _BeforeStartError(f"cannot seek to byte {position} of {self._blob.url}")
         jump = abs(position - self._position)
@@ -108,7 +114,7 @@ class CachedFile(io.BufferedIOBase):
         offset = start - self._buffer_start
         if 0 <= offset <= len(self._buffer) - count:
             data = self._buffer[offset : offset + count]
-        elif count < PIECE_BYTES and start > self._run_start:
+        elif count < PIECE_BYTES and (start > self._run_start or self._begins_stream(start)):
             self._refill(start, start + count)
             data = self._buffer[:count]
         else:
@@ -165,8 +171,17 @@ class CachedFile(io.BufferedIOBase):
     def _refill(self, start: int, stop: int) -> None:
         """Buffer the range and what follows: more the longer the run, but no further block."""
         end = stop + min(max(start - self._run_start, 0), _MAX_BUFFER_BYTES)
-        end = min(end + -end % PIECE_BYTES, stop + -stop % self.blocksize, self.size)
+        end += -end % PIECE_BYTES
+        index = (stop - 1) // self.blocksize
+        is_whole = self._held.is_open(index) or self._begins_stream(start)
+        if not is_whole and self._blob.may_fetch_pages(index):
+            end = stop + -stop % MIN_PAGE_BYTES
+        end = min(end, stop + -stop % self.blocksize, self.size)
         self._buffer, self._buffer_start = self._read_range(start, max(end - start, 0)), start
+
+    def _begins_stream(self, start: int) -> bool:
+        """If so, even a tiny read is widened, and so fetches the first block rather than a page."""
+        return not start and self._may_be_stream and self._blob.may_fetch_pages(0)
 
     def _read_range(self, start: int, count: int) -> bytes:
         if (trace := self._trace) is not None:
@@ -220,7 +235,8 @@ class CachedFile(io.BufferedIOBase):
         """Prepare for a read, in order, that ends at `stop`."""
         self._ahead = self._ahead or RunAhead(self._blob.cache, self._blob.source, start)
         self._ahead.reach(start, stop, run_start=self._run_start)
-        self._held.advance_to(start // self.blocksize)
+        with suppress(OfflineError):  # pages may have what the read needs
+            self._held.advance_to(start // self.blocksize)
 
     def _stop_reading_ahead(self) -> None:
         ahead, self._ahead = self._ahead, None

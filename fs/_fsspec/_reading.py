@@ -208,7 +208,7 @@ class ReadingFileSystem(AbstractFileSystem):
         if isinstance(found, OSError):
             raise found
         if isinstance(found, RemoteBlob):
-            return found.read(*slice(start, end).indices(found.size)[:2])
+            return found.allow_pages().read(*slice(start, end).indices(found.size)[:2])
         self._catalog.cache.stats.bytes_served += len(part := found[start:end])
         return part
 
@@ -235,7 +235,9 @@ class ReadingFileSystem(AbstractFileSystem):
                 cost = 0
                 if isinstance(ahead := blobs[span[0]], RemoteBlob):
                     first, last, _ = slice(*span[1:]).indices(ahead.size)
-                    started = ahead.start_fetching(first, min(last, first + room), None)
+                    started = ahead.allow_pages().start_fetching(
+                        first, min(last, first + room), None
+                    )
                     cost = len(started) * min(ahead.block_size, ahead.size)
                 costs.append(cost)
                 room -= cost

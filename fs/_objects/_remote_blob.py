@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from typing import Any, Self
 
 from ...cache._base import digest
-from ...cache._blocks import PendingFetch, RangeIgnoredError
+from ...cache._blocks import PendingFetch, RangeIgnoredError, SparseReader, has_pages
 from ...cache._counting import Waiting
 from ...cache._disk import whole_file_name
 from ...cache._records import Record
@@ -18,6 +18,9 @@ from ._remote_source import RemoteSource, Survey, survey_object
 
 class RemoteBlob(Blob):
     """One version of a store's object, whose bytes come through the cache."""
+
+    _allows_pages = False
+    _sparse: SparseReader | None = None
 
     def __init__(
         self, catalog: Catalog, path: str, entry: ObjectInfo, survey: Survey | None
@@ -61,6 +64,19 @@ class RemoteBlob(Blob):
     def __setstate__(self, loop: tuple[float, int, float]) -> None:
         self.source.resident_blocks, self.source.window_bytes, self.source.loop_began = loop
 
+    def allow_pages(self) -> Self:
+        """For a reader that does not say what it will read next, so that misses may fetch pages."""
+        source = self.source
+        if not self._allows_pages and not source.survey:  # whose checksums are of whole blocks
+            self._allows_pages, source.trace = True, source.trace and source.trace.sparse()
+            if self.caches and has_pages(self.size, self.block_size):
+                self._sparse = SparseReader(self.cache, source)
+        return self
+
+    def may_fetch_pages(self, index: int) -> bool:
+        """Whether a small read of this block would leave the rest of it unfetched."""
+        return bool(self._sparse) and not self.cache.has_or_awaits(self.source, index)
+
     def read(self, start: int, stop: int) -> bytes:
         if trace := self.source.trace:
             start, stop = self._clamp(start, stop)
@@ -75,11 +91,15 @@ class RemoteBlob(Blob):
             return self._nothing(start)
         if not self.caches and (data := self._read_directly(start, stop)) is not None:
             return data
+        if self._sparse:
+            return self._sparse.read(start, stop)
         return self.cache.read(self.source, start, stop)
 
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out`, which must not reach past the end. Untraced too."""
-        if self.caches:
+        if self._sparse and len(out):
+            self._sparse.read_into(operator.index(start), out)
+        elif self.caches:
             self.cache.read_into(self.source, operator.index(start), out)
         else:
             out[:] = self.read_untraced(start, start + len(out))
@@ -103,6 +123,8 @@ class RemoteBlob(Blob):
         start, stop = self._clamp(max(start, 0), stop)
         if trace := self.source.trace:
             trace.prefetch(start, stop)
+        if self._sparse and start < stop and not progress:
+            return self._sparse.prefetch(start, stop)
         if self.caches:
             return self.cache.prefetch(self.source, start, stop, progress)
         if progress:
@@ -113,7 +135,10 @@ class RemoteBlob(Blob):
         return self.source.block_name(index)
 
     def cancel_prefetch(self) -> None:
-        self.cache.cancel_prefetch(self.source)
+        if self._sparse:
+            self._sparse.cancel_prefetch()
+        else:
+            self.cache.cancel_prefetch(self.source)
 
     def is_on_disk(self) -> bool:
         tiers, source = self.cache.tiers, self.source

@@ -52,6 +52,7 @@ class Events(NamedTuple):
     length: np.ndarray
     # Float32. For a mapping that begins inside the one before it, where its new bytes begin.
     run_start: np.ndarray
+    is_sparse: np.ndarray  # whether it may fetch pages
 
 
 class Questions(NamedTuple):
@@ -101,6 +102,7 @@ class _Notes:
     offsets: "array[int]" = field(default_factory=lambda: array("q"))
     kinds: "array[int]" = field(default_factory=lambda: array("q"))
     subjects: "array[int]" = field(default_factory=lambda: array("q"))
+    sparse: "array[int]" = field(default_factory=lambda: array("b"))
     unsized: list[int] = field(default_factory=list)
     settings: Counter[tuple[tuple[str, Any], ...]] = field(default_factory=Counter)
     topics: int = 0
@@ -115,12 +117,13 @@ class _Notes:
         if kind == "loop":
             number = self._add_loop(*fields, shift=shift)
         elif (number := self.numbers.get(key := kind[0] + fields[0])) is None:
-            number = self._add_object(*fields[1:]) if kind == "object" else self.topics
+            number = self._add_object(*fields[1:4]) if kind == "object" else self.topics
             self.topics += kind == "topic"
             self.numbers[key] = number
         self.offsets.append(offset & ~form.KIND_MASK)
         self.kinds.append(note_kind)
         self.subjects.append(number)
+        self.sparse.append(fields[4:] == [True])
 
     def _add_object(self, url: str, size: int | None, block_size: int | None) -> int:
         most = _MAX_OBJECT_BYTES if size is None else int(size)
@@ -254,10 +257,11 @@ def _events_in(found: np.ndarray) -> np.ndarray:
 
 def _gather(file: BinaryIO, notes: _Notes, segments: list[_Segment]) -> Trace:
     room = sum(it.room for it in segments)
-    events = _Columns(room, "u1", "u4", "u4", "i8", "u4", "f4", "f8")
+    events = _Columns(room, "u1", "u4", "u4", "i8", "u4", "f4", "?", "f8")
     questions, fetches = _Columns(room, "u4", "f8", "u4", "f4"), _Columns(room, *["f8"] * 4)
     offsets = np.append(notes.offsets, 2**62)
     note_kinds, numbers = np.append(notes.kinds, 0), np.append(notes.subjects, 0)
+    sparse = np.append(notes.sparse, 0)
     sizes = np.array([*(it.size for it in notes.objects), 0], np.uint64)
     processes, damaged, first, last = dict[int, int](), 0, np.inf, -np.inf
     for offset, item, items in segments:
@@ -284,7 +288,9 @@ def _gather(file: BinaryIO, notes: _Notes, segments: list[_Segment]) -> Trace:
         first, last = min(first, time[sound][0]), max(last, time.max())
         process = np.full(len(found), processes.setdefault(name, len(processes)))
         wanted = sound & ((is_range & (length > 0)) | (kind == form.LOOP))
-        events.extend(wanted, kind, subject, process, start, length, found["extra"], time)
+        events.extend(
+            wanted, kind, subject, process, start, length, found["extra"], sparse[at], time
+        )
         questions.extend(sound & (kind == form.QUESTION), subject, time, length, found["extra"])
         fetches.extend(sound & (kind == form.FETCH), start, time, length / 1e6, found["extra"])
     return Trace(

@@ -13,7 +13,7 @@ from ._events import Trace
 from ._link import Link
 from ._optimum import best_possible
 from ._replay import Counts, Replay
-from ._steps import MAX_STEPS, Steps, steps_of
+from ._steps import MAX_STEPS, Step, Steps, steps_of
 
 _RECORD_BYTES = record_charge(512, " " * 96)
 _UNLIMITED = 2**62
@@ -60,7 +60,7 @@ class Predictor:
         is_endless = disk_bytes >= max(2 * self.working_set(block_size), 2**29)
         is_endless &= self._sample(block_size, disk_bytes) is self._samples[block_size]
         counts = self._replay(block_size, _UNLIMITED if is_endless else disk_bytes)
-        sample = self._sample(block_size, disk_bytes)
+        sample = _as_read(self._sample(block_size, disk_bytes), counts)
         best_bytes, best_misses = best_possible(sample, disk_bytes + int(counts.peak_memory_bytes))
         hits = max(0, sample.lookups - counts.first_reads)
         return Outcome(
@@ -113,3 +113,15 @@ class Predictor:
             optimal_hit_rate=0,
             optimal_bytes_fetched=size,
         )
+
+
+def _as_read(sample: Steps, counts: Counts) -> Steps:
+    """With a step for each page in place of those that pages served."""
+    if not counts.page_reads:
+        return sample
+    steps = list[Step]()
+    for number, step in enumerate(sample.steps):
+        pages = counts.page_reads.get(number)
+        steps += [step] if pages is None else [step._replace(block=page) for page in pages]
+    lookups = sample.lookups + round(counts.page_lookups)
+    return dataclasses.replace(sample, steps=steps, lookups=lookups)

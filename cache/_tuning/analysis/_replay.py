@@ -1,7 +1,8 @@
 """Runs a trace's steps through the cache's own rules, from an empty cache and with no bytes.
 
 What is admitted and evicted is decided by `_eviction`, a loop's resident share by `_loops`, and
-read-ahead and merging by `_pacing`. This module stands in for the files, threads and store.
+read-ahead and merging by `_pacing`, and pages by `_paging`.
+This module stands in for the files, threads and store.
 """
 
 import math
@@ -15,6 +16,8 @@ import numpy as np
 from ..._base import Lru
 from ..._blocks import (
     BULK_DISTANCE_BYTES,
+    PagePlanner,
+    Stretch,
     blocks_in_flight,
     blocks_per_request,
     loop_prefetch_room,
@@ -48,6 +51,8 @@ class Counts:
     wait_seconds: float = 0
     peak_disk_bytes: float = 0
     peak_memory_bytes: float = 0  # of all processes together
+    page_lookups: float = 0  # beyond one for each block that a read touches
+    page_reads: dict[int, list[Block]] = field(default_factory=dict)  # by the step that they serve
 
 
 @dataclass(eq=False)
@@ -64,6 +69,8 @@ class _Process:
     ahead: dict[str, int] = field(default_factory=dict)  # bytes prefetched and yet to be read
     unpriced: list[tuple[Step, float]] = field(default_factory=list)  # fetches, with their weights
     ahead_bytes: int = 0
+    planners: dict[int, PagePlanner] = field(default_factory=dict)  # by object
+    plan: tuple[tuple[int, ...], list[Stretch]] = ((), [])  # the latest, and its read
     renewed: tuple[int, int, int] = (-1, 0, 0)  # an object, and blocks of it, from and up to
 
 
@@ -106,10 +113,12 @@ class Replay:
 
     def run(self) -> Counts:
         processes = self._processes
-        for step in self._sample.steps:
+        for number, step in enumerate(self._sample.steps):
             self._now += 1
             if not (process := processes.get(step.process)):
                 process = processes[step.process] = _Process(Lru(self._config.memory_bytes))
+            if step.is_sparse and step.action != END and self._use_pages(process, step, number):
+                continue
             if (action := step.action) <= MAP:
                 self._read(process, step)
             elif action == RELEASE:
@@ -122,6 +131,7 @@ class Replay:
                 self._hint(process, step)
         for name in ("misses", "first_reads", "requests", "bytes_fetched", "wait_seconds"):
             vars(self._counts)[name] *= self._stride
+        self._counts.page_lookups *= self._stride
         return self._counts
 
     def _read(self, process: _Process, step: Step) -> None:
@@ -161,6 +171,67 @@ class Replay:
             process.pins[name] += 1
         if announcer:
             self._start_prefetches(announcer)
+
+    def _use_pages(self, process: _Process, step: Step, number: int) -> bool:
+        """Read or prefetch the step's part of its block. False if the whole block is to be used."""
+        subject, layout, counts = step.block.subject, self._layout, self._counts
+        block_size, is_read = layout.block_sizes[subject], step.action <= MAP
+        base, used = step.block.number * block_size, list[Block]()
+        if self._has(process, step.block):
+            return False
+        for stretch in self._plan(process, step):
+            if stretch.stop <= base or base + block_size <= stretch.start:
+                continue
+            if stretch.unit == block_size:
+                return False
+            indexes = stretch._replace(
+                start=max(stretch.start, base), stop=min(stretch.stop, base + block_size)
+            ).indexes
+            fetched_bytes, weight = 0, 0.0
+            for index in indexes:
+                page = layout.page(subject, stretch.unit, index)
+                if not self._renew(process, page):
+                    is_alone = is_read and len(stretch.indexes) == 1
+                    weight = self._fetch(process, page, step.weight, in_memory=is_alone)
+                    self._unread[page.name] = process, weight
+                    counts.wait_seconds += weight * _STORE_SECONDS
+                    fetched_bytes += page.size
+                if is_read and index * stretch.unit < step.stop:
+                    used.append(page)
+                    fetcher = self._unread.pop(page.name, None)
+                    counts.first_reads += fetcher[1] if fetcher and fetcher[0] is process else 0
+            if (
+                fetched_bytes and stretch.start >= base
+            ):  # else its request began in the block before
+                counts.requests += weight
+                counts.wait_seconds += weight * self._link.seconds_per_block(
+                    fetched_bytes,
+                    merged=1,
+                    requests_in_flight=1 if is_read else self._config.concurrency,
+                )
+        if is_read:
+            counts.page_reads[number] = used
+            counts.page_lookups += step.weight * (len(used) - 1)
+        return True
+
+    def _plan(self, process: _Process, step: Step) -> list[Stretch]:
+        subject, layout = step.block.subject, self._layout
+        block_size, read = layout.block_sizes[subject], (subject, step.start, step.stop)
+
+        def has(unit: int, index: int) -> bool:
+            if unit == block_size:
+                return self._has(process, layout.block(subject, index))
+            return self._has(process, layout.page(subject, unit, index))
+
+        if process.plan[0] != read or step.block.number == step.start // block_size:
+            if subject not in process.planners:
+                process.planners[subject] = PagePlanner(layout.sizes[subject], block_size)
+            process.plan = read, process.planners[subject].plan(step.start, step.stop, has)
+        return process.plan[1]
+
+    def _has(self, process: _Process, block: Block) -> bool:
+        name = block.name
+        return name in self._on_disk or name in process.memory or name in self._announced
 
     def _renew(self, process: _Process, block: Block) -> bool:
         """Whether the block is cached."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._blocks import IN_ORDER_PARTS
+from ..._blocks import IN_ORDER_PARTS, MIN_PAGE_BYTES, has_pages
 from ..._disk import disk_charge, file_size
 from .. import _trace_format as form
 from ._events import Trace
@@ -46,6 +46,7 @@ class Step(NamedTuple):
     start: int
     stop: int
     run_start: int
+    is_sparse: bool  # whether it may fetch pages
 
 
 class Layout:
@@ -57,23 +58,34 @@ class Layout:
         self.block_sizes = [it.block_size or block_size for it in trace.objects]
         self.is_uniform = set(self.block_sizes) == {block_size}
         self.is_cached = np.array([it.block_size != 0 for it in trace.objects])
+        self.has_pages = np.array(list(map(has_pages, self.sizes, self.block_sizes)), bool)
         self.unit = np.array(self.block_sizes)
         self.counts = -(-np.array(self.sizes) // self.unit)
         # Random gaps, or a stride could meet the same block of every object.
         gaps = np.random.default_rng(0).integers(1, 64, len(self.sizes))
         self.bases = np.cumsum(self.counts + gaps) - self.counts
-        self._blocks: dict[tuple[int, int], Block] = {}
+        self._blocks: dict[tuple[int, ...], Block] = {}
         self._charges: dict[int, int] = {}
 
     def block(self, subject: int, number: int) -> Block:
         if not (block := self._blocks.get((subject, number))):
-            unit = self.block_sizes[subject]
-            size = max(0, min(unit, self.sizes[subject] - number * unit))
-            if size not in self._charges:
-                self._charges[size] = disk_charge(file_size(size, _USUAL_LABEL))
-            block = Block(f"{subject}-{number}", subject, number, size, self._charges[size])
+            block = self._make(f"{subject}-{number}", subject, number, self.block_sizes[subject])
             self._blocks[subject, number] = block
         return block
+
+    def page(self, subject: int, unit: int, number: int) -> Block:
+        """Its `number` is that of the block in which it begins."""
+        if not (page := self._blocks.get((subject, unit, number))):
+            page = self._make(f"{subject}-{unit}x{number}", subject, number, unit)
+            page = page._replace(number=number * unit // self.block_sizes[subject])
+            self._blocks[subject, unit, number] = page
+        return page
+
+    def _make(self, name: str, subject: int, number: int, unit: int) -> Block:
+        size = max(0, min(unit, self.sizes[subject] - number * unit))
+        if size not in self._charges:
+            self._charges[size] = disk_charge(file_size(size, _USUAL_LABEL))
+        return Block(name, subject, number, size, self._charges[size])
 
     def followed(self, subject: int, first: int, stop: int, stride: int) -> Iterator[Block]:
         first += -(int(self.bases[subject]) + first) % stride
@@ -174,7 +186,16 @@ class _Expander:
         process, is_new = events.process[event], np.ones(len(event), bool)
         is_new[1:] = (block[1:] != block[:-1]) | (action[1:] != action[:-1]) | (action[1:] >= MAP)
         is_new[1:] |= process[1:] != process[:-1]
+        if (is_sparse := self.is_sparse(event, action)).any():  # unless it takes other pages
+            start = events.start[event]
+            for edge in (start, start + events.length[event] - 1):
+                page = edge // MIN_PAGE_BYTES
+                is_new[1:] |= is_sparse[1:] & (page[1:] != page[:-1])
         return _Rows(event, block * stride, action).take(is_new)
+
+    def is_sparse(self, event: np.ndarray, action: np.ndarray) -> np.ndarray:
+        found = self._events.is_sparse[event] & ((action <= RANGE) | (action >= HINT))
+        return found & self._layout.has_pages[self.objects(event)]
 
     def rows(self, since: int, until: int, stride: int) -> _Rows:
         return _joined(list(self.slices(since, until, stride)))
@@ -262,7 +283,7 @@ def _listed(
     order = rows.event.argsort(kind="stable")
     weight, (event, block, action) = weight[order], rows.take(order)
     subject, (first, last) = events.subject[event], expander.extents(event)
-    span = last - first + 1
+    span, is_sparse = last - first + 1, expander.is_sparse(event, action)
     if weights is not None:
         is_hinted = np.isin(subject, events.subject[events.kind == form.PREFETCH])
         span[(weight < 0) & (is_hinted | (action == IN_ORDER))] = _FAR_AHEAD_BLOCKS
@@ -275,7 +296,8 @@ def _listed(
     )
     start, process = events.start[event], events.process[event]
     numbers = (process, weight.clip(0), span, start, start + events.length[event])
-    columns = (column.tolist() for column in (*numbers, events.run_start[event].astype(np.int64)))
+    numbers += (events.run_start[event].astype(np.int64), is_sparse)
+    columns = (column.tolist() for column in numbers)
     steps = list(map(Step, action.tolist(), blocks, *columns))
     ends = dict(zip(process.tolist(), range(len(steps)), strict=True))
     listed = []
