@@ -157,8 +157,8 @@ def test_a_trace_that_can_grow_no_more_costs_one_warning(data, trace, monkeypatc
     fs, path = cached(data, trace=trace)
     with fs.open(path) as file:
         for _ in range(500):
-            file.seek(0)
-            assert file.read(8) == noise(8)
+            file.seek(8)
+            assert file.read(8) == noise(16)[8:]
     assert caplog.text.count("no more reads are recorded") == 1
     assert 0 < len(reads_in(trace)) < 500
 
