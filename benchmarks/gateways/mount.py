@@ -17,36 +17,35 @@ from millpond.cache import CacheConfig
 from tests.gateways.running import mount_of, mounted_by
 from tests.support.store import LoopbackStore
 
-# rclone's best for each link in a sweep: streams, MiB in a chunk, and further options.
-RCLONE = {"tls": (4, 16, ""), "s3": (16, 16, "")}
+RCLONE = "--read-only --config= --s3-provider=Other --s3-env-auth --s3-list-version=2"
+RCLONE += " --vfs-cache-mode=full --vfs-fast-fingerprint --use-server-modtime --no-checksum"
+RCLONE += " --max-read-ahead=1M"
+# rclone's best further options for each job, from a sweep.
+STREAMS = "--vfs-read-chunk-streams={} --vfs-read-chunk-size={}M --vfs-read-ahead={}M"
+RCLONE_COLD = {"tls": STREAMS.format(4, 8, 1024) + " --direct-io", "s3": STREAMS.format(32, 4, 512)}
+RCLONE_IN_ORDER = "--attr-timeout=1m --async-read=false"
+RCLONE_SCATTERED = "--attr-timeout=1m --direct-io --buffer-size=0"
+
+Job = Callable[[Path], None]
 
 
 @contextmanager
-def mounted(name: str, link: str, store: LoopbackStore, cache: str) -> Iterator[Path]:
+def mounted(name: str, store: LoopbackStore, cache: str, options: str = "") -> Iterator[Path]:
+    """`options` are for rclone."""
     with tempfile.TemporaryDirectory() as folder:
         if name == "millpond":
-            gateway = mount_of(store.s3(), folder, **store.environment, MILLPOND_CACHE_DIR=cache)
+            variables = {"MILLPOND_CACHE_DIR": cache, "MILLPOND_MAX_STALENESS": "5m"}  # as rclone
+            gateway = mount_of(store.s3(), folder, **store.environment, **variables)
         else:
-            streams, chunk, more = RCLONE[link]
-            command = ["rclone", "mount", ":s3:bucket", folder, "--read-only", "--config="]
-            command += ["--s3-provider=Other", "--s3-env-auth", f"--s3-endpoint={store.endpoint}"]
-            command += ["--vfs-cache-mode=full", f"--cache-dir={cache}", "--vfs-fast-fingerprint"]
-            command += [f"--vfs-read-chunk-streams={streams}", f"--vfs-read-chunk-size={chunk}M"]
-            command += [
-                "--s3-list-version=2",
-                "--use-server-modtime",
-                "--no-checksum",
-                "--max-read-ahead=1M",
-            ]
+            command = ["rclone", "mount", ":s3:bucket", folder, f"--s3-endpoint={store.endpoint}"]
+            command += [f"--cache-dir={cache}", *RCLONE.split(), *options.split()]
             variables = store.environment | {"AWS_CA_BUNDLE": ""}  # it trusts SSL_CERT_FILE
-            gateway = mounted_by([*command, *more.split()], folder, **variables)
+            gateway = mounted_by(command, folder, **variables)
         with gateway:
             os.listdir(folder)
-            if name == "rclone":  # as millpond does for itself
+            if name == "rclone" and os.geteuid() == 0:  # as millpond does for itself
                 device = os.stat(folder).st_dev
-                setting = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}")
-                if os.geteuid() == 0:
-                    (setting / "read_ahead_kb").write_text("1024")
+                Path(f"/sys/class/bdi/0:{os.minor(device)}/read_ahead_kb").write_text("1024")
             yield Path(folder)
 
 
@@ -75,11 +74,9 @@ def read_small(folder: Path) -> None:
         assert len((folder / "small" / name).read_bytes()) == SMALL_BYTES
 
 
-def timed(
-    job: Callable[[Path], None], name: str, link: str, store: LoopbackStore, cache: str
-) -> float:
+def timed(job: Job, name: str, store: LoopbackStore, cache: str, options: str) -> float:
     """On a new mount, so that the kernel holds none of its pages."""
-    with mounted(name, link, store, cache) as folder:
+    with mounted(name, store, cache, options) as folder:
         started = time.perf_counter()
         job(folder)
         return time.perf_counter() - started
@@ -94,40 +91,38 @@ def compare(claim: str, measure: Callable[[str], float], rounds: int) -> None:
 def cold(stores: Stores, rounds: int) -> None:
     def measure(link: str, name: str) -> float:
         with tempfile.TemporaryDirectory() as cache:
-            return timed(read_whole, name, link, stores[link], cache)
+            return timed(read_whole, name, stores[link], cache, RCLONE_COLD[link])
 
     for link in stores:
         compare(f"cold 1 GB on {link}", partial(measure, link), rounds)
 
 
 def warm(stores: Stores, rounds: int) -> None:
-    link, store = next(iter(stores.items()))
+    store = next(iter(stores.values()))
     with tempfile.TemporaryDirectory() as caches:
 
-        def measure(job: Callable[[Path], None], name: str) -> float:
+        def measure(job: Job, options: str, name: str) -> float:
+            if not os.path.exists(cache := f"{caches}/{name}-{job is read_small}"):
+                timed(read_small if job is read_small else read_whole, name, store, cache, options)
+                os.sync()
             store.reset()
-            seconds = timed(job, name, link, store, f"{caches}/{name}")
+            seconds = timed(job, name, store, cache, options)
             assert store.stats()["bytes"] == 0
             return seconds
 
-        for name in ("millpond", "rclone"):
-            with mounted(name, link, store, f"{caches}/{name}") as folder:
-                read_whole(folder)
-                read_small(folder)
-        os.sync()
-        for claim, job in [
-            ("1 GB read", read_whole),
-            ("1 GB mapped", touch_mapped),
-            ("5,000 random reads of 4 KiB", read_scattered),
-            ("500 files of 20 kB", read_small),
+        for claim, job, options in [
+            ("1 GB read", read_whole, RCLONE_IN_ORDER),
+            ("1 GB mapped", touch_mapped, RCLONE_IN_ORDER),
+            ("5,000 random reads of 4 KiB", read_scattered, RCLONE_SCATTERED),
+            ("500 files of 20 kB", read_small, RCLONE_SCATTERED),
         ]:
-            compare(f"warm, {claim}", partial(measure, job), rounds)
+            compare(f"warm, {claim}", partial(measure, job, options), rounds)
 
 
 def sparse(stores: Stores, rounds: int) -> None:
-    link, store = next(iter(stores.items()))
+    store = next(iter(stores.values()))
     block, worst = CacheConfig().block_size, 0
-    with tempfile.TemporaryDirectory() as cache, mounted("millpond", link, store, cache) as folder:
+    with tempfile.TemporaryDirectory() as cache, mounted("millpond", store, cache) as folder:
         for start in (0, 10 * block - 100, 50 * block + 12345, LARGE_BYTES - 4096):
             store.reset()
             with open(folder / "large", "rb") as file:
