@@ -4,7 +4,7 @@ from ._digest import digest
 from ._extras import import_extra
 from ._files import FileVersion, inode_of, replacing
 from ._forks import ForkBarrier, ForkSafeLock, call_at_exit, on_first_use, start_afresh_after_forks
-from ._in_flight import in_flight, is_in_flight
+from ._in_flight import Turn, in_flight, is_in_flight
 from ._lru import Lru
 from ._pages import FilePages, Region
 from ._tasks import CannotWaitError, Task, first_done, raise_if_abandoned
@@ -20,6 +20,7 @@ __all__ = [
     "Lru",
     "Region",
     "Task",
+    "Turn",
     "Workers",
     "call_at_exit",
     "digest",

@@ -39,10 +39,12 @@ class _Gate:
         self._requests = self._bytes = 0
         self._moved_at = 0.0
 
-    def enter(self, ticket: _Ticket, *, urgent: bool) -> None:
+    def queue(self, ticket: _Ticket, *, urgent: bool) -> None:
         with self._lock:
             (self._urgent if urgent else self._background).append(ticket)
             self._admit_those_that_fit()
+
+    def wait(self, ticket: _Ticket) -> None:
         if ticket.admitted.done():
             return
         started = monotonic()
@@ -65,6 +67,10 @@ class _Gate:
                     with suppress(ValueError):
                         queue.remove(ticket)
             self._admit_those_that_fit()
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._urgent or self._background)
 
     def _admit_those_that_fit(self) -> None:
         while (queue := self._urgent or self._background) and self._fits(queue[0]):
@@ -105,12 +111,33 @@ def in_flight(
         return
     ticket = _Ticket(requests, concurrency, size, max_bytes)
     try:
-        _gate.enter(ticket, urgent=urgent)
+        _gate.queue(ticket, urgent=urgent)
+        _gate.wait(ticket)
         this_thread.is_in_flight = True
         yield
     finally:
         this_thread.is_in_flight = False
         _gate.leave(ticket)
+
+
+class Turn:
+    """A place in the queue for one request, for a thread that has others to look after."""
+
+    def __init__(self, concurrency: int) -> None:
+        self._ticket = _Ticket(1, concurrency, 0, math.inf)
+        self.admitted = self._ticket.admitted
+        _gate.queue(self._ticket, urgent=True)
+
+    def wait(self) -> None:
+        _gate.wait(self._ticket)
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether others wait. If not, it may serve for another request."""
+        return _gate.has_queue
+
+    def leave(self) -> None:
+        _gate.leave(self._ticket)
 
 
 def is_in_flight() -> bool:

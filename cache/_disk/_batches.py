@@ -10,7 +10,7 @@ from ._entry_file import Bytes
 from ._folder import Claim
 from ._tier import DiskTier, Draft
 
-_MAX_TOGETHER = 64  # each holds a descriptor and a lock
+_MAX_TOGETHER = 128  # each holds a descriptor and a lock
 
 
 class Whole(NamedTuple):
@@ -33,10 +33,9 @@ def write_together(disk: DiskTier, entries: Sequence[Whole]) -> set[str]:
                     if claim := entry.claim or disk.claim(entry.name):
                         size = len(entry.payload)
                         drafts[disk.draft(claim, size, entry.label, passing=False)] = entry
-            disk.reserve(list(drafts))
+            disk.reserve(list(drafts), allocate=False)  # they are written at once
             for draft, entry in drafts.items():
-                draft.write(entry.payload)
-                if draft.publish():
+                if draft.publish_whole(entry.payload):
                     written.add(entry.name)
         finally:
             for draft in drafts:

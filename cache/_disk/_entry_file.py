@@ -64,10 +64,19 @@ class EntryWriter:
         self.length += len(chunk)
 
     def finish(self, label: str) -> None:
+        self._write_all(self._trailer(label))
+
+    def write_whole(self, payload: Bytes, label: str) -> None:
+        """A small payload and its trailer, in one call."""
+        self._checksum.update(payload)
+        self._pieces, self.length = [piece_digests(payload)], len(payload)
+        self._write_all(b"".join([payload, self._trailer(label)]))
+
+    def _trailer(self, label: str) -> bytes:
         text = _encode(label)
         fields = _FIELDS.pack(self.length, len(text), self._checksum.intdigest())
         trailer = b"".join([*self._pieces, text, fields])
-        self._write_all(trailer + xxh3_64_intdigest(trailer, self._seed).to_bytes(8, "little"))
+        return trailer + xxh3_64_intdigest(trailer, self._seed).to_bytes(8, "little")
 
     def _write_all(self, data: Bytes) -> None:
         view = memoryview(data)

@@ -362,7 +362,14 @@ def _sole_use(path: str) -> Iterator[bool]:
 
 
 def _create_draft(path: str, *, is_folder: bool) -> int:
-    _delete(path)  # a dead holder's
+    try:
+        return _create(path, is_folder=is_folder)
+    except FileExistsError:
+        _delete(path)  # a dead holder's
+        return _create(path, is_folder=is_folder)
+
+
+def _create(path: str, *, is_folder: bool) -> int:
     if not is_folder:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     os.mkdir(path, 0o700)

@@ -73,6 +73,21 @@ class Draft:
                 return True
         return False
 
+    def publish_whole(self, payload: Bytes) -> bool:
+        """`write` and `publish` for a small payload of the announced size."""
+        if not self._writer:
+            return False
+        try:
+            self._writer.write_whole(payload, self._label)
+            self._claim.publish()
+        except OSError as error:
+            self._disk.note_failure(error)
+            self.abandon()
+            return False
+        self._writer = None
+        self._claim.release()
+        return True
+
     def abandon(self, *, reserved: bool = True) -> None:
         if self._writer:
             self._writer = None
@@ -202,13 +217,14 @@ class DiskTier:
             row = Row(claim.name, disk_charge(size), time.time(), passing)
         return Draft(self, claim, label, row, size)
 
-    def reserve(self, drafts: Sequence[Draft]) -> None:
+    def reserve(self, drafts: Sequence[Draft], *, allocate: bool = True) -> None:
         """Find room for the drafts. Those that get none are abandoned."""
         granted = ready = 0
         try:
             granted = self.space.reserve([draft.row for draft in drafts]) if drafts else 0
             for draft in drafts[:granted]:
-                draft.allocate()
+                if allocate:
+                    draft.allocate()
                 ready += 1
         except OSError as error:
             self.note_failure(error)

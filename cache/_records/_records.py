@@ -77,13 +77,16 @@ class Records:
             Whole(topic.name, _encode(record._asdict()).encode(), topic.subject)
             for topic, record in records
         ]
+        written = write_together(self._disk, entries) if self._disk and persist else set()
         if self._disk:
-            written = write_together(self._disk, entries) if persist else set()
             # Or other processes would go on with the old ones.
             self._disk.discard([it.name for it in entries if it.name not in written])
             self._disk.space.tally.publish()  # the requests that gave these answers
         for (topic, record), entry in zip(records, entries, strict=True):
-            self._note(topic, record, self._file_of(entry.name), len(entry.payload))
+            if entry.name in written and len(entries) > 1:  # most are never asked for again here
+                self._parsed.discard(topic)
+            else:
+                self._note(topic, record, self._file_of(entry.name), len(entry.payload))
 
     def discard(self, topic: Topic) -> None:
         self._parsed.discard(topic)

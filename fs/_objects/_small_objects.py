@@ -10,9 +10,10 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import ClassVar
 
-from ...cache._base import Task, Workers, start_afresh_after_forks
+from ...cache._base import Task, Turn, Workers, start_afresh_after_forks
 from ...cache._blocks import Arrival, Intake, Ticket, TieredCache
 from ...cache._records import Answer, Record
 from .._stores import ObjectInfo
@@ -20,12 +21,13 @@ from .._stores.transport import Get, Multiplexer, WholeReply, missing_error, not
 from ._catalog import Catalog
 from ._recall import ABSENT
 from ._remote_blob import RemoteBlob
+from ._remote_source import RemoteSource
 
-_BATCH, _BATCH_BYTES, _BATCH_SECONDS = 32, 2**23, 0.002  # booked together, at most
+_BATCH, _MAX_UNBOOKED_BYTES = 128, 2**25
 _POLL_SECONDS, _TICKET_POLL_SECONDS, _TICKET_SECONDS = 0.1, 0.01, 2.0
 # A store that keeps failing here is left to the usual path, for a second for each failure in a row.
 _MAX_STRIKES, _MAX_REST_SECONDS = 3, 60.0
-_FILES_A_REQUEST = 8  # its connection and its draft, within a quarter of the limit
+_FILES_AN_ERRAND = 8  # its connection and its draft, within a quarter of the limit
 
 Gathered = bytes | RemoteBlob | OSError
 
@@ -39,7 +41,9 @@ class Errand(Task[Gathered | None]):
         """`blob` is given if `known` is fresh."""
         super().__init__()
         self.catalog, self.path, self.known, self.blob = catalog, path, known, blob
-        self.store, self.ticket = catalog.store_of(path), Ticket()
+        topic = catalog.recall.topic("stat", path)
+        self.subject, self.store, self.ticket = topic.subject, topic.host, Ticket()
+        self.has_arrived = False
         self.asked_at = self.refused_at = 0.0
 
 
@@ -54,84 +58,99 @@ class SmallObjects:
         return cls._shared.get(cache) or cls._shared.setdefault(cache, cls(cache, concurrency))
 
     def __init__(self, cache: TieredCache, concurrency: int) -> None:
-        self._intake, self._stats = Intake(cache.tiers), cache.stats
+        self._intake, self._stats, self._concurrency = Intake(cache.tiers), cache.stats, concurrency
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._limit, self._worker = max(1, min(concurrency, files // _FILES_A_REQUEST)), Workers(1)
+        self._max_under_way = max(1, min(concurrency + _BATCH * 2, files // _FILES_AN_ERRAND))
+        self._requester, self._booker = Workers(1), Workers(1)
         self._strikes, self._resting_until = Counter[str](), dict[str, float]()
         self.tried_stores = set[str]()  # that have named a version
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
         self._queue: deque[Errand] = deque()
+        self._under_way: dict[str, Errand] = {}  # by subject, from its ticket until it is booked
+        self._arrived: deque[tuple[Errand, WholeReply]] = deque()
         self._multiplexer: Multiplexer[Errand] | None = None
         self._is_waiting = False
-        # These belong to the worker.
+        self._received_bytes = self._booked_bytes = 0  # each is changed by one thread
+        # These belong to the requester.
         self._held_up: list[Errand] = []  # someone else is fetching them
-        self._under_way: dict[str, Errand] = {}  # by subject
+        self._turns: list[Turn] = []  # one for each request, and perhaps one that is not yet due
 
     def suits(self, store: str) -> bool:
         return store not in self._resting_until or time.monotonic() > self._resting_until[store]
 
     def send(self, errands: Sequence[Errand]) -> None:
         self._queue += errands
-        self._worker.run(self._serve)
+        self._requester.run(self._serve)
+        self._wake()
+
+    def _wake(self, _: object = None) -> None:
         if self._is_waiting and self._multiplexer is not None:
             self._multiplexer.wake()
+
+    # The requester's thread.
 
     def _serve(self) -> None:
         try:
             if self._queue:
                 self._run()
         except BaseException as error:
-            stranded = [*self._under_way.values(), *self._held_up]
-            stranded += [self._queue.popleft() for _ in range(len(self._queue))]
-            self._multiplexer, self._held_up, self._under_way = None, [], {}
-            for errand in stranded:
-                errand.ticket.release()
-                if isinstance(error, OSError):
-                    errand.set_result(None)
-                else:
-                    errand.set_exception(error)
+            started = [it for it in [*self._under_way.values()] if not it.has_arrived]
+            queued = [self._queue.popleft() for _ in range(len(self._queue))]
+            self._fail([*started, *self._held_up, *queued], error)
+            self._multiplexer, self._held_up = None, []
+        finally:
+            while self._turns:
+                self._turns.pop().leave()
 
     def _run(self) -> None:
         if self._multiplexer is None:
-            self._multiplexer = Multiplexer(self._limit)
-        requests, arrived = self._multiplexer, list[tuple[Errand, WholeReply]]()
-        book_at = retry_at = arrived_bytes = 0
-        while self._queue or self._under_way or self._held_up:
+            self._multiplexer = Multiplexer(min(self._concurrency, self._max_under_way))
+        requests, retry_at = self._multiplexer, 0.0
+        while self._queue or requests or self._held_up:
             if self._held_up and time.monotonic() >= retry_at:
                 self._queue.extendleft(reversed(self._held_up))
                 self._held_up, retry_at = [], time.monotonic() + _TICKET_POLL_SECONDS
-            while self._queue and self._has_room(requests):
+            while self._can_start(len(requests)):
                 self._start(self._queue.popleft(), requests)
             for errand, reply in (ended := requests.collect()):
                 if reply:
-                    book_at = book_at if arrived else time.monotonic() + _BATCH_SECONDS
-                    arrived.append((errand, reply))
-                    arrived_bytes += len(reply.body)
+                    self._received_bytes += len(reply.body)
+                    errand.has_arrived = True
+                    self._arrived.append((errand, reply))
                 else:
                     self._pass_on(errand, is_strike=True)
-            is_full = len(arrived) >= _BATCH or arrived_bytes >= _BATCH_BYTES
-            is_due = not (ended and self._queue) and (not requests or time.monotonic() >= book_at)
-            if arrived and (is_full or is_due):
-                self._book(arrived)
-                arrived, arrived_bytes = [], 0
-            elif not ended and (requests or self._held_up):
-                self._is_waiting = True
-                if not (self._queue and self._has_room(requests)):
-                    idle = _TICKET_POLL_SECONDS if self._held_up else _POLL_SECONDS
-                    requests.wait(_BATCH_SECONDS if arrived else idle)
-                self._is_waiting = False
+            if ended:
+                self._booker.run(self._book)
+                while len(self._turns) > len(requests) and self._turns[0].is_wanted:
+                    self._turns.pop(0).leave()
+                continue
+            self._is_waiting = True
+            if (requests or self._held_up or self._queue) and not self._can_start(len(requests)):
+                requests.wait(_TICKET_POLL_SECONDS if self._held_up else _POLL_SECONDS)
+            self._is_waiting = False
 
-    def _has_room(self, requests: Multiplexer[Errand]) -> bool:
-        return len(requests) < self._limit and len(self._held_up) < 4 * self._limit
+    def _can_start(self, running: int) -> bool:
+        if not self._queue or running >= self._concurrency:
+            return False
+        if max(len(self._under_way), len(self._held_up)) >= self._max_under_way:
+            return False
+        if self._received_bytes - self._booked_bytes > _MAX_UNBOOKED_BYTES:
+            return False
+        if len(self._turns) <= running:
+            self._turns.append(turn := Turn(self._concurrency))
+            turn.admitted.add_done_callback(self._wake)
+        if not running:
+            self._turns[0].wait()
+        return self._turns[running].admitted.done()
 
     def _start(self, errand: Errand, requests: Multiplexer[Errand]) -> None:
-        catalog, path, blob = errand.catalog, errand.path, errand.blob
+        blob = errand.blob
         if errand.done() or not self.suits(errand.store):
             errand.set_result(None)
             return
-        subject, ticket = catalog.backend.subject(path), None
+        subject, ticket = errand.subject, None
         if subject not in self._under_way:
             intake = self._intake
             ticket = (
@@ -155,7 +174,23 @@ class SmallObjects:
         else:
             self._pass_on(errand, is_strike=False)
 
-    def _book(self, arrived: Sequence[tuple[Errand, WholeReply]]) -> None:
+    # The booker's thread.
+
+    def _book(self) -> None:
+        """Whatever came while the last batch was being written goes in the next."""
+        if not (count := min(len(self._arrived), _BATCH)):
+            return
+        arrived = [self._arrived.popleft() for _ in range(count)]
+        try:
+            self._store(arrived)
+        except BaseException as error:
+            self._fail([errand for errand, _ in arrived], error)
+        self._booked_bytes += sum(len(reply.body) for _, reply in arrived)
+        if self._arrived:
+            self._booker.run(self._book)
+        self._wake()
+
+    def _store(self, arrived: Sequence[tuple[Errand, WholeReply]]) -> None:
         blocks, outcomes = list[Arrival](), list[tuple[Errand, Gathered]]()
         answers: dict[Catalog, list[tuple[str, Record | None, Answer]]] = {}
         for errand, reply in arrived:
@@ -165,11 +200,12 @@ class SmallObjects:
                 outcomes.append((errand, missing_error(catalog.backend.describe(path))))
             elif entry := _entry_in(errand, reply):
                 answer = Answer(entry, entry.token, asked_at=errand.asked_at)
-                if not blob or blob.entry.token != entry.token:
-                    blob = RemoteBlob(catalog, path, entry, None)
+                blob = blob if blob and blob.entry.token == entry.token else None
+                source = blob.source if blob else RemoteSource(catalog, path, entry, None)
                 is_whole = len(reply.body) == entry.size
-                blocks.append(Arrival(blob.source, reply.body, errand.ticket, is_whole))
-                outcomes.append((errand, reply.body if is_whole else blob))
+                blocks.append(Arrival(source, reply.body, errand.ticket, is_whole))
+                outcome = reply.body if is_whole else RemoteBlob(catalog, path, entry, None)
+                outcomes.append((errand, outcome))
             else:
                 self._pass_on(errand, is_strike=reply.status != 416)  # which an empty object gives
                 continue
@@ -177,7 +213,7 @@ class SmallObjects:
             self.tried_stores.add(errand.store)
             note_answer(errand.store)
             catalog.backend.hedger.note_answer(reply.seconds)
-            if not errand.blob or blob is not errand.blob:
+            if not blob:
                 answers.setdefault(catalog, []).append((path, errand.known, answer))
         # Blocks first, since a record tells those who wait that its object is here.
         self._intake.store(blocks)
@@ -185,6 +221,8 @@ class SmallObjects:
             catalog.accept(its_answers)
         for errand, outcome in outcomes:
             self._finish(errand, outcome)
+
+    # Either thread.
 
     def _pass_on(self, errand: Errand, *, is_strike: bool) -> None:
         self._strikes[errand.store] += is_strike
@@ -194,9 +232,23 @@ class SmallObjects:
         self._finish(errand, None)
 
     def _finish(self, errand: Errand, outcome: Gathered | None) -> None:
-        errand.ticket.release()
-        del self._under_way[errand.catalog.backend.subject(errand.path)]
+        self._release(errand)
         errand.set_result(outcome)
+
+    def _release(self, errand: Errand) -> None:
+        if self._under_way.get(errand.subject) is errand:
+            with suppress(OSError):
+                errand.ticket.release()
+            del self._under_way[errand.subject]
+
+    def _fail(self, errands: Sequence[Errand], error: BaseException) -> None:
+        """The usual path may do better than an OSError. Anything else is a bug, and is raised."""
+        for errand in errands:
+            self._release(errand)
+            if isinstance(error, OSError):
+                errand.set_result(None)
+            else:
+                errand.set_exception(error)
 
 
 def _was_brought(errand: Errand) -> bool:

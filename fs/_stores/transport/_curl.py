@@ -92,7 +92,7 @@ class Spool:
 
     def copy(self) -> bytes:
         size = self.measure()
-        return ctypes.string_at(self._start, size)
+        return ctypes.string_at(self._start, size) if size else b""
 
     def empty(self) -> None:
         _rewind(self.stream)
