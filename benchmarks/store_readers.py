@@ -24,6 +24,7 @@ SMALL_KEYS = [f"small/{number:05}" for number in range(SMALL_COUNT)]
 
 
 def _millpond(folder: str, **settings: object) -> Callable[[], Any]:
+    import curl_cffi  # noqa: F401
     import fsspec
     import s3fs  # noqa: F401
 

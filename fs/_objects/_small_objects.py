@@ -267,9 +267,8 @@ def _describe(errand: Errand) -> Get | None:
     url, headers = request.url, request.headers
     if request.follow:
         url, headers = request.transport.as_a_browser(url, headers, request.name)
-    # An error's text must fit too.
-    limit, overdue = max(size, 2**16), backend.hedger.overdue_seconds
-    return Get(request.transport, url, headers, request.name, limit, overdue)
+    limit = max(size, 2**16)  # an error's text must fit too
+    return Get(request.transport, url, headers, request.name, limit, backend.hedger)
 
 
 def _entry_in(errand: Errand, reply: WholeReply) -> ObjectInfo | None:

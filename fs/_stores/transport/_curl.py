@@ -15,6 +15,7 @@ from typing import Any
 from curl_cffi import CurlHttpVersion, CurlMOpt, CurlOpt, ffi, lib
 
 _ERROR_BYTES, _RECEIVE_BYTES = 256, 2**17
+_URL, _HEADERS = int(CurlOpt.URL), int(CurlOpt.HTTPHEADER)
 _NO_ARGUMENT = c_void_p(None)
 
 Options = Mapping[int, int | bytes | None]
@@ -107,7 +108,7 @@ class Transfer:
         self._cause = ctypes.create_string_buffer(_ERROR_BYTES)
         self._lists: dict[int, int | None] = {}
         self._options: Options | None = None
-        self._method = ""
+        self._method, self._max_bytes = "", 0
         _release_with(self, self._close, self.handle, self._lists, self._cause)
 
     @staticmethod
@@ -120,7 +121,7 @@ class Transfer:
         """Free when `options` is the very object that was given last."""
         if options is not self._options:
             _reset_easy(self.handle)
-            self._options, self._method = None, ""
+            self._options, self._method, self._max_bytes = None, "", 0
             for option, value in (_ALWAYS | dict(options)).items():
                 self._set(option, value)
             _set_easy(self.handle, CurlOpt.HEADERDATA, self.head.stream)
@@ -133,14 +134,17 @@ class Transfer:
         if method != self._method:
             self._set({"GET": CurlOpt.HTTPGET, "HEAD": CurlOpt.NOBODY}[method], 1)
             self._method = method
-        self._set(CurlOpt.URL, url)
-        self._set_list(CurlOpt.HTTPHEADER, header_lines)
+        if _set_easy(self.handle, _URL, url):
+            raise OSError("the URL is too long")
+        self._set_list(_HEADERS, header_lines)
         self.head.empty()
         self.body.empty()
 
     def limit(self, max_bytes: int) -> None:
         """A longer body fails, before it is received if its length is stated."""
-        self._set(CurlOpt.MAXFILESIZE, max_bytes)
+        if max_bytes != self._max_bytes:
+            self._set(CurlOpt.MAXFILESIZE, max_bytes)
+            self._max_bytes = max_bytes
 
     def explain(self, code: int) -> str:
         return (self._cause.value or _describe(code)).decode(errors="replace")

@@ -1,6 +1,5 @@
 """The heads of requests and replies, and what libcurl's failures mean."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +8,6 @@ from ._redaction import redact
 
 _DEFAULT_HEADERS = {"accept-encoding": b"Accept-Encoding: identity"}
 _DEFAULT_HEADERS["user-agent"] = b"User-Agent: millpond"
-_LINE_BREAK = re.compile("[\r\n\0]")
-_END_OF_HEAD = re.compile("\r?\n\r?\n")
 # libcurl's codes for a name, a connection, a handshake or a reply that failed part of the way.
 _NETWORK_FAULTS = {5, 6, 7, 8, 18, 28, 35, 52, 55, 56, 97}
 UNTRUSTED, _UNREADABLE_CERTIFICATES = 60, {58, 77}
@@ -23,7 +20,7 @@ class Headers(Mapping[str, str]):
         self._values = values = dict[str, str]()
         for line in lines:
             name, _, value = line.partition(":")
-            name, value = name.lower(), value.strip()
+            name, value = name.lower(), value.strip(" \t")
             if values.setdefault(name, value) != value:
                 values[name] += f"\n{value}" if name == "set-cookie" else f", {value}"
 
@@ -55,7 +52,7 @@ class Head(NamedTuple):
 
 def parse_head(received: bytes) -> Head | None:
     """None until the final reply's head is complete. libcurl has checked the status lines."""
-    for head in _END_OF_HEAD.split(received.decode("latin-1"))[:-1]:
+    for head in received.replace(b"\r", b"").decode("latin-1").split("\n\n")[:-1]:
         first, *lines = head.split("\n")
         if (status := int(first.split()[1][:3])) >= 200:
             return Head(status, Headers(lines))
@@ -66,7 +63,7 @@ def header_lines(headers: Mapping[str, str], name: str) -> list[bytes]:
     lines = dict(_DEFAULT_HEADERS)
     for header, value in headers.items():
         line = f"{header}: {value}" if value != "" else f"{header};"  # libcurl's way to say empty
-        if _LINE_BREAK.search(line):
+        if "\n" in line or "\r" in line or "\0" in line:
             raise OSError(f"{name}: the header {header!r} holds a line break; remove it")
         lines[header.lower()] = line.encode(errors="surrogateescape")
     return list(lines.values())

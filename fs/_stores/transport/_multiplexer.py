@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 from ._client import Transport
 from ._messages import UNTRUSTED, Headers, header_lines, parse_head
 from ._pace import StallError
+from ._retries import Hedger
 from ._routes import Route
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Get(NamedTuple):
     headers: Mapping[str, str]
     name: str
     max_bytes: int
-    overdue_seconds: float  # for the reply to begin
+    hedger: Hedger  # which knows how soon the reply should begin
 
 
 @dataclass(slots=True)
@@ -95,7 +96,7 @@ class Multiplexer(Generic[Tag]):
     def _has_stalled(self, transfer: "Transfer", now: float) -> bool:
         running = self._running[transfer]
         if not transfer.head.measure():
-            return now - running.started > running.get.overdue_seconds
+            return now - running.started > running.get.hedger.overdue_seconds
         if now - running.checked >= (pace := running.get.transport.pace).seconds:
             received = transfer.body.measure()
             try:
