@@ -48,7 +48,7 @@ def locate(
     if is_chain:
         return _locate_in_chain(url, config, options)
     options = options.pop(protocol, {}) | options  # fsspec's grouping by protocol
-    if kind_of(protocol).options_in_url or "?versionId=" in url:
+    if kind_of(protocol).may_hold_options(url):
         client = Catalog(Target(protocol, options), config).backend.target_class
         options = client._get_kwargs_from_urls(url) | options
     catalog = KeepingCatalog(Target(protocol, options), config)

@@ -56,6 +56,7 @@ class Body(NamedTuple):
     read: Callable[[int], bytes]
     close: Callable[[], None]
     pinned: bool  # known to be the version asked for; otherwise it is rechecked afterwards
+    is_one_reply: bool = True  # and so of one version, which one check can vouch for
 
     @classmethod
     def of(cls, data: bytes, *, pinned: bool) -> "Body":
@@ -86,7 +87,7 @@ class Scan(NamedTuple):
     """Part of a folder's listing."""
 
     entries: Listing
-    last: str | None  # the name to go on after, or None if nothing is left
+    last: str | None  # no name up to this one is left; None if none at all is
 
 
 class Backend:
@@ -380,7 +381,7 @@ class Backend:
             with library_errors(self.describe(path), retried=self.has_own_retries), self._turn:
                 return file.read(count)
 
-        return Body(read, file.close, pinned=False)
+        return Body(read, file.close, pinned=False, is_one_reply=False)
 
 
 def secret_digest(value: object) -> str:

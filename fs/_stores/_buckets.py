@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ._backend import Backend, Body, Listing, Request, Scan
 from ._direct import DirectBackend
 from ._info import FOLDER, ObjectInfo
-from ._replies import read_page
+from ._replies import MalformedError, read_page
 from .transport import missing_error, with_retries
 
 _HADOOP_MARKER = "_$folder$"
@@ -47,11 +47,14 @@ class BucketBackend(DirectBackend):
     def stat_object(self, path: str) -> ObjectInfo:
         raise NotImplementedError
 
+    def entry_in_reply(self, status: int, headers: Mapping[str, str]) -> ObjectInfo:
+        raise NotImplementedError
+
     def page_request(self, query: Query, name: str) -> Request:
         raise NotImplementedError
 
     def parse_page(self, query: Query, document: bytes) -> Page:
-        """Raises ValueError for a document that is no listing."""
+        """Raises MalformedError for a document that is no listing."""
         raise NotImplementedError
 
     def can_scan(self, query: Query) -> bool:
@@ -75,6 +78,11 @@ class BucketBackend(DirectBackend):
         if not self.is_direct:
             return Backend.open(self, path, entry, start, stop)
         return super().open(path, entry, start, stop)
+
+    def info_from(self, path: str, status: int, headers: Mapping[str, str]) -> ObjectInfo | None:
+        entry = self.entry_in_reply(status, headers)
+        may_be_marker = entry.size == 0 or path.endswith("/")
+        return None if may_be_marker or None in (entry.version, entry.size) else entry
 
     def stat(self, path: str) -> ObjectInfo:
         if not self.is_direct:
@@ -163,9 +171,17 @@ class BucketBackend(DirectBackend):
             return None
         pages = list(islice(self._pages(folder, query), max_pages))
         rows = [row for page in pages for row in page.rows if row[0] > query.after]
-        last = max((key[len(whole.prefix) :] for key, _ in rows), default=after)
-        is_complete = bool(pages) and pages[-1].cursor is None
-        return Scan(_listing(query, whole.prefix, rows), None if is_complete else last)
+        entries = _listing(query, whole.prefix, rows)
+        if pages and pages[-1].cursor is None:
+            return Scan(entries, None)
+        files = [key for key, entry in rows if entry.is_file]
+        if not rows or files != sorted(files):  # as in a directory bucket
+            return Scan(entries, after)
+        return Scan(entries, self.covered_up_to(max(key for key, _ in rows)[len(whole.prefix) :]))
+
+    def covered_up_to(self, last: str) -> str:
+        """The name up to which nothing can be left, once the store has listed `last`."""
+        return last
 
     def _query(self, folder: str, *, deep: bool) -> Query:
         bucket, key, _ = self.address(folder.rstrip("/"))
@@ -187,7 +203,7 @@ class BucketBackend(DirectBackend):
         document = read_page(self.require(path, partial(self.page_request, query, name)), name)
         try:
             return self.parse_page(query, document)
-        except ValueError as error:
+        except MalformedError as error:
             raise OSError(
                 f"{name}: the store's answer is no listing ({error}); check the endpoint"
             ) from None

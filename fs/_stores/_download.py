@@ -10,7 +10,7 @@ from ._backend import Backend, Body
 from ._info import ObjectInfo
 from .transport import Backoff, TransientError, changed_error, with_retries
 
-_RECHECK_BYTES = 4 * 2**20  # read from an unpinned reply between two checks of the version
+_RECHECK_BYTES = 4 * 2**20  # read from an unpinned stream between two checks of the version
 
 
 class Download:
@@ -44,7 +44,8 @@ class Download:
         wanted = count - len(data)
         received = self._receive(wanted)
         if self._needs_check:
-            received += self._receive(max(0, _RECHECK_BYTES - wanted))
+            if self._body and not self._body.is_one_reply:
+                received += self._receive(max(0, _RECHECK_BYTES - wanted))
             self._confirm_version()
             self._checked = io.BytesIO(received)
             received = self._checked.read(wanted)
@@ -118,6 +119,8 @@ class Download:
         if not found or found.token != self._entry.token:
             raise changed_error(self._url)
         self._needs_check = False
+        if self._body and self._body.is_one_reply:
+            self._body = self._body._replace(pinned=True)
 
     @property
     def _url(self) -> str:

@@ -1,6 +1,5 @@
 """Google Cloud Storage, by its JSON API. gcsfs supplies the credentials."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -16,7 +15,15 @@ from ._buckets import BucketBackend, Page, Query
 from ._info import FOLDER, ObjectInfo
 from ._refusals import Refusal
 from ._renewal import Renewal
-from ._replies import http_date, range_header, read_page, total_size
+from ._replies import (
+    MalformedError,
+    http_date,
+    parse_json,
+    range_header,
+    read_page,
+    size_in,
+    total_size,
+)
 from ._table import require_client
 from .transport import changed_error, library_errors, public_url
 
@@ -143,22 +150,22 @@ class GcsBackend(BucketBackend):
             path, lambda: self._request(route, {"generation": generation}, {}, name)
         )
         try:
-            return self._entry_in(json.loads(read_page(reply, name)))
-        except ValueError:
+            return self._entry_in(parse_json(read_page(reply, name)))
+        except MalformedError:
             raise OSError(f"{name}: the answer is not from GCS; check the endpoint") from None
 
     def _entry_in(self, item: object) -> ObjectInfo:
         if not isinstance(item, dict) or not isinstance(item.get("name"), str):
-            raise ValueError("an object has no name")
-        info = {"size": 0} | item | {"type": "file"}
+            raise MalformedError("an object has no name")
+        info = item | {"size": size_in(item.get("size", 0)), "type": "file"}
         for field, source in (("mtime", "updated"), ("ctime", "timeCreated")):
             with suppress(KeyError, ValueError):
                 info[field] = datetime.fromisoformat(item[source])
         return self.entry_of(info)
 
     def parse_page(self, query: Query, document: bytes) -> Page:
-        if not isinstance(page := json.loads(document), dict):
-            raise ValueError("it is no JSON object")
+        if not isinstance(page := parse_json(document), dict):
+            raise MalformedError("it is no JSON object")
         rows = [(prefix, FOLDER) for prefix in page.get("prefixes") or ()]
         for item in page.get("items") or ():
             entry = self._entry_in(item)
@@ -168,7 +175,7 @@ class GcsBackend(BucketBackend):
         token = page.get("nextPageToken")
         return Page(rows, {"pageToken": token} if token else None)
 
-    def info_from(self, path: str, status: int, headers: Mapping[str, str]) -> ObjectInfo | None:
+    def entry_in_reply(self, status: int, headers: Mapping[str, str]) -> ObjectInfo:
         encodings = (headers.get("x-goog-stored-content-encoding"), headers.get("Content-Encoding"))
         info = {
             "size": None if "gzip" in encodings else total_size(status, headers),
@@ -178,7 +185,7 @@ class GcsBackend(BucketBackend):
             "storageClass": headers.get("x-goog-storage-class"),
             "mtime": http_date(headers.get("Last-Modified")),
         }
-        return self.entry_of(info) if info["generation"] and info["size"] else None
+        return self.entry_of(info)
 
     def is_same(self, path: str, entry: ObjectInfo, headers: Mapping[str, str]) -> bool | None:
         """The request names the generation, so a reply that does not is taken at its word."""

@@ -1,11 +1,12 @@
-"""Checks that a reply holds the bytes that were asked for, of the version that was opened."""
+"""Reads replies, and checks that they hold the bytes and the version that were asked for."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...cache._blocks import RangeIgnoredError
 from ._backend import Body
@@ -13,10 +14,43 @@ from ._info import ObjectInfo
 from .transport import changed_error
 
 if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
+
     from .transport import Reply
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
 _MAX_PAGE_BYTES = 2**28
+
+
+class MalformedError(Exception):
+    """A document that should describe or list objects does not."""
+
+
+def size_in(field: object) -> int:
+    if not re.fullmatch("[0-9]{1,19}", text := str(field).strip()):
+        raise MalformedError("an object has no size")
+    return int(text)
+
+
+def parse_json(document: bytes) -> Any:
+    try:
+        return json.loads(document)
+    except (ValueError, RecursionError):
+        raise MalformedError("it is not JSON") from None
+
+
+def parse_xml(document: bytes, *roots: str) -> "tuple[Element, str]":
+    """The root element, which must have one of these names, and the prefix of all tags."""
+    from xml.etree import ElementTree
+
+    try:
+        root = ElementTree.fromstring(document.strip())
+    except (ElementTree.ParseError, LookupError, ValueError):
+        raise MalformedError("it is not XML") from None
+    space, brace, name = root.tag.rpartition("}")
+    if name not in roots:
+        raise MalformedError(f"it starts with {name[:40]!r}")
+    return root, space + brace
 
 
 def range_header(entry: ObjectInfo | None, start: int, stop: int | None) -> dict[str, str]:

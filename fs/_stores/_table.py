@@ -1,5 +1,6 @@
 """The one table of stores. A scheme that it lacks takes the general path."""
 
+import re
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class StoreKind(NamedTuple):
     backend: str | None = None  # the module in this folder, and the class in it
     client: str | None = None  # the fsspec class that the backend is written for
     extra: str | None = None  # installs that class
-    options_in_url: bool = True  # whether a URL can hold options, such as an account
+    url_options: str | None = ""  # a pattern for the URLs that may hold options; None for none
     is_thread_safe: bool = True
     is_archive: bool = False
 
@@ -24,15 +25,19 @@ class StoreKind(NamedTuple):
     def spellings(self) -> list[str]:
         return [spelling for scheme in self.schemes for spelling in spellings_of(scheme)]
 
+    def may_hold_options(self, url: str) -> bool:
+        """If so, it takes the client's class to tell which, and that may be slow to import."""
+        return self.url_options is not None and bool(re.search(self.url_options, url))
+
 
 STORES = (
-    StoreKind(("s3",), "_s3.S3Backend", "S3FileSystem", "s3", options_in_url=False),
-    StoreKind(("gs",), "_gcs.GcsBackend", "GCSFileSystem", "gcs"),
+    StoreKind(("s3",), "_s3.S3Backend", "S3FileSystem", "s3", url_options=r"\?versionId="),
+    StoreKind(("gs",), "_gcs.GcsBackend", "GCSFileSystem", "gcs", url_options="[#?]"),
     StoreKind(("az",), "_azure.AzureBackend", "AzureBlobFileSystem", "azure"),
-    StoreKind(("hf",), "_hub.HubBackend", "HfFileSystem", options_in_url=False),
-    StoreKind(("http", "https"), "_http.HttpBackend", "HTTPFileSystem", options_in_url=False),
-    StoreKind(("file",), "_local.LocalBackend", "LocalFileSystem", options_in_url=False),
-    StoreKind(("memory",), "_memory.MemoryBackend", "MemoryFileSystem", options_in_url=False),
+    StoreKind(("hf",), "_hub.HubBackend", "HfFileSystem", url_options=None),
+    StoreKind(("http", "https"), "_http.HttpBackend", "HTTPFileSystem", url_options=None),
+    StoreKind(("file",), "_local.LocalBackend", "LocalFileSystem", url_options=None),
+    StoreKind(("memory",), "_memory.MemoryBackend", "MemoryFileSystem", url_options=None),
     StoreKind(("zip",), is_archive=True),
     StoreKind(("tar", "libarchive"), is_archive=True, is_thread_safe=False),
     StoreKind(("ftp", "sftp", "ssh", "smb", "git"), is_thread_safe=False),

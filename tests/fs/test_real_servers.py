@@ -161,3 +161,11 @@ def test_a_version_id_reads_that_version(seaweedfs):
     bare.pipe_file("versioned/a", NEW)
     assert cached("s3", options).cat(f"versioned/a?versionId={version}") == OLD
     assert cached("s3", options).cat("versioned/a") == NEW
+    for name in ("d/b", "gone"):
+        bare.pipe_file(f"versioned/{name}", b"x")
+    bare.rm_file("versioned/gone")
+    ours, theirs = (
+        {it["name"]: (it["size"], it.get("VersionId")) for it in fs.ls("versioned", detail=True)}
+        for fs in (cached("s3", options), bare)
+    )
+    assert ours == theirs and ours.keys() == {"versioned/a", "versioned/d"}

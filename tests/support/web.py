@@ -53,9 +53,13 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def running(site):
+def running(site, tls=None):
+    """`tls` is a server's SSLContext."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.site, site.endpoint = site, f"http://127.0.0.1:{server.server_address[1]}"
+        if tls:  # each handshake is then made on its connection's own thread
+            server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
+        scheme = "https" if tls else "http"
+        server.site, site.endpoint = site, f"{scheme}://127.0.0.1:{server.server_address[1]}"
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:
             yield site

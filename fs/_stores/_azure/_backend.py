@@ -11,8 +11,7 @@ from .._buckets import BucketBackend, Page, Query
 from .._info import FOLDER, ObjectInfo
 from .._refusals import Refusal
 from .._renewal import Renewal
-from .._replies import http_date, range_header, total_size
-from .._xml import parse_listing
+from .._replies import MalformedError, http_date, parse_xml, range_header, size_in, total_size
 from ..transport import public_url
 from ._account import Account
 
@@ -91,6 +90,9 @@ class AzureBackend(BucketBackend):
     def can_scan(self, query: Query) -> bool:
         return self.is_direct and not query.after  # its pages can only be taken from the start
 
+    def covered_up_to(self, last: str) -> str:
+        return last.partition("/")[0]  # with a hierarchical namespace, "/" sorts before all else
+
     def _request(
         self,
         method: str,
@@ -126,13 +128,9 @@ class AzureBackend(BucketBackend):
     def stat_object(self, path: str) -> ObjectInfo:
         reply = self.require(path, lambda: self._blob_request("HEAD", path, {}))
         reply.close()
-        return self._entry_in(reply.status, reply.headers)
+        return self.entry_in_reply(reply.status, reply.headers)
 
-    def info_from(self, path: str, status: int, headers: Mapping[str, str]) -> ObjectInfo | None:
-        entry = self._entry_in(status, headers)
-        return entry if entry.version and entry.size else None
-
-    def _entry_in(self, status: int, headers: Mapping[str, str]) -> ObjectInfo:
+    def entry_in_reply(self, status: int, headers: Mapping[str, str]) -> ObjectInfo:
         if any(headers.get(f"x-ms-meta-{flag}") == "true" for flag in _FOLDER_FLAGS):
             return FOLDER
         created, version = headers.get("x-ms-creation-time"), headers.get("x-ms-version-id")
@@ -161,20 +159,20 @@ class AzureBackend(BucketBackend):
         return found == entry.version if found and entry.version else None
 
     def parse_page(self, query: Query, document: bytes) -> Page:
-        root, _ = parse_listing(document, "EnumerationResults")
+        root, _ = parse_xml(document, "EnumerationResults")
         rows = [self._row(element) for element in root.iterfind("Blobs/*")]
         marker = root.findtext("NextMarker")
         return Page(rows, {"marker": marker} if marker else None)
 
     def _row(self, element: "Element") -> tuple[str, ObjectInfo]:
         if (name := element.find("Name")) is None:
-            raise ValueError("a blob has no name")
+            raise MalformedError("a blob has no name")
         key = unquote(name.text or "") if name.get("Encoded") == "true" else name.text or ""
         flags = {it.tag.lower() for it in element.iterfind("Metadata/*") if it.text == "true"}
         if element.tag == "BlobPrefix" or key.endswith("/") or flags.intersection(_FOLDER_FLAGS):
             return key, FOLDER
         found = {it.tag: it.text for it in element.iterfind("Properties/*")}
-        size, version = int(found.get("Content-Length") or ""), element.findtext("VersionId")
+        size, version = size_in(found.get("Content-Length")), element.findtext("VersionId")
         return key, self._entry(found.get, size, found.get("Creation-Time"), version)
 
 

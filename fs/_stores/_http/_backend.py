@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _REPORTED_HEADERS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 _SETTLED_SECONDS = 2
+_NO_RANGES = (400, 416, 501)
 _URL = re.compile(r"([^:/]*://)(?:[^/?#]*@)?([^/?#]*)([^#]*)", re.DOTALL)
 _LONE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 
@@ -140,7 +141,7 @@ class HttpBackend(DirectBackend):
         answer = None if doubt else self._head(path)
         if not answer:
             answer = self.ask(path, lambda: self._request("GET", path, {"Range": "bytes=0-0"}))
-        if isinstance(answer, Refusal) and answer.status in (400, 416, 501):  # empty, or no ranges
+        if isinstance(answer, Refusal) and answer.status in _NO_RANGES:  # or it is empty
             answer = self.ask(path, lambda: self._request("GET", path, {}))
         if isinstance(answer, Refusal):
             raise self.error_for(path, answer)
@@ -206,6 +207,8 @@ class HttpBackend(DirectBackend):
         headers, others, tries = range_header(entry, start, stop), set[object](), 0
         while True:
             answer = self.ask(path, partial(self._request, "GET", path, headers))
+            if isinstance(answer, Refusal) and answer.status in _NO_RANGES and "Range" in headers:
+                raise RangeIgnoredError(self.describe(path))  # the whole will show if it shrank
             reply = self.reply_of_version(path, answer)
             found, tries = _entry_in(reply.status, reply.headers), tries + 1
             if self.is_same(path, entry, reply.headers) is not False and (

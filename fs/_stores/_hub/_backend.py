@@ -1,6 +1,5 @@
 """Repositories, read at one commit, and buckets, read by the hash of each file."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from .._backend import Body, Listing, Request, Target
 from .._direct import DirectBackend
 from .._info import FOLDER, ObjectInfo
 from .._refusals import Refusal
-from .._replies import range_header, read_page
+from .._replies import MalformedError, parse_json, range_header, read_page
 from ..transport import HiddenError, changed_error, missing_error, public_url, with_retries
 from ._addresses import Addresses, File
 from ._places import Place, parse
@@ -187,8 +186,11 @@ class HubBackend(DirectBackend):
         """A page that fails is asked for again, so a long listing need not start over."""
         url = f"{self._endpoint}/{route}"
         while url:
-            page, url = with_retries(partial(self._page, path, url), self.stats)
+            page, following = with_retries(partial(self._page, path, url), self.stats)
             yield page
+            if following == url:
+                raise OSError(f"{self.describe(path)}: the Hub repeats a page of its listing")
+            url = following
 
     def _page(self, path: str, url: str) -> tuple[Any, str | None]:
         def describe() -> Request:
@@ -199,8 +201,8 @@ class HubBackend(DirectBackend):
         if isinstance(answer, Refusal):
             raise self._listing_error(path, answer)
         try:
-            page = json.loads(read_page(answer, self.describe(path)))
-        except (ValueError, RecursionError):
+            page = parse_json(read_page(answer, self.describe(path)))
+        except MalformedError:
             raise self._not_the_hub(path) from None
         following = _NEXT_PAGE.search(answer.headers.get("Link", ""))
         return page, following and urljoin(url, following[1])

@@ -37,7 +37,6 @@ class S3Backend(BucketBackend):
         if self._setup.endpoint and not self._setup.given_endpoint:
             self.options["endpoint_url"] = self._setup.endpoint  # the client must agree
         self._lists_ids = bool(named.get("version_aware"))
-        self.lists_versions = not self._lists_ids
         self._sends_if_match = not named.get("local_expiry_check")
         self._credentials, self._renewal = Credentials(self._setup), Renewal("AWS_", read_aws_files)
         self._regions: dict[str, str] = {}  # by bucket, where the store has corrected us
@@ -179,13 +178,9 @@ class S3Backend(BucketBackend):
         if isinstance(answer, Refusal):
             raise self.error_for(path, answer)
         answer.close()
-        return self._entry_in(answer.status, answer.headers)
+        return self.entry_in_reply(answer.status, answer.headers)
 
-    def info_from(self, path: str, status: int, headers: Mapping[str, str]) -> ObjectInfo | None:
-        entry = self._entry_in(status, headers)
-        return entry if entry.version and entry.size else None
-
-    def _entry_in(self, status: int, headers: Mapping[str, str]) -> ObjectInfo:
+    def entry_in_reply(self, status: int, headers: Mapping[str, str]) -> ObjectInfo:
         info = {
             "size": total_size(status, headers),
             "ETag": headers.get("ETag", ""),

@@ -59,6 +59,9 @@ class ClientSigner:
                 sync(fs.loop, getattr(fs.s3, operation), **arguments)
             except _Prepared as prepared:
                 (request,) = prepared.args
+            except Exception:
+                self._clients.pop(region, None)  # a new one looks for credentials again
+                raise
             else:
                 raise OSError("a hook on the session answers requests itself; remove it")
         return request.url, {

@@ -7,7 +7,7 @@ from urllib.parse import unquote_plus
 
 from .._buckets import Page, Query
 from .._info import FOLDER, ObjectInfo
-from .._xml import parse_listing
+from .._replies import MalformedError, parse_xml, size_in
 
 _ROOTS = ("ListBucketResult", "ListBucketV2Result", "ListObjectsV2Output", "ListVersionsResult")
 
@@ -25,7 +25,7 @@ def page_parameters(query: Query, *, versions: bool) -> dict[str, str]:
 
 
 def parse_page(document: bytes) -> Page:
-    root, space = parse_listing(document, *_ROOTS)
+    root, space = parse_xml(document, *_ROOTS)
     decode = unquote_plus if root.findtext(f"{space}EncodingType") == "url" else str
     rows: list[tuple[str, ObjectInfo]] = []
     for element in root:
@@ -44,7 +44,7 @@ def parse_page(document: bytes) -> Page:
         "version-id-marker": root.findtext(f"{space}NextVersionIdMarker"),
     }
     if not any(cursor.values()):
-        raise ValueError("it is cut short, and does not say how to go on")
+        raise MalformedError("it is cut short, and does not say how to go on")
     return Page(rows, {name: value for name, value in cursor.items() if value})
 
 
@@ -57,5 +57,5 @@ def _entry(row: dict[str, str]) -> ObjectInfo:
     for name in ("StorageClass", "VersionId"):
         if name in row:
             fields[name] = row[name]
-    fields["size"], fields["type"] = int(row.get("Size", "")), "file"
+    fields["size"], fields["type"] = size_in(row.get("Size")), "file"
     return ObjectInfo(row.get("ETag", "").strip('"') or None, fields)
