@@ -98,6 +98,8 @@ def test_any_tree_on_servers_that_we_did_not_write(protocol, server, request):
     @given(trees(), bounds, bounds)
     def check(tree, start, end):
         root, tree = f"bucket/{uuid.uuid4().hex}", without_fragments(protocol, tree)
+        if protocol == "gs":  # the emulator cannot serve an empty object
+            tree = {name: data or b"x" for name, data in tree.items()}
         for name, data in tree.items():
             theirs.pipe_file(f"{root}/{name}", data)
         assert_reads_alike(ours, theirs, root, tree, start, end)
