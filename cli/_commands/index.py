@@ -17,10 +17,14 @@ def register(app: typer.Typer) -> None:
         ],
         output: Annotated[str, typer.Option(metavar="URL", help="Where to write the index.")],
         format: Annotated[
-            str | None, typer.Option(help="The shards' format, if their names do not tell it.")
+            str | None, typer.Option(help="The shards' format, if it cannot be told.")
         ] = None,
         dtype: Annotated[str | None, typer.Option(help="The type of a flat file's tokens.")] = None,
         window: Annotated[int | None, typer.Option(help="Tokens to a sample.")] = None,
+        stride: Annotated[
+            int | None, typer.Option(help="Tokens from one sample to the next.")
+        ] = None,
+        split: Annotated[str | None, typer.Option(help="Index only this split.")] = None,
         scheduler: Annotated[
             str | None,
             typer.Option(metavar="ADDRESS", help="Read the shards on this Dask cluster."),
@@ -39,6 +43,8 @@ def register(app: typer.Typer) -> None:
             format=format,
             dtype=dtype,
             window=window,
+            stride=stride,
+            split=split,
             on_damage="skip" if skip_damaged else "raise",
             config=config,
         )

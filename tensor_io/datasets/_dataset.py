@@ -12,8 +12,8 @@ from ...cache._base import parse_size
 from ...cache._settings import ConfigLike, resolve_config
 from ...fs._access import Store, open_store
 from ._arguments import whole_number
-from ._finding import find_files
-from ._formats import parse_format, shard_maker
+from ._finding import Request, find_shards
+from ._formats import TOKENS, Kind, ShardOptions, parse_format
 from ._order import MAX_WINDOW_BYTES
 from ._pipeline import (
     BatchSampler,
@@ -31,10 +31,10 @@ from ._pipeline import (
 from ._shards import (
     ChunkCatalog,
     Damage,
+    IndexFile,
     Recent,
     Sample,
     ShardIndex,
-    adopt_index,
     damage_in,
     publish_index,
 )
@@ -55,11 +55,17 @@ class Dataset:
         self._recent = Recent(MAX_WINDOW_BYTES * 3 // 2)
         self._locality = LocalityWatch(catalog)
         self._failures = FailureNotice()
+        self._classes: list[str] | None = None
 
     @property
     def shards(self) -> list[str]:
         """The URLs of the files, in order and free of credentials."""
         return [shard.blob.url for shard in self._catalog.shards]
+
+    @property
+    def classes(self) -> list[str] | None:
+        """With `labels="folders"`, the sorted names of the classes. A label is a place in them."""
+        return self._classes and list(self._classes)
 
     @property
     def skipped(self) -> int:
@@ -231,6 +237,9 @@ def open_dataset(
     index: Url | None = None,
     dtype: Any = None,
     window: int | None = None,
+    stride: int | None = None,
+    split: str | None = None,
+    labels: Literal["folders"] | None = None,
     on_damage: Literal["raise", "skip"] = "raise",
     config: ConfigLike = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -238,9 +247,11 @@ def open_dataset(
 ) -> Dataset:
     """Open shards where they lie. `url` is a file, glob, brace range or folder, or a list of them.
 
-    `format` is needed only if the names do not tell it. `columns` selects fields, and `transform`
-    maps each sample. `index` is a file from `millpond index`. `dtype` and `window` describe flat
-    token files. With `on_damage="skip"`, damaged records are logged and counted in `skipped`.
+    `format` is needed only if neither content nor names tell it. `columns` selects fields, and
+    `transform` maps each sample. `index` is a file from `millpond index`. `dtype`, `window` and
+    `stride` describe token files. `split` chooses one of a folder's splits, and `labels="folders"`
+    adds each file's class as "label". With `on_damage="skip"`, damaged records are logged and
+    counted in `skipped`.
     """
     urls = [os.fspath(each) for each in ([url] if isinstance(url, str | os.PathLike) else url)]
     if not urls or not all(urls):
@@ -253,18 +264,35 @@ def open_dataset(
             raise ValueError("columns is empty; name some, or leave it out to get all")
     if window is not None:
         window = whole_number("window", window, at_least=1)
+    if stride is not None:
+        stride = whole_number("stride", stride, at_least=1)
+    if labels not in (None, "folders"):
+        raise ValueError(f'labels is {labels!r}; set it to "folders", or leave it out')
+    if split is not None and not (isinstance(split, str) and split):
+        raise ValueError(f'split is {split!r}; set it to one name, such as "train"')
     resolved = resolve_config(config, settings)
 
     def locate(location: Url) -> tuple[Store, str]:
         return open_store(location, config=resolved, storage_options=storage_options)
 
-    asked, gzipped = parse_format(format, dtype=dtype)
-    files, kind = find_files(urls, format=asked, locate=locate)
-    make = shard_maker(kind, gzipped=gzipped, columns=columns, dtype=dtype, window=window)
-    catalog = ChunkCatalog([make(*file) for file in files], [file.name for file in files])
+    index_file = None
     if index is not None:
         store, path = locate(index)
-        adopt_index(store.open(path), catalog)
-    selection = None if kind.selects_columns else columns
+        index_file = IndexFile(store.open(path))
+    kind = Kind(None if dtype is None else TOKENS, None) if format is None else parse_format(format)
+    options = ShardOptions(columns=columns, dtype=_token_type(dtype), window=window, stride=stride)
+    layout_of = index_file.layout_of if index_file else lambda blob: None
+    found = find_shards(Request(urls, locate, kind, options, split, labels is not None, layout_of))
+    if index_file:
+        index_file.give_to(found.shards)
+    selection = None if found.format.selects_columns else columns
     finish = Finisher(skips=on_damage == "skip", columns=selection, transform=transform)
-    return Dataset(catalog, finish, storage_options)
+    dataset = Dataset(ChunkCatalog(found.shards, found.names), finish, storage_options)
+    dataset._classes = found.classes
+    return dataset
+
+
+def _token_type(dtype: Any) -> np.dtype | None:
+    if dtype is not None and np.dtype(dtype).kind not in "iuf":
+        raise ValueError(f'dtype is {dtype!r}; set it to a number type, such as "uint16"')
+    return None if dtype is None else np.dtype(dtype)

@@ -1,15 +1,31 @@
 """Dataset shards for tests. Each sample holds its own number, which `numbers` reads back."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import random
 import struct
+import sys
 import tarfile
+import zlib
 
 import google_crc32c
 import numpy as np
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+PACKERS = {
+    "gz": lambda data: gzip.compress(data, compresslevel=0),
+    "zst": lambda data: zstd.compress(data, 1),
+    "bz2": bz2.compress,
+    "xz": lambda data: lzma.compress(data, preset=0),
+}
+MORE_FORMATS = ["tar.zst", "json", "csv", "arrow", "mds", "mds.zst"]
 FORMATS = ["tar", "tar.gz", "tfrecord", "tfrecord.gz", "jsonl", "jsonl.gz", "parquet", "npy"]
 
 
@@ -67,10 +83,57 @@ def parquet_bytes(columns, **options):
     return buffer.getvalue()
 
 
+def arrow_bytes(columns, *, rows=None, kind="stream", **options):
+    import pyarrow as pa
+
+    table, buffer = pa.table(columns), io.BytesIO()
+    new = getattr(pa.ipc, f"new_{kind}")
+    with new(buffer, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, rows)
+    return buffer.getvalue()
+
+
+def mds_bytes(columns, rows):
+    """`columns` gives each name an encoding and a size, and `rows` hold encoded values."""
+    encodings, sizes = zip(*columns.values(), strict=True)
+    config = {"column_encodings": encodings, "column_names": list(columns), "column_sizes": sizes}
+    text, samples = json.dumps(config).encode(), []
+    for row in rows:
+        varying = [len(value) for value, size in zip(row, sizes, strict=True) if size is None]
+        samples.append(np.uint32(varying).tobytes() + b"".join(row))
+    offsets = np.cumsum([4 * len(rows) + 8 + len(text), *map(len, samples)])
+    return np.uint32([len(rows), *offsets]).tobytes() + text + b"".join(samples)
+
+
+def megatron_bytes(sequences, dtype="uint16"):
+    """The .bin and the .idx."""
+    code, count = {"uint16": 8, "int32": 4}[dtype], len(sequences)
+    lengths = np.int32([len(each) for each in sequences])
+    offsets = (lengths.cumsum(dtype=np.int64) - lengths) * np.dtype(dtype).itemsize
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, count, count + 1)
+    tables = (lengths, offsets, np.arange(count + 1))
+    tokens = b"".join(np.array(each, dtype).tobytes() for each in sequences)
+    return tokens, head + b"".join(table.tobytes() for table in tables)
+
+
+def llmc_bytes(tokens):
+    header = np.zeros(256, np.int32)
+    header[:3] = *((20240520, 1) if tokens.itemsize == 2 else (20240801, 7)), len(tokens)
+    return header.tobytes() + tokens.tobytes()
+
+
 def npy_bytes(array):
     buffer = io.BytesIO()
     np.save(buffer, array)
     return buffer.getvalue()
+
+
+def with_directory(index, change):
+    """An index whose directory is what `change` makes of it: other entries, or raw JSON."""
+    start = len(index) - 24 - int.from_bytes(index[-24:-16], "little")
+    changed = change(json.loads(zlib.decompress(index[start:-24])))
+    packed = zlib.compress(changed if isinstance(changed, bytes) else json.dumps(changed).encode())
+    return index[:start] + packed + struct.pack("<Q", len(packed)) + index[-16:]
 
 
 def padding(number, size):
@@ -79,8 +142,9 @@ def padding(number, size):
 
 
 def shard_bytes(format, ids, sample_bytes):
-    if format.endswith(".gz"):
-        return gzip.compress(shard_bytes(format[:-3], ids, sample_bytes), compresslevel=0)
+    inner, _, packing = format.partition(".")
+    if packing:
+        return PACKERS[packing](shard_bytes(inner, ids, sample_bytes))
     pads = {n: padding(n, sample_bytes) for n in ids}
     if format == "tar":
         members = (((f"{n:07}.id", b"%d" % n), (f"{n:07}.pad", pads[n])) for n in ids)
@@ -90,6 +154,16 @@ def shard_bytes(format, ids, sample_bytes):
     if format == "jsonl":
         lines = (json.dumps({"id": n, "pad": pads[n][::2].hex()}) + "\n" for n in ids)
         return "".join(lines).encode()
+    if format == "json":
+        return json.dumps([{"id": n, "pad": pads[n][::2].hex()} for n in ids], indent=1).encode()
+    if format == "csv":
+        return "".join(["id,pad\n", *(f'{n},"\n,{pads[n][::2].hex()}"\n' for n in ids)]).encode()
+    if format == "arrow":
+        columns = {"id": list(ids), "pad": list(pads.values())}
+        return arrow_bytes(columns, rows=max(1, 2**20 // sample_bytes))
+    if format == "mds":
+        columns = {"id": ("int", 8), "pad": ("bytes", None)}
+        return mds_bytes(columns, [(struct.pack("<q", n), pads[n]) for n in ids])
     if format == "parquet":
         columns = {"id": list(ids), "pad": list(pads.values())}
         return parquet_bytes(columns, row_group_size=max(1, 2**20 // sample_bytes))

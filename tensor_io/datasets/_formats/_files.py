@@ -20,14 +20,16 @@ class FileShard(Shard):
     def extent(self, chunk: int) -> tuple[int, int]:
         return 0, self.blob.size
 
-    def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, None]:
+    def _load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, None]:
         data = self.blob.read(0, self.blob.size)
         return Chunk(
             1, lambda places: [{"__key__": self._name, "data": data} for _ in places]
         ), None
 
-    def read(self, chunk: int, ordinals: list[int], recent: Recent) -> list[Sample | Damage]:
-        return self.load(chunk, None)[0].take(ordinals)
+    def read_as_stored(
+        self, chunk: int, ordinals: list[int], recent: Recent
+    ) -> list[Sample | Damage]:
+        return self._load(chunk, None)[0].take(ordinals)
 
     def known_summary(self) -> Summary:
         return self._summarize()
@@ -40,5 +42,4 @@ FILES = DatasetFormat(
     "files",
     suffixes=(),
     open_shard=lambda store, blob, options: FileShard(store, blob, name=options.name),
-    ignores_packing=True,
 )

@@ -8,30 +8,37 @@ import numpy as np
 from ....fs._access import Store
 from ....fs._objects import Blob
 from .._shards import Shard
+from ._packing import Packing
+
+LEAD_BYTES = 2**16  # of a file's unpacked start, by which its format is told
 
 
 class ShardOptions(NamedTuple):
-    """What `open_dataset` was asked for, as it applies to one file."""
+    """What `open_dataset` was asked for and has found out, as it applies to one file."""
 
-    name: str  # the file's name in the dataset
-    gzipped: bool
-    columns: list[str] | None
-    dtype: np.dtype | None
-    window: int | None
+    name: str = ""  # the file's name in the dataset
+    packing: Packing | None = None
+    columns: list[str] | None = None
+    dtype: np.dtype | None = None
+    window: int | None = None
+    stride: int | None = None
+    example: bytes = b""  # the lead of one of the dataset's files, if the format wants it
+    companion: Blob | None = None
 
 
 class DatasetFormat(NamedTuple):
-    """A format's names, the options that it takes, and how to open one of its files.
+    """A format's names, how to tell it, the options that it takes, and how to open a file of it."""
 
-    A file's name tells its format, so that opening a dataset reads none of its files.
-    """
-
-    name: str  # as `format=` takes it
+    name: str  # as `format=` takes it, and as its shards' layouts begin
     suffixes: tuple[str, ...]  # with no dot
     open_shard: Callable[[Store, Blob, ShardOptions], Shard]
+    recognizes: Callable[[bytes], bool] | None = None  # given a lead; it must be sure
     load_libraries: Callable[[], object] | None = None  # called before any background thread runs
-    takes_gzip: bool = False
-    takes_dtype: bool = False  # its files do not state their types, so it needs dtype and window
+    companion_suffix: str | None = None  # of a second file that lies beside each shard
+    takes_packing: bool = False
+    takes_dtype: bool = False
     takes_window: bool = False
+    needs: tuple[str, ...] = ()  # of "dtype" and "window"
+    wants_example: bool = False
     selects_columns: bool = False  # its shards read only `columns`; otherwise fields are dropped
-    ignores_packing: bool = False  # it opens a file named *.gz or *.zst like any other
+    is_everyday: bool = False  # a file of it may as well be one sample, or a note beside the data

@@ -1,92 +1,90 @@
-"""The list of formats, and how a file's name and the caller's options choose one."""
+"""The list of formats, and what a file's name, its first bytes and the caller's options say."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from ....fs._access import Store
-from ....fs._objects import Blob
-from .._shards import Shard
+from ._arrow import ARROW, PARQUET
 from ._files import FILES
 from ._format import DatasetFormat, ShardOptions
-from ._jsonl import JSONL
-from ._parquet import PARQUET
-from ._rows import NPY, TOKENS
+from ._mds import MDS
+from ._megatron import MEGATRON
+from ._packing import GZIP, PACKINGS, Packing
+from ._rows import LLMC, NPY, TOKENS
 from ._tar import WEBDATASET
+from ._text import CSV, JSON, JSONL, TEXT, TSV
 from ._tfrecord import TFRECORD
 
-FORMATS = (WEBDATASET, TFRECORD, JSONL, PARQUET, NPY, TOKENS, FILES)
+FORMATS = (WEBDATASET, TFRECORD, JSONL, JSON, CSV, TSV, TEXT, PARQUET, ARROW, MDS)
+FORMATS += (NPY, TOKENS, LLMC, MEGATRON, FILES)
 
 _BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes}
-_SUFFIX = re.compile(r"\.(\w+?)(?:-\d+-of-\d+)?(\.gz|\.zst|\.zstd|\.bz2|\.xz|\.lz4)?$")
+_PACKINGS = {suffix: each for each in PACKINGS for suffix in each.suffixes}
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
+_EXTENSION = re.compile(r"[a-z0-9]{0,9}[a-z][a-z0-9]?")
 
-ShardMaker = Callable[[Store, Blob, str], Shard]  # the text is the file's name in the dataset
+
+class Kind(NamedTuple):
+    """What a file holds, and how that is compressed. Either may be unknown."""
+
+    format: DatasetFormat | None
+    packing: Packing | None
+
+
+def suffixes_of(name: str) -> tuple[str, str]:
+    """A base name's extension and its compression's, in lower case. Either may be empty."""
+    stem, dot, last = name.lower().rpartition(".")
+    packed = last if dot and last in _PACKINGS else ""
+    if packed:
+        _, dot, last = stem.rpartition(".")
+    last = _SHARD_NUMBER.sub("", last) if "-" in last else last
+    return last if dot and _EXTENSION.fullmatch(last) else "", packed
+
+
+def kind_of_suffixes(extension: str, packed: str) -> Kind:
+    packed = {"tgz": "gz", "tzst": "zst"}.get(extension, packed)
+    return Kind(_BY_SUFFIX.get(extension), _PACKINGS.get(packed))
 
 
 def format_named(name: str) -> DatasetFormat | None:
-    """The format that a file's name suggests."""
-    match = _SUFFIX.search(name.lower())
-    return _BY_SUFFIX.get(match[1]) if match else None
+    """The format that a file's base name suggests."""
+    return _BY_SUFFIX.get(suffixes_of(name)[0])
 
 
-def parse_format(format: str | None, *, dtype: object) -> tuple[DatasetFormat | None, bool]:
-    """The format that the arguments ask for, if any, and whether they say that it is gzipped."""
-    if format is None:
-        return None if dtype is None else TOKENS, False
+def format_of(lead: bytes) -> DatasetFormat | None:
+    """The format that a file's unpacked start proves."""
+    return next((each for each in FORMATS if each.recognizes and each.recognizes(lead)), None)
+
+
+def parse_format(format: str) -> Kind:
+    """From `format=`, or from a shard's layout."""
     text = str(format).strip().lower().lstrip(".")
-    name, gzipped = text.removesuffix(".gz"), text.endswith((".gz", "tgz"))
-    for each in FORMATS:
-        if name in (each.name, *each.suffixes) and (each.takes_gzip or not gzipped):
-            return each, gzipped
+    name, _, packed = text.partition(",")[0].partition(".")
+    found = next((each for each in FORMATS if name in (each.name, *each.suffixes)), None)
+    packing = GZIP if name == "tgz" else _PACKINGS.get(packed)
+    if found and (not packed or (packing and found.takes_packing)):
+        return Kind(found, packing)
     names = ", ".join(each.name for each in FORMATS)
-    packed = ", ".join(each.name for each in FORMATS if each.takes_gzip)
-    raise ValueError(f"format is {format!r}; use one of {names} ({packed} take .gz)")
+    raise ValueError(f"format is {format!r}; use one of {names}")
 
 
-def shard_maker(
-    format: DatasetFormat,
-    *,
-    gzipped: bool,
-    columns: list[str] | None,
-    dtype: Any,
-    window: int | None,
-) -> ShardMaker:
+def prepare(format: DatasetFormat, options: ShardOptions, packings: set[Packing]) -> None:
     """Check the options against the format, and import now what its background threads need."""
-    if format.takes_dtype and (dtype is None or window is None):
+    if any(getattr(options, name) is None for name in format.needs):
+        hints = {"dtype": 'dtype="uint16"', "window": "window=1024"}
         raise ValueError(
-            'a flat token file needs dtype and window, as in dtype="uint16", window=1024'
+            f"a flat token file needs {' and '.join(format.needs)}, as in "
+            + ", ".join(hints[name] for name in format.needs)
         )
-    if dtype is not None and not format.takes_dtype:
+    if options.dtype is not None and not format.takes_dtype:
         raise ValueError(
             f"dtype is for flat token files, and {format.name} data states its own types"
         )
-    if window is not None and not format.takes_window:
+    if options.window is not None and not format.takes_window:
         raise ValueError(
             f"window is for flat token files and flat .npy arrays, not {format.name} data"
         )
-    token_type = None if dtype is None else np.dtype(dtype)
-    if token_type is not None and token_type.kind not in "iuf":
-        raise ValueError(f'dtype is {dtype!r}; set it to a number type, such as "uint16"')
-    if format.load_libraries:
-        format.load_libraries()
-
-    def make(store: Store, blob: Blob, name: str) -> Shard:
-        packing = None if format.ignores_packing else ".gz" if gzipped else _packing_of(name)
-        if packing and not (packing == ".gz" and format.takes_gzip):
-            raise ValueError(
-                f"{blob.url}: {format.name} data cannot be read from {packing}; unpack it"
-            )
-        if format.takes_dtype and format_named(name) is NPY:
-            raise ValueError(f"{blob.url} states its own dtype; pass window alone")
-        options = ShardOptions(name, bool(packing), columns, token_type, window)
-        return format.open_shard(store, blob, options)
-
-    return make
-
-
-def _packing_of(name: str) -> str | None:
-    if name.lower().endswith((".gz", ".tgz")):
-        return ".gz"
-    return match[2] if (match := _SUFFIX.search(name.lower())) else None
+    if options.stride is not None and options.window is None:
+        raise ValueError("stride is the distance between windows of tokens; pass window too")
+    for load in (format.load_libraries, *(packing.load_library for packing in packings)):
+        if load:
+            load()

@@ -11,11 +11,13 @@ import numpy as np
 
 from ..._tf_encodings import masked_crc32c, message_classes
 from .._shards import Buffer, Damage, Sample
-from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign, record_format
+from ._format import DatasetFormat
+from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign, record_opener
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _SHORT_BYTES = 4096
+_CUT_SHORT = "the file ends in the middle of it"
 _LIST_DTYPES = {"float_list": np.float32, "int64_list": np.int64}
 
 _SCHEMA = {
@@ -48,6 +50,8 @@ def _find_header(data: Buffer, start: int) -> int | None:
     """The first sound header of a record that is neither empty nor as large as 4 GiB."""
     for base in range(start, len(data) - _HEADER.size + 1, 2**16):
         count = min(2**16, len(data) - _HEADER.size + 1 - base)
+        if not np.frombuffer(data, np.uint8, count + 3, base).any():  # as after a failed copy
+            continue
         lengths = np.ndarray(count, "<u8", data, base, strides=1)
         checksums = np.ndarray(count, "<u4", data, base + 8, strides=1)
         for at in np.flatnonzero((lengths > 0) & (lengths < 2**32) & (checksums > 0)).tolist():
@@ -75,27 +79,29 @@ def _scan_short_records(data: Buffer) -> list[int]:
     return stops[np.logical_and.accumulate(is_chained)].tolist()
 
 
-def scan(data: Buffer, final: bool) -> Scan:
+def scan(data: Buffer, left: int) -> Scan:
     stops = _scan_short_records(data)
     damage: dict[int, Damage] = {}
     position = stops[-1] if stops else 0
     while position + _HEADER.size <= len(data):
         if (length := _read_length(data, position)) is not None:
             stop = position + _HEADER.size + length + _FOOTER.size
+            if left and stop > len(data) + left:
+                return Scan(stops, position, damage, _CUT_SHORT)
             if stop > len(data):
                 break
         else:
             stop = _find_header(data, position + 1)
-            if stop is None and not final and len(data) - position < MAX_RESYNC_BYTES:
+            if stop is None and left and len(data) - position < MAX_RESYNC_BYTES:
                 break
-            foreign = stop is None and not position
+            foreign = not position and (stop is None or data[:3] == b"\x1f\x8b\x08")
             reason = (
                 describe_foreign(data, "tfrecord") if foreign else "its length fails its checksum"
             )
             damage[len(stops)] = Damage(position, reason)
         stops.append(position := stop or len(data))
-    if final and position < len(data):
-        damage[len(stops)] = Damage(position, "the file ends in the middle of it")
+    if not left and position < len(data):
+        damage[len(stops)] = Damage(position, _CUT_SHORT)
         stops.append(position := len(data))
     return Scan(stops, position, damage)
 
@@ -103,7 +109,7 @@ def scan(data: Buffer, final: bool) -> Scan:
 def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
     example_type, decode_error = load_libraries()
     payload = bytes(data[start + _HEADER.size : stop - _FOOTER.size])
-    if _read_length(data, start) != len(payload):
+    if stop - start < _HEADER.size + _FOOTER.size or _read_length(data, start) != len(payload):
         return Damage(start, "its length fails its checksum")
     if _FOOTER.unpack_from(data, stop - _FOOTER.size)[0] != masked_crc32c(payload):
         return Damage(start, "its data fails its checksum")
@@ -126,8 +132,20 @@ def _convert(feature: Any) -> object:
     return None
 
 
-TFRECORD = record_format(
-    Framing("tfrecord", scan, decode),
+def _recognizes(lead: bytes) -> bool:
+    if len(lead) < _HEADER.size + _FOOTER.size or not 0 < _HEADER.unpack_from(lead)[0] < 2**32:
+        return False
+    try:
+        return _read_length(lead, 0) is not None
+    except ImportError:  # opening it will name the extra; this is how an Example begins
+        return lead[_HEADER.size] == 0x0A
+
+
+TFRECORD = DatasetFormat(
+    "tfrecord",
     suffixes=("tfrecord", "tfrecords", "tfrec"),
+    open_shard=record_opener("tfrecord", Framing(scan, decode)),
+    recognizes=_recognizes,
     load_libraries=load_libraries,
+    takes_packing=True,
 )

@@ -1,7 +1,7 @@
 """Which samples each rank reads in each epoch, and the saved state that marks a place in that."""
 
 from ._epochs import Epochs, Plan
-from ._state import Anchors, Place, Position, write_state
+from ._state import Anchors, Place, Position, damaged_state, write_state
 from ._windows import MAX_WINDOW_BYTES, MIN_WINDOW_CHUNKS, UNKNOWN, Window
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "Plan",
     "Position",
     "Window",
+    "damaged_state",
     "write_state",
 ]

@@ -13,7 +13,17 @@ from ..._validation import DamageError, require
 from .._arguments import whole_number
 from .._shards import ChunkCatalog, Prefetcher, prefetch_distance
 from ._fingerprint import Fingerprint
-from ._state import Place, Position, Stage, check_state_version, read_state, write_state
+from ._state import (
+    MAX_RANKS,
+    Place,
+    Position,
+    Stage,
+    check_reach,
+    check_state_version,
+    damaged_state,
+    read_state,
+    write_state,
+)
 from ._windows import MIN_WINDOW_CHUNKS, WINDOWS_PER_EPOCH, Order, Window, divide, locate
 
 _log = logging.getLogger("millpond.datasets")
@@ -61,6 +71,8 @@ class Epochs:
         self._catalog = catalog
         self._batch_size = whole_number("batch_size", batch_size, at_least=1)
         self._world_size = whole_number("world_size", world_size, at_least=1)
+        if self._world_size > MAX_RANKS:
+            raise ValueError(f"world_size is {world_size}; set it to {MAX_RANKS:,} or less")
         self._rank = whole_number("rank", rank, at_least=0)
         if self._rank >= self._world_size:
             raise ValueError(f"rank is {rank}; set it below world_size, which is {world_size}")
@@ -110,10 +122,9 @@ class Epochs:
             self._describe_dataset().require_same(
                 require(state, "dataset", Mapping), check_versions=check_versions
             )
+            self._check_place(position)
         except DamageError as cause:
-            raise ValueError(
-                f"the loader's state is damaged ({cause}); pass what state_dict() returned"
-            ) from cause
+            raise damaged_state(cause) from cause
         self._move_to(position)
         self._declare_loop()
 
@@ -123,6 +134,15 @@ class Epochs:
         if self._drop_last:
             return short // self._batch_size
         return min(short, -(-(short + bool(extra)) // self._batch_size))
+
+    def _check_place(self, position: Position) -> None:
+        """As far as that needs no counting which resuming would not need."""
+        catalog, place = self._catalog, position.place
+        if any(stage.long for stage in position.stages) and (not place or catalog.is_counted):
+            check_reach(position.stages, int(catalog.first_samples()[-1]))
+        for shard, chunk, offset in place.anchors if place else ():
+            if shard >= len(catalog.shards) or not catalog.shards[shard].may_resume(chunk, offset):
+                raise DamageError(f"shard {shard} has no chunk {chunk} that starts at {offset}")
 
     def _current(self) -> Position:
         return self._position
@@ -159,13 +179,18 @@ class Epochs:
         order = self._order(position)
         if position.place:
             steps = itertools.repeat(Step(*[self._batch_size] * 3))
-            return Plan(
-                order, order.windows(order.everything(counted=False)), position.place, steps
-            )
+            windows = order.windows(order.everything(counted=False))
+            if position.place[:2] > (len(windows), 0):
+                raise damaged_state("its place is past the end of the epoch")
+            return Plan(order, windows, position.place, steps)
         if self._world_size > 1 and self._catalog.needs_scan():
             _log.warning("reading every shard to count its samples; `millpond index` saves that")
         *earlier, stage = position.stages
         left = order.everything(counted=True)
+        try:
+            check_reach(position.stages, left.length)
+        except DamageError as cause:
+            raise damaged_state(cause) from cause
         for world_size, long, short in earlier:
             extra = left.length % world_size
             taken = [long] * extra + [short] * (world_size - extra)

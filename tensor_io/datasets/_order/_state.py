@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..._validation import (
-    DamageError,
-    expect,
-    require,
-)
+from ..._validation import DamageError, expect, require
 
 STATE_FORMAT = "millpond.loader"
 STATE_VERSION = 1
+MAX_STAGES = 10_000
+MAX_RANKS = 2**20  # summed over an epoch's stages, since resuming retraces every rank of each
 
 # Each is a shard, its next chunk, and where that chunk's data starts.
 Anchors = tuple[tuple[int, int, int], ...]
@@ -93,8 +91,9 @@ def read_state(state: Mapping[str, Any]) -> Position:
         place = Place(_count(window), _count(skip), counted)
     listed = require(state, "stages", list | tuple)
     stages = tuple(Stage(*map(_count, _triple(stage))) for stage in listed)
-    if not all(stage.world_size for stage in stages):
-        raise DamageError("a stage has no ranks")
+    _check_stages(stages)
+    if place and [stage.world_size for stage in stages] != [1]:
+        raise DamageError("it has a single rank's place, and not a single rank")
     shuffle_bytes = require(state, "shuffle_bytes")
     return Position(
         seed=_count(require(state, "seed")),
@@ -105,6 +104,31 @@ def read_state(state: Mapping[str, Any]) -> Position:
         place=place,
         finished=bool(require(state, "finished")),
     )
+
+
+def _check_stages(stages: Sequence[Stage]) -> None:
+    if len(stages) > MAX_STAGES or sum(stage.world_size for stage in stages) > MAX_RANKS:
+        raise DamageError(f"it has over {MAX_STAGES:,} stages, or over {MAX_RANKS:,} ranks in them")
+    for world_size, long, short in stages:
+        if not world_size:
+            raise DamageError("a stage has no ranks")
+        if long - short not in (0, 1):
+            raise DamageError(
+                f"ranks that keep in step cannot have read {long} and {short} samples"
+            )
+
+
+def check_reach(stages: Sequence[Stage], length: int) -> None:
+    """Raises DamageError if the stages have read more samples than there are."""
+    for world_size, long, short in stages:
+        each, extra = divmod(length, world_size)
+        if short > each or long > each + bool(extra):
+            raise DamageError("its place is past the end of the epoch")
+        length -= extra * long + (world_size - extra) * short
+
+
+def damaged_state(cause: object) -> ValueError:
+    return ValueError(f"the loader's state is damaged ({cause}); pass what state_dict() returned")
 
 
 def check_state_version(state: object) -> None:
@@ -125,5 +149,5 @@ def _triple(value: object) -> Sequence[Any]:
 
 def _count(value: object) -> int:
     if type(value) is not int or value < 0:
-        raise DamageError(f"{value!r} is not a count")
+        raise DamageError(f"{value!r:.60} is not a count")
     return value

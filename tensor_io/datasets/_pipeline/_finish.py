@@ -74,5 +74,5 @@ class Finisher:
 
 
 def _describe(broken: Broken) -> str:
-    shard, (offset, reason) = broken
+    shard, (offset, reason, _) = broken
     return f"{shard.blob.url} has a damaged record at {shard.describe_offset(offset)}: {reason}"

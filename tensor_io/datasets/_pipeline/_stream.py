@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import traceback
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....cache._base import Workers, call_at_exit
-from .._order import UNKNOWN, Anchors, Place, Plan, Window
-from .._shards import Chunk, Cursor, Damage, Prefetcher, Sample, Shard
+from .._order import UNKNOWN, Anchors, Place, Plan, Window, damaged_state
+from .._shards import (
+    FREE_EXPANSION_BYTES,
+    Chunk,
+    Cursor,
+    Damage,
+    Prefetcher,
+    Sample,
+    Shard,
+    expansion_limit,
+    too_expanded,
+)
 from ._pass import StreamEndedError
 
 _RUN_BYTES = 2**20  # decoded at a time: enough to spread the overhead, and still in the CPU's cache
+_MAX_RUN_BYTES = 2**24  # once expanded
 _MAX_RUN_SAMPLES = 4096
 _EXIT_WAIT_SECONDS = 1.0
 
@@ -53,7 +65,12 @@ class _WindowLoader:
 
     def take(self) -> _Loaded | None:
         """The next window, or None after the last. The one after it starts to load."""
-        if loaded := self._coming.result():
+        try:
+            loaded = self._coming.result()
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # or the error would hold a window's data
+            raise
+        if loaded:
             self._coming = self._thread.submit(self._load_next)
         return loaded
 
@@ -71,7 +88,8 @@ class _WindowLoader:
     def _load_next(self) -> _Loaded | None:
         if (window := next(self._windows, None)) is None:
             return None
-        chunks = []
+        chunks, held = [], 0
+        limit = expansion_limit(int(window.pieces["weight"].sum())) + FREE_EXPANSION_BYTES
         for shard, chunk, continues in window.pieces[["shard", "chunk", "continues"]].tolist():
             if self._is_abandoned:
                 raise StreamEndedError
@@ -79,6 +97,9 @@ class _WindowLoader:
             cursor = self._cursors.pop((shard, chunk), None)
             loaded, cursor = self._shards[shard].load(chunk, cursor)
             chunks.append(loaded)
+            if (held := held + loaded.expanded_bytes) > limit:
+                url = self._shards[shard].blob.url
+                raise too_expanded(f"{url}, with the shards that are shuffled with it,")
             if continues and cursor:
                 self._cursors[shard, chunk + 1] = cursor
         anchors = (
@@ -120,8 +141,13 @@ def _runs(
     lengths = np.array([chunk.length for chunk in loaded.chunks])
     sizes = np.where(pieces["stop"] == UNKNOWN, lengths, pieces["stop"]) - pieces["first"]
     left = (int(sizes.sum()) if window.stop is None else window.stop) - window.start
-    per_run = _RUN_BYTES * int(lengths.sum()) // int(pieces["weight"].sum())
-    per_run = min(_MAX_RUN_SAMPLES, max(2 * len(pieces), per_run))
+    if left < 0:
+        raise damaged_state("its place is past the end of a window")
+    count, stored = int(lengths.sum()), int(pieces["weight"].sum())
+    held = max(stored, sum(chunk.expanded_bytes for chunk in loaded.chunks))
+    per_run = min(_MAX_RUN_SAMPLES, max(2 * len(pieces), _RUN_BYTES * count // stored))
+    sample_bytes = max(held // max(1, count), *(chunk.sample_bytes for chunk in loaded.chunks))
+    per_run = max(1, min(per_run, _MAX_RUN_BYTES // max(1, sample_bytes)))
     owner_shards = [shards[number] for number in pieces["shard"].tolist()]
     for owners, ordinals in plan.order.positions(window, sizes):
         for start in range(0, len(owners), per_run):

@@ -1,7 +1,14 @@
 """A dataset's files as numbered chunks of samples, and the index that counts them."""
 
 from ._catalog import ChunkCatalog, each_header
-from ._index_file import adopt_index, publish_index
+from ._index_file import IndexFile, publish_index
+from ._limits import (
+    FREE_EXPANSION_BYTES,
+    MAX_CHUNK_SAMPLES,
+    MAX_EXPANSION,
+    expansion_limit,
+    too_expanded,
+)
 from ._prefetch import RENEWALS, Prefetcher, cache_capacity, prefetch_distance
 from ._recent import Recent
 from ._shard import (
@@ -17,28 +24,35 @@ from ._shard import (
     Summary,
     append,
     damage_in,
+    sizes_in,
 )
 
 __all__ = [
     "CHUNK_BYTES",
     "EMPTY_CHUNK",
+    "FREE_EXPANSION_BYTES",
+    "MAX_CHUNK_SAMPLES",
+    "MAX_EXPANSION",
     "RENEWALS",
     "Buffer",
     "Chunk",
     "ChunkCatalog",
     "Cursor",
     "Damage",
+    "IndexFile",
     "Prefetcher",
     "Recent",
     "Sample",
     "Shard",
     "ShardIndex",
     "Summary",
-    "adopt_index",
     "append",
     "cache_capacity",
     "damage_in",
     "each_header",
+    "expansion_limit",
     "prefetch_distance",
     "publish_index",
+    "sizes_in",
+    "too_expanded",
 ]

@@ -49,6 +49,10 @@ class ChunkCatalog:
             self._first_sample = np.cumsum([0, *itertools.chain.from_iterable(counts)])
         return self._first_sample
 
+    @property
+    def is_counted(self) -> bool:
+        return self._first_sample is not None
+
     def counts(self) -> np.ndarray:
         return np.diff(self.first_samples())
 

@@ -1,12 +1,9 @@
 """What random access has loaded lately."""
 
-import os
-import threading
 from collections.abc import Hashable
-from operator import itemgetter
 from typing import Any
 
-from cachetools import LRUCache
+from ....cache._base import Lru, start_afresh_after_forks
 
 
 class Recent:
@@ -14,29 +11,29 @@ class Recent:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._empty()
+        start_afresh_after_forks(self)
 
-    def _empty(self) -> None:
-        self._lock = threading.Lock()  # guards _entries
-        self._entries: LRUCache = LRUCache(self.capacity, getsizeof=itemgetter(1))
-        self._pid = os.getpid()
-
-    def _guard(self) -> threading.Lock:
-        if self._pid != os.getpid():  # a fork may have caught the lock held
-            self._empty()
-        return self._lock
+    def start_afresh(self) -> None:
+        self._entries: Lru[Hashable, Any] = Lru(self.capacity)
 
     def __reduce__(self) -> tuple:
         return Recent, (self.capacity,)
 
     def get(self, key: Hashable) -> Any:
-        with self._guard():
-            return self._entries.get(key, (None,))[0]
+        return self._entries.get(key)
 
     def pop(self, key: Hashable) -> Any:
-        with self._guard():
-            return self._entries.pop(key, (None,))[0]
+        """Of threads that pop one key at once, only one gets its value."""
+        box = self._entries.get(key)
+        self._entries.discard(key)
+        try:
+            return box.pop() if box else None
+        except IndexError:
+            return None
 
     def put(self, key: Hashable, value: object, *, weight: int) -> None:
-        with self._guard():
-            self._entries[key] = value, min(weight, self.capacity)
+        self._entries.put(key, value, min(weight, self.capacity))
+
+    def leave(self, key: Hashable, value: object, *, weight: int) -> None:
+        """Put a value that can be used only once, for `pop`."""
+        self.put(key, [value], weight=weight)

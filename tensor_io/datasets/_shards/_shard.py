@@ -10,8 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from ....cache._base import FileVersion
 from ....fs._access import Store
 from ....fs._objects import Blob
+from ..._errors import FormatError
+from ..._validation import DamageError, require
+from ._limits import MAX_CHUNK_SAMPLES
 from ._recent import Recent
 
 # Part of the order's definition, and so of every saved state. It is not the cache's block size.
@@ -29,6 +33,13 @@ class Damage(NamedTuple):
 
     offset: int
     reason: str
+    partial: Sample | None = None  # for an amendment that can complete it
+
+    def moved(self, distance: int) -> "Damage":
+        return Damage(self.offset + distance, self.reason, self.partial)
+
+
+Amendment = Callable[[list[Sample | Damage]], list[Sample | Damage]]
 
 
 def damage_in(summary: Summary) -> list[Damage]:
@@ -45,6 +56,8 @@ class Chunk(NamedTuple):
 
     length: int
     take: Callable[[list[int]], list[Sample | Damage]]
+    expanded_bytes: int = 0  # what it holds, if that is not simply the stored bytes
+    sample_bytes: int = 0  # of a decoded sample, if samples overlap or share their values
 
 
 EMPTY_CHUNK = Chunk(0, lambda ordinals: [])
@@ -66,10 +79,15 @@ class Shard(ABC):
     reads_blocks_once: ClassVar[bool] = True  # loading a chunk needs no other chunk's bytes
     min_chunk_weight: ClassVar[int] = 1
 
-    def __init__(self, store: Store, blob: Blob, *, layout: str) -> None:
+    def __init__(
+        self, store: Store, blob: Blob, *, layout: str, companion: Blob | None = None
+    ) -> None:
         self.store, self.blob = store, blob
+        self._companion = companion  # a second file, on which the samples' boundaries depend
+        self._stamp: str | None = None
         self.layout = layout  # the format, with whatever options move the samples' boundaries
         self.fits_cache = False  # with the whole dataset; if so, chunks are mapped and not copied
+        self.amendments: tuple[Amendment, ...] = ()  # for what a record alone does not tell
         self._summary: Summary | None = None
 
     @property
@@ -87,19 +105,50 @@ class Shard(ABC):
         """The offset that a saved state needs in order to rebuild `cursor`, if it needs one."""
         return None
 
-    @abstractmethod
+    def may_resume(self, chunk: int, offset: int) -> bool:
+        """Whether `anchor` could have given this offset for this chunk."""
+        return False
+
     def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
         """Bring a chunk into memory. `cursor` comes from the chunk before, and only saves work."""
+        loaded, following = self.load_as_stored(chunk, cursor)
+        if self.amendments:
+            take = loaded.take
+            loaded = loaded._replace(take=lambda ordinals: self._amend(take(ordinals)))
+        return loaded, following
 
     def read(self, chunk: int, ordinals: list[int], recent: Recent) -> list[Sample | Damage]:
-        """Random access. Formats that can read a sample without its chunk do so instead."""
+        """Random access."""
+        return self._amend(self.read_as_stored(chunk, ordinals, recent))
+
+    def _amend(self, samples: list[Sample | Damage]) -> list[Sample | Damage]:
+        for amend in self.amendments:
+            samples = amend(samples)
+        return samples
+
+    def load_as_stored(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
+        loaded, following = self._load(chunk, cursor)
+        if self._summary and (stated := self._summary["counts"][chunk]) != loaded.length:
+            raise FormatError(
+                f"{self.blob.url} has {loaded.length:,} samples where its index has {stated:,}; "
+                "build the index again or, if you gave none, run `millpond cache clear`"
+            )
+        return loaded, following
+
+    @abstractmethod
+    def _load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]: ...
+
+    def read_as_stored(
+        self, chunk: int, ordinals: list[int], recent: Recent
+    ) -> list[Sample | Damage]:
+        """Formats that can read a sample without its chunk do so instead."""
         loaded = recent.get((self, chunk))
         if loaded is None:
-            loaded, cursor = self.load(chunk, recent.pop((self, chunk, "cursor")))
+            loaded, cursor = self.load_as_stored(chunk, recent.pop((self, chunk, "cursor")))
             start, stop = self.extent(chunk)
             recent.put((self, chunk), loaded, weight=stop - start)
             if cursor:
-                recent.put((self, chunk + 1, "cursor"), cursor, weight=CHUNK_BYTES // 16)
+                recent.leave((self, chunk + 1, "cursor"), cursor, weight=CHUNK_BYTES // 16)
         return loaded.take(ordinals)
 
     def prefetch(self, chunk: int) -> None:
@@ -133,12 +182,31 @@ class Shard(ABC):
         return self.summary(), []
 
     def adopt_index(self, summary: Summary, tables: Blob, offsets: list[int]) -> None:
-        """Use what `export_index` gave. Table `i` lies between offsets `i` and `i + 1`."""
-        self._summary = summary
+        """Use what `export_index` gave. Table `i` lies between offsets `i` and `i + 1`.
+
+        Raises DamageError if no shard of this size could have given it.
+        """
+        self._summary = {"counts": self._checked_counts(summary)}
+
+    def _checked_counts(self, summary: Summary) -> list[int]:
+        return sizes_in(require(summary, "counts"), self.chunk_count, at_most=MAX_CHUNK_SAMPLES)
 
     def _key(self, part: object) -> str:
-        blob = self.blob
-        return f"dataset/{INDEX_VERSION}/{self.layout}/{part}/{blob.version}/{blob.identity}"
+        version = self.blob.version + self.stamp
+        return f"dataset/{INDEX_VERSION}/{self.layout}/{part}/{version}/{self.blob.identity}"
+
+    @property
+    def stamp(self) -> str:
+        """What an index depends on that the blob's version misses. Often it is empty.
+
+        A local file may have been rewritten with its size and mtime kept, but not its ctime.
+        """
+        if self._stamp is None:
+            blobs = [self.blob, *filter(None, [self._companion])]
+            files = [FileVersion.at(blob.path) for blob in blobs if self.store.is_local]
+            parts = [blob.version for blob in blobs[1:]] + [it and it.ctime_ns for it in files]
+            self._stamp = "".join(f"+{part}" for part in parts)
+        return self._stamp
 
     def _remembered(self, part: str, read: Callable[[], bytes]) -> bytes:
         """A header's bytes, kept apart so that its block need not stay in the cache."""
@@ -156,6 +224,17 @@ class Shard(ABC):
         if not cursor.carry:
             return self.blob.read(max(start, cursor.offset), stop)
         return append(cursor.carry, self.blob.map(start, stop))
+
+
+def sizes_in(value: Any, length: int, *, at_most: int, rising: bool = False) -> list[int]:
+    """A list of counts or offsets from an index, once it is known to be one."""
+    if type(value) is not list or len(value) != length or not set(map(type, value)) <= {int}:
+        raise DamageError(f"a list of {length} numbers is malformed")
+    if value and not 0 <= min(value) <= max(value) <= at_most:
+        raise DamageError("a count or an offset is out of range")
+    if rising and value != sorted(value):
+        raise DamageError("its offsets are out of order")
+    return value
 
 
 def append(carry: Buffer, more: Buffer) -> Buffer:

@@ -2,6 +2,8 @@ import gzip
 import io
 import json
 import pickle
+import shutil
+import subprocess
 import tarfile
 
 import numpy as np
@@ -14,6 +16,8 @@ from hypothesis import strategies as st
 from millpond.tensor_io import DamagedRecordError, FormatError, open_dataset
 from tests.support.shards import (
     FORMATS,
+    MORE_FORMATS,
+    PACKERS,
     example_bytes,
     field,
     flat,
@@ -22,27 +26,15 @@ from tests.support.shards import (
     numbers,
     padding,
     parquet_bytes,
+    shard_bytes,
     tar_bytes,
     tfrecord_bytes,
     write_shards,
+    zstd,
 )
 
 
-@pytest.fixture
-def read(tmp_path):
-    """The samples of one file, which must be the same streamed and by index."""
-
-    def samples(name, content, **options):
-        (tmp_path / name).write_bytes(content)
-        streamed = list(open_dataset(tmp_path / name, **options))
-        data = open_dataset(tmp_path / name, **options)
-        np.testing.assert_equal([data[index] for index in range(len(data))], streamed)
-        return streamed
-
-    return samples
-
-
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *MORE_FORMATS])
 def test_shards_of_several_chunks_give_every_sample_in_every_way(tmp_path, format):
     write_shards(tmp_path, format, [95, 0, 1, 50], sample_bytes=100_001)
     data = open_dataset(tmp_path)
@@ -108,13 +100,57 @@ def test_files_that_macos_adds_to_a_tar_do_not_split_samples(read):
     assert read("a.tar", tar_bytes(members)) == [{"__key__": "d/a", "txt": b"x", "cls": b"1"}]
 
 
-def test_links_and_repeated_members_are_errors_not_omissions(read):
-    link = tarfile.TarInfo("b.txt")
-    link.type, link.linkname = tarfile.LNKTYPE, "a.txt"
-    with pytest.raises(DamagedRecordError, match=r"offset 1024.*b\.txt.*link"):
-        read("link.tar", tar_bytes([("a.txt", b"x"), (link, b"")]))
+def link(name, target, kind=tarfile.LNKTYPE):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    return info, b""
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_links_give_the_bytes_that_tarfile_gives(read, pack):
+    members = [
+        ("d/a.txt", b"first"),
+        ("d/far.bin", bytes(5_000_000)),
+        link("d/b.txt", "d/a.txt"),
+        link("e/c.cls", "../d/b.txt", tarfile.SYMTYPE),
+        ("e/c.txt", b"own"),
+    ]
+    samples = read("a.tar", pack(content := tar_bytes(members)))
+    found = {
+        f"{it['__key__']}.{name}": it[name] for it in samples for name in it.keys() - {"__key__"}
+    }
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        assert found == {name: archive.extractfile(name).read() for name in archive.getnames()}
+
+
+def test_broken_links_and_repeated_members_are_errors_not_omissions(read):
+    for target in ("absent.txt", "b.txt"):
+        with pytest.raises(DamagedRecordError, match=r"offset 1024.*b\.txt.*link"):
+            read("link.tar", tar_bytes([("a.txt", b"x"), link("b.txt", target)]))
     with pytest.raises(DamagedRecordError, match="twice"):
         read("twice.tar", tar_bytes([("a.txt", b"x"), ("a.txt", b"y")]))
+
+
+def test_webdatasets_reserved_names_are_not_samples(read):
+    members = [("__meta__/a.json", b"{}"), ("__a.b__", b""), ("__init__.py", b"x")]
+    assert read("a.tar", tar_bytes(members)) == [{"__key__": "__init__", "py": b"x"}]
+
+
+@pytest.mark.parametrize("layout", ["gnu", "0.0", "0.1", "1.0"])
+def test_sparse_members_have_their_holes_filled(read, tmp_path, layout):
+    if not shutil.which("tar") or b"GNU" not in subprocess.check_output(["tar", "--version"]):
+        pytest.skip("GNU tar is not installed")
+    with open(tmp_path / "a.bin", "wb") as file:
+        for island in range(30):  # more than one header holds
+            file.seek(island * 2**16)
+            file.write(b"%d" % island)
+    (tmp_path / "a.txt").write_bytes(b"after")
+    options = (
+        ["--format=gnu"] if layout == "gnu" else ["--format=pax", f"--sparse-version={layout}"]
+    )
+    content = subprocess.check_output(["tar", "-cS", *options, "a.bin", "a.txt"], cwd=tmp_path)
+    expected = {"__key__": "a", "bin": (tmp_path / "a.bin").read_bytes(), "txt": b"after"}
+    assert read("a.tar", content) == [expected]
 
 
 def test_tfrecord_lists_are_arrays_and_bytes(read):
@@ -138,8 +174,58 @@ def test_gzip_may_have_several_members_and_a_name_that_hides_it(read):
     halves = [gzip.compress(tfrecord_bytes([example_bytes(id=[n])])) for n in range(2)]
     content = b"".join(halves) + bytes(9)
     assert numbers(read("a.tfrecord", content, format="tfrecord.gz")) == [0, 1]
+    assert numbers(read("a.tfrecord", content)) == [0, 1]
+
+
+@pytest.mark.parametrize("suffix", ["zst", "bz2", "xz"])
+@pytest.mark.parametrize("format", ["tar", "tfrecord", "jsonl"])
+def test_any_compression_wraps_any_record_format_in_several_members(read, format, suffix):
+    content, pack = shard_bytes(format, range(9), 100), PACKERS[suffix]
+    packed = pack(content[:700]) + pack(b"") + pack(content[700:])
+    assert numbers(read(f"a.{format}.{suffix}", packed)) == list(range(9))
+    with pytest.raises(DamagedRecordError, match="cut short"):
+        read(f"cut.{format}.{suffix}", packed[:-3])
+
+
+def test_zstd_may_have_skippable_frames_and_a_long_window(read):
+    options = {zstd.CompressionParameter.window_log: 31}
+    writer = zstd.ZstdCompressor(options=options)
+    content = b"\x50\x2a\x4d\x18\2\0\0\0ab" + writer.compress(b'{"id": 7}\n') + writer.flush()
+    assert numbers(read("a.jsonl.zst", content)) == [7]
+
+
+@pytest.mark.parametrize("name", ["20240101_000_abcde", "train-00000-of-01024", "a.json", "a.npy"])
+@pytest.mark.parametrize("format", [*FORMATS, "tar.zst", "arrow"])
+def test_a_format_is_told_by_its_content_whatever_the_name(tmp_path, format, name):
+    for shard in range(2):
+        (tmp_path / f"{shard}{name}").write_bytes(
+            shard_bytes(format, range(3 * shard, 3 * shard + 3), 8)
+        )
+    (tmp_path / "README.md").write_text("About these")
+    (tmp_path / "dataset_info.json").write_text("{}")
+    assert numbers(open_dataset(tmp_path)) == list(range(6))
+
+
+def test_a_remote_shard_whose_clear_name_is_wrong_is_refused_with_the_way_out(origin):
+    origin.put("a.tfrecord", gzip.compress(shard_bytes("tfrecord", range(2), 8)))
     with pytest.raises(DamagedRecordError, match=r'format="tfrecord\.gz"'):
-        read("a.tfrecord", content)
+        list(open_dataset(origin.http("a.tfrecord")))
+    assert numbers(open_dataset(origin.http("a.tfrecord"), format="tfrecord.gz")) == [0, 1]
+
+
+def test_a_shard_among_plain_files_is_not_taken_for_one_sample_silently(tmp_path):
+    (tmp_path / "picture").write_bytes(bytes(range(256)) * 100)
+    (tmp_path / "rows").write_bytes(shard_bytes("parquet", range(3), 8))
+    with pytest.warns(UserWarning, match="rows is read as one sample.*parquet"):
+        assert len(list(open_dataset(tmp_path))) == 2
+
+
+def test_records_of_a_kind_that_is_not_read_are_refused(tmp_path):
+    for name in ("0.avro", "1.avro"):
+        (tmp_path / name).write_bytes(b"Obj\1\4\x14avro.codec")
+    with pytest.raises(ValueError, match="Avro"):
+        open_dataset(tmp_path)
+    assert len(open_dataset(tmp_path, format="files")) == 2
 
 
 LINES = [{"text": "é\u2028\x85", "n": 1}, {"text": "", "n": 2.5}, {"messages": [{"a": None}]}]
@@ -217,6 +303,12 @@ def test_parquet_values_are_pyarrows_and_numeric_lists_are_arrays(read):
         read("a.parquet", content, columns=["lable"])
 
 
+def test_parquet_types_that_pyarrow_cannot_take_from_are_read(read):
+    views = pa.array([["a"], [], ["b" * 20]], pa.list_(pa.string_view()))
+    content = parquet_bytes({"text": pa.array(["a", None, "c"], pa.string_view()), "texts": views})
+    assert read("a.parquet", content) == pq.read_table(io.BytesIO(content)).to_pylist()
+
+
 def test_a_row_group_larger_than_a_chunk_is_read_in_parts(tmp_path):
     columns = {"id": range(1500), "pad": [padding(n, 10_000) for n in range(1500)]}
     (tmp_path / "a.parquet").write_bytes(parquet_bytes(columns, write_batch_size=16))
@@ -289,9 +381,12 @@ def test_token_files_are_cut_into_whole_windows(read):
         ("a.bin", {"dtype": "uint8", "window": 0}, "window is 0"),
         ("a.npy", {"dtype": "uint8", "window": 2}, "its own dtype"),
         ("a.jsonl", {"window": 2}, "window is for"),
-        ("a.jsonl.zst", {}, "unpack it"),
+        ("a.tar.br", {}, "unpack it"),
+        ("a.bin", {"dtype": "uint8", "window": 1, "stride": 0}, "stride is 0"),
+        ("a.jsonl", {"stride": 2}, "pass window too"),
+        ("a.jsonl", {"labels": "names"}, "labels is"),
         ("a.dat", {}, "pass format"),
-        ("a.jsonl", {"format": "csv"}, "use one of"),
+        ("a.jsonl", {"format": "xlsx"}, "use one of"),
         ("a.jsonl", {"on_damage": "ignore"}, "on_damage"),
         ("a.jsonl", {"columns": ["b"]}, "none of the columns"),
     ],

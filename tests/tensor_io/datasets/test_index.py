@@ -1,12 +1,24 @@
+import functools
+import http.server
 import json
+import os
+import threading
 
 import pytest
 
 from millpond.tensor_io import DatasetChangedError, FormatError, open_dataset
-from tests.support.shards import FORMATS, flat, number, numbers, shard_bytes, write_shards
+from tests.support.shards import (
+    FORMATS,
+    flat,
+    number,
+    numbers,
+    shard_bytes,
+    with_directory,
+    write_shards,
+)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "json", "arrow", "mds.zst"])
 def test_another_host_learns_the_lengths_from_the_index_alone(origin, tmp_path, format):
     write_shards(origin.bucket, format, [50, 7], sample_bytes=100_000)
     url = origin.http(f"shard-{{000..001}}.{format}")
@@ -111,3 +123,67 @@ def test_an_index_can_be_written_to_a_store(tmp_path):
     index = f"memory://{tmp_path.name}/train.index"
     open_dataset(tmp_path).save_index(index)
     assert len(open_dataset(tmp_path, index=index)) == 5
+
+
+@pytest.fixture
+def twins(tmp_path):
+    """Two shards that a web server gives the same name, size and version: their date."""
+    for folder, text in {"a": '{"id":   0}\n      ', "b": '{"id":1}\n{"id":2}\n'}.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "part.jsonl").write_text(text)
+        os.utime(tmp_path / folder / "part.jsonl", (10**9, 10**9))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/%s/part.jsonl"
+        server.shutdown()
+
+
+def test_an_index_keeps_apart_shards_that_differ_only_in_their_folder(twins, tmp_path):
+    index = tmp_path / "index"
+    open_dataset(twins % "{a,b}").save_index(index)
+    for folders, expected in {
+        "{a,b}": [0, 1, 2],
+        "{b,a}": [1, 2, 0],
+        "a": [0],
+        "b": [1, 2],
+    }.items():
+        data = open_dataset(twins % folders, index=index)
+        assert numbers(data[n] for n in range(len(data))) == expected
+    open_dataset(twins % "a").save_index(index)
+    with pytest.raises(DatasetChangedError, match="b/part"):
+        open_dataset(twins % "b", index=index)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_local_file_rewritten_with_its_size_and_mtime_kept_is_counted_again(tmp_path, saved):
+    (path := tmp_path / "a.jsonl").write_text('{"id":   0}\n      ')
+    open_dataset(path).save_index(tmp_path / "index")
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        path.write_text('{"id":1}\n{"id":2}\n')
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    data = open_dataset(path, index=tmp_path / "index" if saved else None)
+    assert numbers(data[n] for n in range(len(data))) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"summary": [1]},
+        {"summary": {"counts": [2, 1], "starts": [0], "damage": {}}},
+        {"summary": {"counts": [-1], "starts": [0], "damage": {}}},
+        {"summary": {"counts": [3], "starts": [0], "damage": {}}},
+        {"summary": {"counts": [2], "starts": [9], "damage": {}}},
+        {"summary": {"counts": [2], "starts": [0], "damage": {"0": [[5, 0, "why"]]}}},
+        {"summary": {"counts": [2], "starts": [0], "damage": {"x": []}}},
+        {"tables": []},
+        {"tables": [20, 2**70]},
+    ],
+    ids=range(9),
+)
+def test_an_index_that_parses_but_cannot_be_true_is_refused(indexed, edit):
+    folder, index = indexed
+    index.write_bytes(with_directory(index.read_bytes(), lambda it: [it[0] | edit, *it[1:]]))
+    with pytest.raises(FormatError, match=r"train\.index is damaged"):
+        open_dataset(folder, index=index)[0]

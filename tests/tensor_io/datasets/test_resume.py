@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from millpond.tensor_io import DatasetChangedError, open_dataset
-from tests.support.shards import FORMATS, flat, numbers, shard_bytes, write_shards
+from tests.support.shards import FORMATS, MORE_FORMATS, flat, numbers, shard_bytes, write_shards
 
 
 def saved(loader):
@@ -28,8 +28,10 @@ def tars(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("shuffle", [True, False])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("format", "shuffle"),
+    [*itertools.product(FORMATS, [True, False]), *itertools.product(MORE_FORMATS, [True])],
+)
 def test_a_state_from_any_batch_gives_the_rest_of_the_run(tmp_path, format, shuffle):
     write_shards(tmp_path, format, [45, 45, 30, 45], sample_bytes=200_000)
     loader = open_dataset(tmp_path).loader(30, shuffle=shuffle, seed=3, collate=numbers)
@@ -186,9 +188,19 @@ def test_a_copy_of_the_dataset_is_accepted_on_request(crowd, tmp_path):
         ({"epoch": "1"}, "damaged"),
         ({"stages": [[0, 1, 1]]}, "damaged"),
         ({"dataset": {}}, "damaged"),
+        ({"stages": [[10**9, 1, 1]]}, "ranks"),
+        ({"stages": [[2, 5, 900]]}, "keep in step"),
+        ({"stages": [[2, 252, 252]]}, "past the end"),
+        ({"stages": [[1, 500, 500], [3, 2, 2]]}, "past the end"),
+        ({"stages": [[2, 1, 1]], "place": [0, 1, []]}, "single rank"),
+        ({"stages": [[1, 1, 1]], "place": [0, 1, [[7, 1, 0]]]}, "no chunk"),
+        ({"stages": [[1, 1, 1]], "place": [0, 1, [[0, 1, 2**40]]]}, "no chunk"),
+        ({"stages": [[1, 1, 1]], "place": [99, 0, []]}, "past the end"),
+        ({"stages": [[1, 1, 1]], "place": [0, 10**30, []]}, "past the end"),
     ],
 )
 def test_a_state_that_is_not_ours_is_refused(tars, edit, cause):
     loader = open_dataset(tars).loader()
     with pytest.raises(ValueError, match=cause):
         loader.load_state_dict(loader.state_dict() | edit)
+        list(loader)

@@ -1,6 +1,6 @@
-"""Scanning, indexing and gzip for every format that is a stream of records."""
+"""Scanning, indexing and compression for every format that is a stream of records."""
 
-from ._plain import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
-from ._record_format import record_format
+from ._framing import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign
+from ._opener import record_opener
 
-__all__ = ["MAX_RESYNC_BYTES", "Framing", "Scan", "describe_foreign", "record_format"]
+__all__ = ["MAX_RESYNC_BYTES", "Framing", "Scan", "describe_foreign", "record_opener"]

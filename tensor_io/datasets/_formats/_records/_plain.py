@@ -1,16 +1,16 @@
-"""Shards that are a stream of records of varying size: tar, TFRecord and JSON Lines."""
+"""Shards that are a stream of records of varying size, such as tar, TFRecord and JSON Lines."""
 
-import struct
-import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .....fs._access import Store
 from .....fs._objects import Blob
 from ...._errors import FormatError
+from ...._validation import DamageError, require
 from ..._shards import (
+    CHUNK_BYTES,
     EMPTY_CHUNK,
     Buffer,
     Chunk,
@@ -21,37 +21,14 @@ from ..._shards import (
     Shard,
     ShardIndex,
     Summary,
+    sizes_in,
 )
+from .._format import ShardOptions
+from ._framing import Framing, Scan, scan_in_steps
+from ._tables import CachedTables, pack_table, unpack_table
 
-# After broken framing, how far to look for a sound record before reporting the stretch so far.
-MAX_RESYNC_BYTES = 64 * 2**20
-_PAGE_CHUNKS = 16
-_PAGE_SIZES = struct.Struct(f"<{_PAGE_CHUNKS}I")
-
-
-class Scan(NamedTuple):
-    """The complete records in a buffer. They follow one another from its first byte."""
-
-    stops: Sequence[int] | np.ndarray
-    rest: int  # where the bytes that the next chunk needs begin
-    damage: dict[int, Damage]  # by the record's place in `stops`
-
-
-class Framing(NamedTuple):
-    """A record format. It sees bytes only, and its offsets count from the start of the buffer."""
-
-    name: str
-    scan: Callable[[Buffer, bool], Scan]  # (data, whether the file ends there)
-    decode: Callable[[Buffer, int, int], Sample | Damage]  # (data, start, stop)
-    # The last record boundary at or before an offset, where that needs no scan from the start.
-    find_start: Callable[[Blob, int], int] | None = None
-
-
-def describe_foreign(data: Buffer, expected: str) -> str:
-    """Why a file whose very first record is unreadable may be so."""
-    if data[:2] == b"\x1f\x8b":
-        return f'the file is gzip-compressed; name it .gz or pass format="{expected}.gz"'
-    return f"the file does not begin like {expected} data (it starts with {bytes(data[:24])!r})"
+# For a format whose files have a header: gives one file's framing.
+ReadHeader = Callable[[Blob, ShardOptions], Framing]
 
 
 class RecordShard(Shard):
@@ -59,103 +36,154 @@ class RecordShard(Shard):
 
     is_scanned = True
 
-    def __init__(self, store: Store, blob: Blob, *, framing: Framing, suffix: str = "") -> None:
-        super().__init__(store, blob, layout=framing.name + suffix)
-        self._framing = framing
-        self._scanned: dict[int, tuple[int, int, list]] = {}  # count, start and damage by chunk
-        self._open_pages: dict[int, dict[int, bytes]] = {}  # tables by page and chunk
+    def __init__(
+        self,
+        store: Store,
+        blob: Blob,
+        options: ShardOptions,
+        *,
+        name: str,
+        framing: Framing | ReadHeader,
+    ) -> None:
+        self._options, self._packing = options, options.packing
+        suffix = f".{self._packing.suffixes[0]}" if self._packing else ""
+        super().__init__(store, blob, layout=name + suffix)
+        self._given_framing = framing
+        self._find_start = framing.find_start if isinstance(framing, Framing) else None
         self._shared_tables: tuple[Blob, list[int]] | None = None
+        self._scanned: dict[int, tuple[int, int, list]] = {}  # count, start and damage by chunk
+        self._cached_tables: CachedTables | None = None
+        self._known_framing: Framing | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scanned": {}, "_open_pages": {}}  # another thread may be adding
+    def __getstate__(self) -> dict[str, Any]:  # another thread may be adding to what is left out
+        return vars(self) | {"_scanned": {}, "_cached_tables": None, "_known_framing": None}
+
+    @property
+    def _framing(self) -> Framing:
+        if isinstance(given := self._given_framing, Framing):
+            return given
+        if self._known_framing is None:
+            try:
+                self._known_framing = given(self.blob, self._options)
+            except DamageError as cause:
+                raise FormatError(f"{self.blob.url}: {cause}") from cause
+        return self._known_framing
+
+    @property
+    def _tables(self) -> CachedTables:
+        if self._cached_tables is None:
+            self._cached_tables = CachedTables(self.store, self._key, self.chunk_count)
+        return self._cached_tables
 
     def entry_chunks(self) -> Sequence[int]:
-        return range(self.chunk_count if self._framing.find_start else 1)
+        return range(self.chunk_count if self._find_start else 1)
 
     def anchor(self, cursor: Cursor) -> int | None:
-        return None if self._framing.find_start else cursor.offset
+        return None if self._find_start else cursor.offset
 
-    def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
+    def may_resume(self, chunk: int, offset: int) -> bool:
+        if self._find_start or chunk >= self.chunk_count or offset > chunk * CHUNK_BYTES:
+            return False
+        return not (summary := self.known_summary()) or summary["starts"][chunk] == offset
+
+    def _load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
         cursor = cursor or self._enter(chunk)
-        data = self._read_on(cursor, chunk)
-        scan = self._recall_scan(chunk) or self._scan(chunk, cursor.offset, data)
-        return self._cut(data, scan, cursor)
+        data, scan = self._read_and_scan(chunk, cursor)
+        loaded, following = self._cut(data, scan, cursor.offset)
+        following.decoder = scan.overrun
+        return loaded, following
 
     def _enter(self, chunk: int) -> Cursor:
         if chunk == 0:
             return Cursor(0)
-        if self._framing.find_start and not self.known_summary():
-            return Cursor(self._framing.find_start(self.blob, self.extent(chunk)[0]))
+        if self._find_start and not self.known_summary():
+            return Cursor(self._find_start(self.blob, self.extent(chunk)[0]))
         return Cursor(self.summary()["starts"][chunk])
 
-    def _cut(self, data: Buffer, scan: Scan, cursor: Cursor) -> tuple[Chunk, Cursor]:
-        base = cursor.offset
+    def _read_and_scan(self, chunk: int, cursor: Cursor) -> tuple[Buffer, Scan]:
+        base, left = cursor.offset, self.blob.size - self.extent(chunk)[1]
+        if lost := (cursor.decoder and Damage(0, cursor.decoder)) or self._known_overrun(chunk):
+            # The file ends within this record, which is therefore the last chunk's. Read no more.
+            data, length = b"", self.blob.size - base
+            scan = Scan([], 0, {}, lost.reason) if left else Scan([length], length, {0: lost})
+        else:
+            data = self._read_on(cursor, chunk)
+            if recalled := self._recall_scan(chunk):
+                return data, recalled
+            scan = self._find_records(data, base, left)
+        self._note(chunk, base, scan)
+        self._tables.keep(chunk, pack_table(scan.stops))
+        return data, scan
+
+    def _known_overrun(self, chunk: int) -> Damage | None:
+        summary = self.known_summary()
+        if summary and summary["starts"][chunk] == summary["starts"][-1]:
+            found = summary["damage"].get(str(self.chunk_count - 1))
+            if found and summary["counts"][-1] == 1:
+                return Damage(*found[0][1:])
+        return None
+
+    def _first_start(self, base: int) -> int:
+        """Where the first record begins, in a buffer that begins at `base`."""
+        return max(0, self._framing.header_bytes - base)
+
+    def _find_records(self, data: Buffer, base: int, left: int) -> Scan:
+        if (start := self._first_start(base)) > len(data):
+            return Scan([], 0, {})
+        try:
+            return self._run_scan(data, start, left)
+        except DamageError as cause:
+            raise FormatError(f"{self.blob.url}: {cause}") from None
+
+    def _run_scan(self, data: Buffer, start: int, left: int) -> Scan:
+        framing = self._framing
+        return scan_in_steps(framing, data, start, left) if start else framing.scan(data, left)
+
+    def _cut(self, data: Buffer, scan: Scan, base: int) -> tuple[Chunk, Cursor]:
         following = Cursor(base + scan.rest, data[scan.rest :] if scan.rest else data)
         if not len(scan.stops):
             return EMPTY_CHUNK, following
-        narrow = np.concatenate(([0], scan.stops)).astype(np.min_scalar_type(len(data)))
+        narrow = np.empty(len(scan.stops) + 1, np.min_scalar_type(int(scan.stops[-1])))
+        narrow[0], narrow[1:] = min(self._first_start(base), scan.stops[0]), scan.stops
+        view = memoryview(data) if isinstance(data, bytearray) else data  # whose slices copy
+        if self._framing.decode_all:
+            return self._framing.decode_all(view, narrow, scan.damage, base), following
         bounds, decode, damage = narrow.data, self._framing.decode, scan.damage
+        assert decode
 
         def take(ordinals: list[int]) -> list[Sample | Damage]:
-            found = [damage.get(at) or decode(data, bounds[at], bounds[at + 1]) for at in ordinals]
-            return [_shift(each, base) if type(each) is Damage else each for each in found]
+            found = [damage.get(at) or decode(view, bounds[at], bounds[at + 1]) for at in ordinals]
+            return [each.moved(base) if type(each) is Damage else each for each in found]
 
         return Chunk(len(bounds) - 1, take), following
 
-    def read(self, chunk: int, ordinals: list[int], recent: Recent) -> list[Sample | Damage]:
+    def read_as_stored(
+        self, chunk: int, ordinals: list[int], recent: Recent
+    ) -> list[Sample | Damage]:
+        if not (decode := self._framing.decode):
+            return super().read_as_stored(chunk, ordinals, recent)
         base = self.summary()["starts"][chunk]
         if (scan := recent.get((self, chunk))) is None:
             scan = self._indexed_scan(chunk)
             recent.put((self, chunk), scan, weight=8 * len(scan.stops) + 1024)
         samples: list[Sample | Damage] = []
         for place in ordinals:
-            start = int(scan.stops[place - 1]) if place else 0
+            start = int(scan.stops[place - 1]) if place else self._first_start(base)
             if damage := scan.damage.get(place):
-                samples.append(_shift(damage, base))
+                samples.append(damage.moved(base))
                 continue
             record = self.blob.read(base + start, base + int(scan.stops[place]))
-            sample = self._framing.decode(record, 0, len(record))
-            samples.append(_shift(sample, base + start) if isinstance(sample, Damage) else sample)
+            sample = decode(record, 0, len(record))
+            samples.append(sample.moved(base + start) if isinstance(sample, Damage) else sample)
         return samples
-
-    def _scan(self, chunk: int, base: int, data: Buffer) -> Scan:
-        scan = self._find_records(data, final=chunk == self.chunk_count - 1)
-        self._note(chunk, base, scan)
-        self._keep_table(chunk, _pack_table(scan))
-        return scan
-
-    def _find_records(self, data: Buffer, *, final: bool) -> Scan:
-        try:
-            return self._framing.scan(data, final)
-        except FormatError as cause:
-            raise FormatError(f"{self.blob.url}: {cause}") from None
-
-    def _keep_table(self, chunk: int, table: bytes) -> None:
-        """Tables are cached a page at a time, since each write waits its turn with the blocks."""
-        page = chunk // _PAGE_CHUNKS
-        members = range(self.chunk_count)[page * _PAGE_CHUNKS :][:_PAGE_CHUNKS]
-        tables = self._open_pages.setdefault(page, {})
-        tables[chunk] = table
-        if len(tables) == len(members):
-            parts = [tables[member] for member in members]
-            sizes = [len(part) for part in parts] + [0] * (_PAGE_CHUNKS - len(parts))
-            self.store.remember(self._key(page), b"".join([_PAGE_SIZES.pack(*sizes), *parts]))
-            self._open_pages.pop(page, None)
-
-    def _recall_table(self, chunk: int) -> bytes | None:
-        page, place = divmod(chunk, _PAGE_CHUNKS)
-        if (data := self.store.recall(self._key(page))) is None:
-            return self._open_pages.get(page, {}).get(chunk)
-        sizes = _PAGE_SIZES.unpack_from(data)
-        start = _PAGE_SIZES.size + sum(sizes[:place])
-        return data[start : start + sizes[place]]
 
     def _note(self, chunk: int, base: int, scan: Scan) -> None:
         """Build the summary from the chunks that pass by, so that one epoch indexes the shard."""
         if self._summary is not None:
             return
         scanned = self._scanned
-        scanned[chunk] = len(scan.stops), base, [[at, *what] for at, what in scan.damage.items()]
+        damaged = [[at, each.offset, each.reason] for at, each in scan.damage.items()]
+        scanned[chunk] = len(scan.stops), base, damaged
         if len(scanned) == self.chunk_count:
             counts, starts, damage = zip(*(scanned[at] for at in sorted(scanned)), strict=True)
             broken = {str(at): entries for at, entries in enumerate(damage) if entries}
@@ -165,7 +193,7 @@ class RecordShard(Shard):
     def _summarize(self) -> Summary:
         cursor = None
         for chunk in range(self.chunk_count):
-            cursor = self.load(chunk, cursor)[1]
+            cursor = self._load(chunk, cursor)[1]
         assert self._summary
         return self._summary
 
@@ -176,34 +204,48 @@ class RecordShard(Shard):
             source, offsets = self._shared_tables
             table = source.read(offsets[chunk], offsets[chunk + 1])
         else:
-            source, table = self.blob, self._recall_table(chunk)
+            source, table = self.blob, self._tables.recall(chunk)
         if table is None:
             return None
+        start, following = [*summary["starts"][chunk : chunk + 2], self.blob.size][:2]
         try:
-            stops = np.frombuffer(zlib.decompress(table), "<i8").cumsum()
-        except zlib.error as cause:
+            stops = unpack_table(
+                table, count=summary["counts"][chunk], span_bytes=following - start
+            )
+        except DamageError as cause:
+            if not self._shared_tables:
+                return None
             raise FormatError(f"{source.url} is damaged ({cause}); build it again") from cause
-        starts = [*summary["starts"][chunk : chunk + 2], self.blob.size]
         damage = {at: Damage(*what) for at, *what in summary["damage"].get(str(chunk), ())}
-        return Scan(stops, starts[1] - starts[0], damage)
+        return Scan(stops, following - start, damage)
 
     def _indexed_scan(self, chunk: int) -> Scan:
         base = self.summary()["starts"][chunk]
-        return self._recall_scan(chunk) or self._scan(
-            chunk, base, self._read_on(Cursor(base), chunk)
-        )
+        return self._recall_scan(chunk) or self._read_and_scan(chunk, Cursor(base))[1]
 
     def export_index(self) -> ShardIndex:
-        summary = self.summary()
-        return summary, [_pack_table(self._indexed_scan(at)) for at in range(self.chunk_count)]
+        summary, chunks = self.summary(), range(self.chunk_count)
+        return summary, [pack_table(self._indexed_scan(at).stops) for at in chunks]
 
     def adopt_index(self, summary: Summary, tables: Blob, offsets: list[int]) -> None:
-        self._summary, self._shared_tables = summary, (tables, offsets)
+        counts = self._checked_counts(summary)
+        sizes_in(require(summary, "starts"), self.chunk_count, at_most=2**63, rising=True)
+        chunks = {str(chunk): count for chunk, count in enumerate(counts)}
+        for chunk, entries in require(summary, "damage", dict).items():
+            _check_damage(entries, require(chunks, chunk))
+        self._adopt_tables(summary, tables, offsets)
+        self._summary = summary
+
+    def _adopt_tables(self, summary: Summary, tables: Blob, offsets: list[int]) -> None:
+        if any(start > chunk * CHUNK_BYTES for chunk, start in enumerate(summary["starts"])):
+            raise DamageError("a chunk's first record starts after it")
+        sizes_in(offsets, self.chunk_count + 1, at_most=tables.size, rising=True)
+        self._shared_tables = tables, offsets
 
 
-def _pack_table(scan: Scan) -> bytes:
-    return zlib.compress(np.diff(scan.stops, prepend=0).astype("<i8").tobytes(), 1)
-
-
-def _shift(damage: Damage, base: int) -> Damage:
-    return Damage(base + damage.offset, damage.reason)
+def _check_damage(entries: object, count: int) -> None:
+    for entry in entries if isinstance(entries, list) else [None]:
+        match entry:
+            case [int(place), int(), str()] if 0 <= place < count:
+                continue
+        raise DamageError("a list of damaged records is malformed")

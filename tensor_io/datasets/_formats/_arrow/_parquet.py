@@ -1,58 +1,32 @@
 """Parquet. Each row group's rows are spread evenly over the chunks in which the group lies."""
 
-import functools
-import io
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ....cache._base import import_extra
-from ....fs._access import Store
-from ....fs._objects import Blob
-from ..._errors import FormatError
-from ..._validation import DamageError
-from .._shards import CHUNK_BYTES, Chunk, Cursor, Damage, Sample, Shard, Summary
-from ._format import DatasetFormat
+from .....fs._access import Store
+from .....fs._objects import Blob
+from ...._errors import FormatError
+from ...._validation import DamageError
+from ..._shards import (
+    CHUNK_BYTES,
+    MAX_CHUNK_SAMPLES,
+    Chunk,
+    Cursor,
+    Damage,
+    Shard,
+    Summary,
+    expansion_limit,
+    too_expanded,
+)
+from .._format import DatasetFormat
+from ._parquet_files import BlobFile, load_parquet, open_parquet, read_metadata
+from ._parquet_sizes import decoded_bytes, safe_batch_rows
+from ._values import Segment, chunk_of, load_arrow
 
 MAX_FOOTER_BYTES = 2**28
 _MAGIC = b"PAR1"
-_BUFFER_BYTES = 2**18  # for each column, so that a large row group is never in memory whole
-
-
-@functools.cache
-def load_libraries() -> tuple[Any, Any]:
-    names = ("pyarrow", "pyarrow.parquet")
-    arrow, parquet, _ = (
-        import_extra(name, extra="parquet", purpose="Reading Parquet")
-        for name in (*names, "pyarrow.compute")
-    )
-    return arrow, parquet
-
-
-class _BlobFile(io.RawIOBase):
-    """Remembers the store's failure, which pyarrow would make look like damage."""
-
-    def __init__(self, blob: Blob) -> None:
-        self._blob, self._position = blob, 0
-        self.failure: Exception | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = (0, self._position, self._blob.size)[whence] + offset
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        try:
-            data = self._blob.read(self._position, self._position + size)
-        except Exception as error:
-            self.failure = error
-            raise
-        self._position += len(data)
-        return data
+_FEWER_COLUMNS = "choose fewer columns, or write it without compression and dictionaries"
 
 
 class _Part(NamedTuple):
@@ -73,24 +47,22 @@ class _Layout(NamedTuple):
 class _GroupReader:
     """Decodes the parts of one row group in turn."""
 
-    def __init__(self, blob: Blob, metadata: Any, columns: list[str] | None, part: _Part) -> None:
+    def __init__(self, blob: Blob, layout: _Layout, columns: list[str] | None, part: _Part) -> None:
         self.group, self.step = part.group, 0
-        self.file = _BlobFile(blob)
-        self._row = 0
-        source = load_libraries()[1].ParquetFile(
-            self.file,
-            metadata=metadata,
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        self._batches: Iterator[Any] = source.iter_batches(
-            max(1, len(part.rows)), [part.group], columns, use_threads=False
-        )
+        self.file, self._layout, self._columns = BlobFile(blob), layout, columns
+        self._batches: Iterator[Any] | None = None
         self._batch: Any = ()  # decoded, and starting at _row
+        self._row = 0
 
-    def read(self, part: _Part) -> list[Any]:
-        self.step, batches = part.step + 1, []
+    def _open(self, rows: int) -> Iterator[Any]:
+        metadata, leaves, _ = self._layout
+        rows = safe_batch_rows(self.file, metadata, self.group, leaves, at_most=rows)
+        source = open_parquet(self.file, metadata)
+        return source.iter_batches(rows, [self.group], self._columns, use_threads=False)
+
+    def read(self, part: _Part) -> Iterator[Any]:
+        self._batches = self._batches or self._open(len(part.rows))
+        self.step = part.step + 1
         while self._row < part.rows.stop:
             if not len(self._batch):
                 if (batch := next(self._batches, None)) is None:
@@ -100,9 +72,8 @@ class _GroupReader:
             goal = part.rows.stop if wanted else part.rows.start
             count = min(goal - self._row, len(self._batch))
             if wanted:
-                batches.append(self._batch.slice(0, count))
+                yield self._batch.slice(0, count)
             self._batch, self._row = self._batch.slice(count), self._row + count
-        return batches
 
 
 class ParquetShard(Shard):
@@ -119,11 +90,9 @@ class ParquetShard(Shard):
     @property
     def _layout(self) -> _Layout:
         if self._parsed is None:
-            arrow, parquet = load_libraries()
-            footer = self._remembered("footer", self._read_footer)
             try:
-                metadata = parquet.read_metadata(arrow.BufferReader(footer))
-            except (OSError, arrow.ArrowException) as cause:
+                metadata = read_metadata(self._remembered("footer", self._read_footer), self.blob)
+            except DamageError as cause:
                 raise FormatError(
                     f"{self.blob.url} has a damaged footer ({cause}); write or copy it again"
                 ) from cause
@@ -165,6 +134,8 @@ class ParquetShard(Shard):
             for step in range(steps):
                 rows = range(group.num_rows * step // steps, group.num_rows * (step + 1) // steps)
                 parts[first + step].append(_Part(number, step, steps, rows))
+        if any(sum(len(part.rows) for part in each) > MAX_CHUNK_SAMPLES for each in parts):
+            raise too_expanded(self.blob.url, _FEWER_COLUMNS)
         return parts
 
     def entry_chunks(self) -> Sequence[int]:
@@ -195,83 +166,50 @@ class ParquetShard(Shard):
         for first, last in spans:
             self.blob.prefetch(first, last)
 
-    def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
-        arrow, _ = load_libraries()
+    def _load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
+        arrow, layout = load_arrow(), self._layout
         reader: _GroupReader | None = cursor.decoder if cursor else None
-        segments: list[tuple[int, Any]] = []  # a number of rows, and their batch or their damage
-        for part in self._layout.parts[chunk]:
+        segments: list[Segment] = []
+        held, limit = 0, self._checked_limit(chunk)
+        for part in layout.parts[chunk]:
             if not reader or (reader.group, reader.step) != (part.group, part.step):
-                reader = _GroupReader(self.blob, self._layout.metadata, self._columns, part)
+                reader = _GroupReader(self.blob, layout, self._columns, part)
+            offset = min((start for start, _ in self._column_spans(part.group)), default=0)
             try:
-                segments += [(len(batch), batch) for batch in reader.read(part)]
+                decoded = []
+                for batch in reader.read(part):
+                    decoded.append((len(batch), batch, offset))
+                    if (held := held + batch.nbytes) > limit:
+                        raise too_expanded(self.blob.url, _FEWER_COLUMNS)
+                segments += decoded
             except (OSError, DamageError, arrow.ArrowException) as cause:
                 if reader.file.failure or isinstance(cause, MemoryError):
                     raise reader.file.failure or cause from None
-                offset = min(start for start, _ in self._column_spans(part.group))
                 reason = f"row group {part.group} cannot be decoded ({cause})"
-                segments.append((len(part.rows), Damage(offset, reason)))
+                segments.append((len(part.rows), Damage(offset, reason), offset))
                 reader = None
             if part.step == part.steps - 1:
                 reader = None
-        return _chunk_of(segments), reader and Cursor(0, decoder=reader)
+        return chunk_of(segments, expanded_bytes=held), reader and Cursor(0, decoder=reader)
+
+    def _checked_limit(self, chunk: int) -> int:
+        """How large the chunk may grow. Refuses it at once if the footer shows that it would."""
+        metadata, leaves, parts = self._layout
+        limit = expansion_limit(min(self.blob.size, CHUNK_BYTES))
+        sizes = (decoded_bytes(metadata, it.group, leaves) // it.steps for it in parts[chunk])
+        if sum(sizes) > limit:
+            raise too_expanded(self.blob.url, _FEWER_COLUMNS)
+        return limit
 
     def _summarize(self) -> Summary:
         return {"counts": [sum(len(part.rows) for part in parts) for parts in self._layout.parts]}
-
-
-def _chunk_of(segments: list[tuple[int, Any]]) -> Chunk:
-    edges = np.cumsum([0, *(count for count, _ in segments)])
-
-    def take(ordinals: list[int]) -> list[Sample | Damage]:
-        places = np.array(ordinals)
-        owners = edges.searchsorted(places, "right") - 1
-        found: list[Any] = [None] * len(places)
-        for owner in np.unique(owners).tolist():
-            slots, source = np.flatnonzero(owners == owner), segments[owner][1]
-            if isinstance(source, Damage):
-                samples = [source] * len(slots)
-            else:
-                samples = _to_samples(source.take(places[slots] - edges[owner]))
-            for slot, sample in zip(slots.tolist(), samples, strict=True):
-                found[slot] = sample
-        return found
-
-    return Chunk(int(edges[-1]), take)
-
-
-def _to_samples(batch: Any) -> list[Sample]:
-    names = batch.schema.names
-    rows = zip(*map(_to_values, batch.columns), strict=True)
-    return [dict(zip(names, row, strict=True)) for row in rows]
-
-
-def _to_values(column: Any) -> list[Any]:
-    """Python values, except that a list of numbers with no null in it is an array."""
-    types = load_libraries()[0].types
-    lists = (types.is_list, types.is_large_list, types.is_fixed_size_list)
-    numbers = (types.is_integer, types.is_floating, types.is_boolean)
-    if not any(test(column.type) for test in lists):
-        return column.to_pylist()
-    if not any(test(column.type.value_type) for test in numbers):
-        return column.to_pylist()
-    flat = column.flatten()
-    if flat.null_count or column.null_count:
-        return [_to_array(row.values) for row in column]
-    values, stops = _to_array(flat), column.value_lengths().to_numpy().cumsum().tolist()
-    return [values[start:stop] for start, stop in itertools.pairwise([0, *stops])]
-
-
-def _to_array(values: Any) -> Any:
-    if values is None or values.null_count:
-        return values and values.to_pylist()
-    return values.to_numpy(zero_copy_only=False, writable=True)
 
 
 PARQUET = DatasetFormat(
     "parquet",
     suffixes=("parquet", "pq"),
     open_shard=lambda store, blob, options: ParquetShard(store, blob, columns=options.columns),
-    load_libraries=load_libraries,
+    recognizes=lambda lead: lead.startswith(_MAGIC + b"\x15"),  # and then a page's first field
+    load_libraries=load_parquet,
     selects_columns=True,
-    ignores_packing=True,
 )

@@ -1,0 +1,5 @@
+"""From what the user names to a dataset's shards: which files, and in what format."""
+
+from ._files import Request, find_shards
+
+__all__ = ["Request", "find_shards"]

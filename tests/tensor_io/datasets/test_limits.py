@@ -1,0 +1,186 @@
+"""No file aborts the process, and no small one costs gigabytes."""
+
+import gzip
+import json
+import subprocess
+import sys
+import tarfile
+import textwrap
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from millpond.tensor_io import DamagedRecordError, FormatError, open_dataset
+from tests.support.dataset_damage import TARGETS, Target
+from tests.support.shards import (
+    arrow_bytes,
+    npy_bytes,
+    numbers,
+    parquet_bytes,
+    shard_bytes,
+    tar_bytes,
+    tfrecord_bytes,
+    with_directory,
+    zstd,
+)
+
+
+def claiming(size):
+    info = tarfile.TarInfo("huge.bin")
+    info.size = size
+    return info.tobuf(tarfile.GNU_FORMAT)
+
+
+class Claimed(bytes):
+    def __len__(self):
+        return 2**50
+
+
+@pytest.mark.parametrize(
+    ("format", "header"),
+    [("tar", claiming(2**50)), ("tfrecord", tfrecord_bytes([Claimed()])[:12])],
+    ids=["tar", "tfrecord"],
+)
+def test_a_record_longer_than_its_shard_is_not_read(tmp_path, monkeypatch, format, header):
+    with open(path := tmp_path / f"a.{format}", "wb") as file:
+        file.write(shard_bytes(format, range(5), 8)[:10240] + header)
+        file.truncate(2**32)
+    blob_type = type(open_dataset(path)._catalog.shards[0].blob)
+    reads, read = [], blob_type.read
+    monkeypatch.setattr(blob_type, "read", lambda *it: reads.append(it[2] - it[1]) or read(*it))
+    for _ in ("cold", "indexed"):
+        data = open_dataset(path, on_damage="skip")
+        assert (numbers(data), data.skipped) == ([0, 1, 2, 3, 4], 1)
+    with pytest.raises(DamagedRecordError):
+        data[5]
+    assert sum(reads) < 2**24
+
+
+@pytest.mark.parametrize("samples", [0, 5])
+@pytest.mark.parametrize("format", ["tar", "tfrecord"])
+def test_the_zeros_of_a_failed_copy_are_not_the_end_of_a_shard(tmp_path, format, samples):
+    with open(tmp_path / f"a.{format}", "wb") as file:
+        file.write(shard_bytes(format, range(samples), 8))
+        file.truncate(2**21)
+    with pytest.raises(DamagedRecordError):
+        list(open_dataset(tmp_path))
+
+
+def in_new_process(code, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return json.loads(subprocess.check_output(command))
+
+
+def test_no_flipped_bit_in_a_parquet_footer_aborts_the_process(tmp_path):
+    (tmp_path / "sound").write_bytes(parquet_bytes({"l": [["x"]] * 9}, store_schema=False))
+    code = """
+        import collections, json, pathlib, sys
+        from millpond.tensor_io import open_dataset
+        sound, outcomes = pathlib.Path(sys.argv[1]).read_bytes(), collections.Counter()
+        for at in range(len(sound) - 8 - int.from_bytes(sound[-8:-4], "little"), len(sound)):
+            for bit in (1, 32):
+                path = pathlib.Path(f"{sys.argv[1]}-{at}-{bit}.parquet")
+                path.write_bytes(sound[:at] + bytes([sound[at] ^ bit]) + sound[at + 1 :])
+                try:
+                    list(open_dataset(path, disk_bytes=0))
+                    outcomes["read"] += 1
+                except ValueError as error:
+                    outcomes["refused" if path.name in str(error) else repr(error)] += 1
+        print(json.dumps(outcomes))
+    """
+    assert in_new_process(code, tmp_path / "sound").keys() == {"read", "refused"}
+
+
+def repeated(length, count):
+    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), ["x" * length])
+
+
+def sparse(name, size):
+    info = tarfile.TarInfo(name)
+    info.pax_headers = {"GNU.sparse.size": str(size), "GNU.sparse.map": "0,1"}
+    return info, b"x"
+
+
+def write_bombs(folder):
+    """By name, part of the refusal, or None if a first sample can be had."""
+    plain = {"store_schema": False, "compression": "zstd"}
+    in_lists = pa.ListArray.from_arrays(np.arange(0, 10**5 + 1, 10), repeated(10**5, 10**5))
+    nulls = pa.ListArray.from_arrays([0, 2**30], pa.nulls(2**30))
+    bombs = {
+        "blank.jsonl.gz": (gzip.compress(b" \n" * 2**23) * 40, "expands"),
+        "zeros.tfrecord.zst": (zstd.compress(bytes(2**24)) * 2000, "expands"),
+        "tiny.jsonl.zst": (zstd.compress(b"{}\n" * 2**22) * 12, "records"),
+        "lists.jsonl.zst": (zstd.compress(b'{"a":[' + b"[]," * 2**24 + b"0]}\n"), "values"),
+        "huge.tar.gz": (gzip.compress(claiming(2**50) + bytes(2**20)), "cut short"),
+        "holes.tar": (
+            tar_bytes([sparse(f"{n}.bin", 2**27) for n in range(16)], tarfile.PAX_FORMAT),
+            "sparse",
+        ),
+        "repeats.parquet": (parquet_bytes({"s": repeated(10**5, 10**5)}, **plain), "expands"),
+        "nested.parquet": (parquet_bytes({"s": in_lists}, **plain), "expands"),
+        "repeats.arrow": (arrow_bytes({"s": repeated(10**6, 10**5)}, compression="zstd"), None),
+        "nulls.arrow": (arrow_bytes({"n": nulls}), "expands"),
+        "wide.npy": (npy_bytes(np.zeros((2, 10**6), np.uint8, "F")), None),
+    }
+    for name, (content, _) in bombs.items():
+        (folder / name).write_bytes(content)
+    (folder / "many").mkdir()
+    for number in range(40):
+        line = b'{"a": "%s"}\n' % (b"x" * 2**20)
+        (folder / f"many/{number}.jsonl.zst").write_bytes(zstd.compress(line) * 100)
+    return {name: cause for name, (_, cause) in bombs.items()} | {"many": "shuffled with it"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_small_files_are_read_or_refused_within_a_gigabyte(tmp_path):
+    expected = write_bombs(tmp_path)
+    code = """
+        import json, os, sys
+        from millpond.tensor_io import FormatError, open_dataset
+        os.chdir(sys.argv[1])
+        outcomes = {}
+        for name in sys.argv[2:]:
+            try:
+                next(iter(open_dataset(name).loader(2, collate=len)))
+                outcomes[name] = None
+            except FormatError as error:
+                outcomes[name] = str(error)
+        [peak] = [line for line in open("/proc/self/status") if line.startswith("VmHWM")]
+        print(json.dumps([outcomes, int(peak.split()[1]) * 1024]))
+    """
+    outcomes, peak = in_new_process(code, tmp_path, *expected)
+    for name, cause in expected.items():
+        assert outcomes[name] is None if cause is None else cause in str(outcomes[name]), name
+    assert peak < 2**30 * 1.25  # what pyarrow's allocator keeps counts too
+
+
+@pytest.mark.parametrize(
+    "directory", [b"[" * 200_000, b"[]," * 9_000_000, b" " * 2**26], ids=range(3)
+)
+def test_an_index_whose_directory_expands_without_measure_is_refused(tmp_path, directory):
+    (tmp_path / "a.jsonl").write_text("{}")
+    open_dataset(tmp_path).save_index(index := tmp_path / "a.index")
+    index.write_bytes(with_directory(index.read_bytes(), lambda _: b"[" + directory + b"[]]"))
+    with pytest.raises(
+        FormatError, match=r"a\.index is damaged \((its directory|maximum recursion)"
+    ):
+        open_dataset(tmp_path, index=index)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TARGETS)
+def test_overwritten_bytes_are_read_or_refused_clearly(tmp_path, name):
+    target = Target(name, tmp_path)
+
+    @settings(max_examples=30)
+    @given(
+        st.sampled_from(target.seeds), st.integers(0, 10**6), st.binary(max_size=4), st.booleans()
+    )
+    def check(seed, place, patch, cut):
+        place %= len(seed)
+        target.run(seed[:place] + patch + (b"" if cut else seed[place + len(patch) :]))
+
+    check()
