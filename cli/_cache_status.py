@@ -14,7 +14,7 @@ from ..cache._settings import CacheConfig
 from ._terminal import one_line, print_table
 
 _CONTENTS = ("objects", "blocks", "local_copies", "records")
-_EVENTS = ("misses", "requests", "retries", "revalidations", "stale_serves")
+_EVENTS = ("misses", "shared_hits", "requests", "retries", "revalidations", "stale_serves")
 _EVENTS += ("evictions", "bypasses", "repairs")
 
 

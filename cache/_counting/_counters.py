@@ -23,6 +23,7 @@ class CacheStats:
     revalidations: int = 0  # expired answers asked for again
     stale_serves: int = 0  # expired answers used under `offline` or `stale_on_error`
     bypasses: int = 0  # blocks that the disk tier could not take
+    shared_hits: int = 0  # those of the misses that came from `shared_cache`, not from the store
     wait_seconds: float = 0.0  # that readers stood waiting for the store, summed over threads
     disk_bytes: int = 0  # the folder's current size, from all processes
 

@@ -3,6 +3,7 @@
 from ._batches import Whole, write_together
 from ._cap import disk_cap
 from ._copies import (
+    CHUNK_BYTES,
     FILES_AT_ONCE,
     TemporaryTree,
     Tree,
@@ -33,6 +34,7 @@ from ._tier import DiskTier, Draft
 from ._whole_files import DATA, SUMS, is_tree, is_whole_file, reaches, read_sums, whole_file_name
 
 __all__ = [
+    "CHUNK_BYTES",
     "DATA",
     "FILES_AT_ONCE",
     "FIXED_BYTES",

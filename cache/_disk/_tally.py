@@ -23,7 +23,7 @@ from ._folder import Folder
 COUNTED = (
     *("hits", "memory_hits", "misses", "requests", "bytes_fetched", "bytes_served", "evictions"),
     *("retries", "repairs", "revalidations", "stale_serves", "bypasses", "wait_seconds"),
-    "_latency_seconds",
+    *("_latency_seconds", "shared_hits"),
 )
 _SLOTS, _SLOT_BYTES, _NUMBERS, _FIRST_BUCKET = 8, 512, 63, 32
 _LAYOUT = struct.Struct(f"<{_NUMBERS}d")

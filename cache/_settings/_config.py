@@ -8,17 +8,20 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import parse_qsl, unquote
 
 from .._base import parse_duration, parse_size
 from ._places import default_cache_dir
 from ._prefixes import covers, lies_under, parse_prefix
 from ._sources import Layer, fsspec_options, read_layers
+from ._spellings import main_scheme, without_prefix
 
 MAX_BLOCK_SIZE = 2**30
 MAX_CONCURRENCY = 1024
 _SHORT_PATIENCE_SECONDS, _LONG_PATIENCE_SECONDS = 30.0, 600.0
 PER_OBJECT_NAMES = ("block_size", "max_staleness", "offline", "stale_on_error")
 _NOT_SETTINGS = {"config", "fs", "target_protocol", "target_options", "skip_instance_cache"}
+_SHARED_OPTIONS = ("endpoint_url", "profile")
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -82,6 +85,26 @@ def _parse_patience(value: object, *, name: str) -> float | None:
     return None if is_unset else parse_duration(value, name=name)
 
 
+def _parse_shared_cache(value: object, *, name: str) -> Path | str | None:
+    text = without_prefix(str(value).strip())
+    switch = _SWITCHES.get(text.lower())
+    if value is None or switch is False or text.lower() in ("", "none"):
+        return None
+    scheme, mark, rest = text.partition("://")
+    place, _, query = rest.partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if "@" in unquote(rest) or options.keys() - _SHARED_OPTIONS:  # not quoted: it may be a secret
+        raise ValueError(
+            f"{name} has a user or an unknown option; after the ? it takes only "
+            f"{' and '.join(_SHARED_OPTIONS)}, so keep credentials in a profile"
+        )
+    if switch or not isinstance(value, str | os.PathLike) or (mark and not (scheme and place)):
+        raise ValueError(f'{name} is {value!r}; set it to a folder, or a URL such as "s3://cache"')
+    if not mark or main_scheme(scheme.lower()) == "file":
+        return _absolute(rest if mark else text, name=name)
+    return f"{scheme.lower()}://{rest}"
+
+
 def _parse_prefixes(value: object, *, name: str) -> dict[str, dict[str, Any]]:
     where, parsed = name.removeprefix("prefix"), dict[str, dict[str, Any]]()
     if not isinstance(value, Mapping) or not all(isinstance(it, Mapping) for it in value.values()):
@@ -112,6 +135,7 @@ _PARSERS: dict[str, Callable[..., Any]] = {
     "offline": _parse_switch,
     "stale_on_error": _parse_switch,
     "patience": _parse_patience,
+    "shared_cache": _parse_shared_cache,
     "trace": _parse_trace,
     "prefix": _parse_prefixes,
 }
@@ -147,6 +171,8 @@ class CacheConfig:
     prefix: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     # Seconds to wait out an outage. None is 30 for a single read, and 600 for long work.
     patience: float | None = None
+    # A folder or URL that hosts share, asked after the local disk and before the store.
+    shared_cache: Path | str | None = None
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -218,7 +244,7 @@ def merge(layers: Iterable[Layer]) -> tuple[dict[str, Any], Origins]:
         settings = _parse_settings(given, where=f" in {origin}" if origin else "")
         for name, value in settings.items():
             if name != "prefix":
-                if is_file and isinstance(value, Path):
+                if is_file and isinstance(value, Path) and "://" not in str(given[name]):
                     value = Path(origin).absolute().parent / Path(given[name]).expanduser()
                 merged[name], origins["", name] = value, origin
                 for table in () if is_file else tables.values():

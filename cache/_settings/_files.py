@@ -21,9 +21,14 @@ _MEANINGS = {
     "offline": "Serve what is cached, whatever its age, and contact nobody.",
     "stale_on_error": "The same, but only while the store is unreachable.",
     "patience": "How long to wait out an outage. auto is 10m for long work, 30s for one read.",
+    "shared_cache": "A folder or URL that hosts share, asked before the store. Off by default.",
     "trace": "Record all reads in this file, for `millpond tune`. Off unless it is set.",
 }
-_EXAMPLES = {"cache_dir": "~/.cache/millpond", "trace": "reads.trace"}
+_EXAMPLES = {
+    "cache_dir": "~/.cache/millpond",
+    "shared_cache": "/mnt/shared/millpond",
+    "trace": "reads.trace",
+}
 _OPENING = """\
 # Settings for millpond. Remove the "#" before one to change it.
 # MILLPOND_* variables and arguments override this file; `millpond config show` tells which won.

@@ -141,6 +141,9 @@ def prune(
     unused_for: Annotated[
         str | None, typer.Option(metavar="TIME", help="Also drop what was last used this long ago.")
     ] = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Prune shared_cache instead of this host's folder.")
+    ] = False,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -148,11 +151,18 @@ def prune(
     from ...cache._base import parse_duration, parse_size
 
     settings, maintenance = _open(config)
-    cap = maintenance.limit() or settings.disk_bytes
-    removal = maintenance.prune(
-        max_bytes=parse_size(max_size, name="--max-size") if max_size else cap,
-        unused_for=parse_duration(unused_for, name="--unused-for") if unused_for else math.inf,
-    )
+    cap = math.inf if shared else maintenance.limit() or settings.disk_bytes
+    most = parse_size(max_size, name="--max-size") if max_size else cap
+    age = parse_duration(unused_for, name="--unused-for") if unused_for else math.inf
+    if not shared:
+        removal = maintenance.prune(max_bytes=int(most), unused_for=age)
+    elif place := settings.shared_cache:
+        from ...cache._shared import prune_shared
+        from ...fs._objects import shared_store
+
+        removal = prune_shared(shared_store(place), max_bytes=most, unused_for=age)
+    else:
+        raise ValueError("--shared is given, but shared_cache is not set; set it to what to prune")
     _report(removal, as_json)
 
 

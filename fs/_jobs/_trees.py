@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from urllib.parse import unquote
 
 from ...cache._base import digest
+from ...cache._blocks import ReadAhead
 from ...cache._disk import (
+    CHUNK_BYTES,
     FILES_AT_ONCE,
     TemporaryTree,
     Tree,
@@ -26,14 +28,14 @@ class _Original:
 
     def __init__(self, blob: RemoteBlob, ahead_bytes: int, progress: Progress | None) -> None:
         assert blob.source.whole_file
-        self._blob, self._ahead_bytes, self._progress = blob, ahead_bytes, progress
+        self._blob, self._progress = blob, progress
         self.name, self.size = blob.source.whole_file, blob.size
         self.label = json.dumps({"url": blob.url, "version": blob.entry.version, "size": blob.size})
-        self._fetched_to = 0
+        chunks = range(0, blob.size, CHUNK_BYTES)
+        self._ahead = ReadAhead(([(blob, at, at + CHUNK_BYTES)] for at in chunks), ahead_bytes)
 
     def read(self, start: int, stop: int) -> bytes:
-        self._blob.prefetch(max(start, self._fetched_to), start + self._ahead_bytes)
-        self._fetched_to = start + self._ahead_bytes
+        self._ahead.reach(start // CHUNK_BYTES)
         return self._blob.read(start, stop)
 
     def blocks_ending_in(self, start: int, stop: int) -> list[str]:
@@ -47,7 +49,7 @@ class _Original:
             self._progress(count)
 
     def close(self) -> None:
-        self._blob.cancel_prefetch()
+        self._ahead.close()
 
 
 def plan_for(version: Version, progress: Progress | None = None) -> TreePlan:

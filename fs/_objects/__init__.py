@@ -10,6 +10,7 @@ from ._locating import Url, as_shown, clean_url, is_at, is_plain_local, is_under
 from ._remote_blob import RemoteBlob
 from ._remote_source import DEFAULT_BLOCK_SIZE, Survey
 from ._selection import Choice, Chosen, Selection, require_files, select
+from ._shared_tier import shared_store
 
 __all__ = [
     "DEFAULT_BLOCK_SIZE",
@@ -43,5 +44,6 @@ __all__ = [
     "offline_view",
     "require_files",
     "select",
+    "shared_store",
     "with_own_keep_first",
 ]

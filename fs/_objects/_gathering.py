@@ -111,6 +111,7 @@ def _may_send(catalog: Catalog, path: str) -> bool:
     return (
         0 < block_size <= min(_MAX_FIRST_BLOCK_BYTES, catalog.cache.capacity_bytes)
         and (catalog.backend.lists_versions or store in small.tried_stores)
+        and not catalog.config.shared_cache  # which is asked by version, before the store
         and small.suits(store)
         and catalog.may_ask(path)
     )

@@ -19,6 +19,7 @@ from ...cache._settings import patience_of
 from .._stores import Download, ObjectInfo
 from .._stores.transport import ObjectChangedError, Patience, changed_error, note_answer, redact
 from ._catalog import Catalog
+from ._shared_tier import shared_tier
 
 DEFAULT_BLOCK_SIZE = 4 * 2**20  # the unit of work when `block_size` is 0
 
@@ -61,6 +62,14 @@ class RemoteSource(BlockSource):
             )
 
     def open_range(self, start: int, stop: int) -> Reader:
+        place = self.config.shared_cache
+        if not place or self.survey or self.config.offline:  # a survey's blocks have private names
+            return self.open_directly(start, stop)
+        source = weakref.proxy(self)  # a paused download must not keep it alive
+        tier = shared_tier(place, self.catalog.cache, self.config.concurrency)
+        return tier.open_range(source, start, stop, lambda *span: source.open_directly(*span))
+
+    def open_directly(self, start: int, stop: int) -> Reader:
         return _GuardedReader(self, start, stop)
 
     def patience(self) -> Callable[[BaseException], None]:

@@ -18,7 +18,8 @@ from ..._settings import ConfigLike, resolve_config
 from .._counters import LATENCY_EDGES
 
 _COUNTERS = {
-    "misses": ("misses", "TieredCache fetched."),
+    "misses": ("misses", "Blocks fetched."),
+    "shared_hits": ("shared_hits", "Blocks fetched from the shared cache, not from a store."),
     "requests": ("requests", "Requests to stores, for data and metadata, retries included."),
     "fetched_bytes": ("bytes_fetched", "Bytes of data received from stores."),
     "served_bytes": ("bytes_served", "Bytes handed to readers."),
@@ -26,7 +27,7 @@ _COUNTERS = {
     "repairs": ("repairs", "Damaged cache files found and dropped."),
     "revalidations": ("revalidations", "Expired answers asked for again."),
     "stale_serves": ("stale_serves", "Expired answers used under offline or stale_on_error."),
-    "bypasses": ("bypasses", "TieredCache that the disk tier could not take."),
+    "bypasses": ("bypasses", "Blocks that the disk tier could not take."),
     "evictions": ("evictions", "Entries evicted from the disk tier."),
     "wait_seconds": ("wait_seconds", "Time that readers spent waiting for stores."),
 }
@@ -58,7 +59,11 @@ class CacheCollector(Collector):
         )
         yield GaugeMetricFamily("millpond_disk_bytes", "The folder's size.", counts.disk_bytes)
         yield GaugeMetricFamily(
-            "millpond_disk_limit_bytes", "The disk_bytes setting.", self._config.disk_bytes
+            "millpond_disk_limit_bytes",
+            "The folder's limit, or else the disk_bytes setting.",
+            self._maintenance.limit() or self._config.disk_bytes,
         )
         if (pinned := self._maintenance.pinned_bytes()) is not None:
-            yield GaugeMetricFamily("millpond_pinned_bytes", "Entries in use, or leased.", pinned)
+            yield GaugeMetricFamily(
+                "millpond_pinned_bytes", "Entries pinned, leased or in use.", pinned
+            )

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from millpond.cache._disk import Maintenance
-from millpond.cache._disk._copies import _filling
 from millpond.cache._settings import resolve_config
 from millpond.fs import local_path, release_path
 from millpond.fs._access import open_store
@@ -72,10 +71,9 @@ def test_a_mapping_keeps_a_whole_file_whose_path_was_released(origin, command):
     assert command("cache", "clear")["in_use"] == 0
 
 
-def test_cached_blocks_become_the_file_without_room_for_both(make_model, origin, monkeypatch):
-    monkeypatch.setattr(_filling, "CHUNK_BYTES", 2**17)
-    model = make_model("m", shards=1, size=2**22)
-    settings = {"disk_bytes": int(1.1 * model.size), "block_size": "64KiB", "memory_bytes": 0}
+def test_cached_blocks_become_the_file_without_room_for_both(make_model, origin):
+    model = make_model("m", shards=1, size=3 * 2**22)
+    settings = {"disk_bytes": int(1.1 * model.size), "block_size": "1MiB", "memory_bytes": 0}
     cached("s3", **settings).prefetch(model.url)
     assert contents(local_path(model.url, **settings)) == model.files
     assert origin.stats()["bytes"] == model.size

@@ -1,0 +1,96 @@
+"""How hosts divide the work: whoever first creates a block's claim fetches it, and the rest wait.
+
+A claim is only advice. If one is lost, ignored or outlived, a block is fetched twice.
+No clocks are compared: a holder is dead once its claim has stayed the same for a while.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from enum import Enum, auto
+
+from .._base import call_at_exit, start_afresh_after_forks, start_thread
+from ._guard import GuardedStore, Unavailable
+
+_BEAT_SECONDS, _DEAD_SECONDS = 1.5, 7.0
+_MAX_CLAIM_BYTES = 64
+
+
+class Holder(Enum):
+    ALIVE = auto()
+    DEAD = auto()
+    GONE = auto()  # it has given the claim back
+
+
+class Claims:
+    def __init__(self, store: GuardedStore) -> None:
+        self._store = store
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self._owner = os.urandom(8).hex()
+        self._held: dict[str, threading.Lock] = {}  # so that no beat comes after the release
+        self._dead: set[bytes] = set()  # so that a dead host's many claims cost one wait
+        self._is_beating = threading.Lock()
+
+    def take(self, name: str) -> bool:
+        if not self._store.create(name, self._beat_text()):
+            return False
+        self._held[name] = threading.Lock()
+        call_at_exit(self.release_all)
+        if self._is_beating.acquire(blocking=False) and not start_thread(self._beat):
+            self._is_beating.release()
+        return True
+
+    def release(self, name: str) -> None:
+        if turn := self._held.pop(name, None):
+            with turn, suppress(Unavailable):
+                self._store.delete(name)
+
+    def release_all(self) -> None:
+        deadline = time.monotonic() + 1  # the process is leaving, perhaps on Ctrl-C
+        for name in list(self._held):
+            if time.monotonic() < deadline:
+                self.release(name)
+
+    def watch(self, name: str) -> "Watch":
+        return Watch(self._store, name, self._dead)
+
+    def _beat_text(self) -> bytes:
+        return f"{self._owner} {time.monotonic_ns()}".encode()
+
+    def _beat(self) -> None:
+        while True:
+            lasting = dict(self._held)
+            time.sleep(_BEAT_SECONDS)
+            for name, turn in lasting.items():
+                with turn, suppress(Unavailable):
+                    if self._held.get(name) is turn:
+                        self._store.put(name, self._beat_text())
+            if not self._held:
+                self._is_beating.release()
+                # A claim made just now saw the beat going, and relies on it.
+                if not self._held or not self._is_beating.acquire(blocking=False):
+                    return
+
+
+class Watch:
+    """One waiter's view of another host's claim."""
+
+    def __init__(self, store: GuardedStore, name: str, dead: set[bytes]) -> None:
+        self._store, self._name, self._dead = store, name, dead
+        self._seen: bytes | None = None
+        self._seen_at = 0.0
+
+    def look(self) -> Holder:
+        if (text := self._store.get(self._name, _MAX_CLAIM_BYTES)) is None:
+            return Holder.GONE
+        owner = text.partition(b" ")[0]
+        if text != self._seen:
+            self._seen, self._seen_at = text, time.monotonic()
+        if owner not in self._dead and time.monotonic() - self._seen_at <= _DEAD_SECONDS:
+            return Holder.ALIVE
+        if owner:  # a claim is empty while it is being written
+            self._dead.add(owner)
+        return Holder.DEAD
