@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from .._disk import FIXED_BYTES, disk_charge, file_size
+from .._disk import FIXED_BYTES, disk_cap, disk_charge, file_size
 from .._settings import CacheConfig
 from ._source import BlockSource
 from ._tiered_cache import TieredCache
@@ -39,7 +39,7 @@ def mark_loop(sources: Sequence[BlockSource], config: CacheConfig, *, window_byt
     blocks = [len(source.blocks_of(0, source.size or 0)) for source in sources]
     costs = [disk_charge(file_size(it.block_length(0), it.label)) for it in sources]
     parts = resident_blocks(
-        blocks, costs, capacity_bytes=config.disk_bytes, window_bytes=window_bytes
+        blocks, costs, capacity_bytes=disk_cap(config), window_bytes=window_bytes
     )
     began = time.time()
     for number, source in enumerate(sources):

@@ -57,7 +57,8 @@ class TieredCache:
         self.stats = CacheStats()
         self.tiers = Tiers(config, self.stats)
         self.records = Records(self.tiers.disk)
-        self.capacity_bytes = max(config.memory_bytes, disk_cap(config))
+        self.disk_bytes = disk_cap(config)
+        self.capacity_bytes = max(config.memory_bytes, self.disk_bytes)
         self._memory_bytes, self._concurrency = config.memory_bytes, config.concurrency
         self._fetcher = Fetcher(self.tiers, config, room_bytes=self.prefetch_bytes)
         self._regions: weakref.WeakValueDictionary[object, Region] = weakref.WeakValueDictionary()

@@ -9,6 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ...cache._base import on_first_use
 from ...cache._blocks import TieredCache, mark_loop
+from ...cache._disk import disk_cap
 from ...cache._settings import CacheConfig, ConfigLike, for_long_work, resolve_config
 from .._fsspec import filesystem_over
 from .._objects import (
@@ -40,6 +41,11 @@ class Store:
     def prefetch_bytes(self) -> int:
         """How far prefetching may run ahead without evicting itself."""
         return 2**40
+
+    @on_first_use
+    def disk_bytes(self) -> int:
+        """The cache folder's cap, for planning: its own limit if it has one."""
+        return disk_cap(self.config)
 
     @on_first_use
     def fs(self) -> AbstractFileSystem:

@@ -38,7 +38,7 @@ class CachedFile(io.BufferedIOBase):
     ) -> None:
         self.fs, self.path, self.size, self.blocksize = fs, path, blob.size, blob.block_size
         self._blob, self._local_copy = blob.allow_pages(), local_copy
-        disk_bytes = blob.source.catalog.config.disk_bytes if blob.caches else 0
+        disk_bytes = blob.cache.disk_bytes if blob.caches else 0
         self._held = BlockHandles(blob.cache, blob.source, disk_bytes=disk_bytes)
         self._stats = blob.cache.stats
         self._trace = blob.source.trace and FileTrace(blob.source.trace)

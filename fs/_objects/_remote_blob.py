@@ -67,7 +67,8 @@ class RemoteBlob(Blob):
     def allow_pages(self) -> Self:
         """For a reader that does not say what it will read next, so that misses may fetch pages."""
         source = self.source
-        if not self._allows_pages and not source.survey:  # whose checksums are of whole blocks
+        # A survey's checksums are of whole blocks, and so are the shared tier's entries.
+        if not (self._allows_pages or source.survey or source.config.shared_cache):
             self._allows_pages, source.trace = True, source.trace and source.trace.sparse()
             if self.caches and has_pages(self.size, self.block_size):
                 self._sparse = SparseReader(self.cache, source)

@@ -28,6 +28,7 @@ def test_the_defaults():
         None,
         {},
         None,
+        None,
     )
 
 

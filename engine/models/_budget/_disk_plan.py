@@ -19,7 +19,7 @@ def plan_disk(store: Store, pieces: Sequence[Piece], *, layer_bytes: int) -> int
     blobs = list({id(span.blob): span.blob for piece in pieces for span in piece.spans}.values())
     if store.is_local:
         return 0
-    largest, disk_bytes = max(piece.size for piece in pieces), store.config.disk_bytes
+    largest, disk_bytes = max(piece.size for piece in pieces), store.disk_bytes
     ahead = max(0, min(max(layer_bytes, _AHEAD_BYTES), (disk_bytes - largest) // 4))
     edges = _EDGE_BLOCKS * blobs[0].block_size
     passing = max(ahead, largest) + largest + edges

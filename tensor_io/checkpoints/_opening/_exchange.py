@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....cache._base import format_size
-from ....cache._disk import FIXED_BYTES, disk_charge, file_size
+from ....cache._disk import FIXED_BYTES, disk_cap, disk_charge, file_size
 from ....fs._access import accept_block
 from ....fs._objects import RemoteBlob
 from ..._mpi import Ranks
@@ -75,7 +75,7 @@ def _count_that_fits(blocks: Sequence[_Block]) -> int:
     config = blocks[0].blob.source.catalog.config
     sizes = [block.size for block in blocks]
     charges = [disk_charge(file_size(it.size, it.blob.source.label)) for it in blocks]
-    on_disk = np.cumsum(charges) <= config.disk_bytes * _USABLE_SHARE - FIXED_BYTES
+    on_disk = np.cumsum(charges) <= disk_cap(config) * _USABLE_SHARE - FIXED_BYTES
     in_memory = np.cumsum(sizes) <= config.memory_bytes * _USABLE_SHARE
     return int((on_disk if config.disk_bytes else in_memory).sum())
 

@@ -37,7 +37,7 @@ class ChunkCatalog:
         self.weights[self.first_chunk[1:] - 1] = sizes - (chunk_counts - 1) * CHUNK_BYTES
         self.weights = np.maximum(self.weights, shards[0].min_chunk_weight)
         self._first_sample: np.ndarray | None = None
-        if not self.store.is_local and has_room_for(self.total_bytes, self.store.config.disk_bytes):
+        if not self.store.is_local and has_room_for(self.total_bytes, self.store.disk_bytes):
             for shard in shards:
                 shard.fits_cache = True
 

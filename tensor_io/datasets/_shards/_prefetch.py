@@ -16,13 +16,13 @@ _MAX_CHUNKS_AHEAD = 256  # so that a folder of tiny files is not all requested a
 
 
 def cache_capacity(store: Store) -> int:
-    return max(store.config.disk_bytes, store.config.memory_bytes)
+    return max(store.disk_bytes, store.config.memory_bytes)
 
 
 def prefetch_distance(store: Store, total_bytes: int, *, readers: int = 1) -> int:
     """In a cache too small for the data, what is fetched ahead takes room from what stays."""
     distance = min(MAX_PREFETCH_BYTES, store.prefetch_bytes)
-    capacity = store.config.disk_bytes or store.config.memory_bytes
+    capacity = store.disk_bytes or store.config.memory_bytes
     room = loop_prefetch_room(capacity) // readers
     return distance if total_bytes <= capacity else min(distance, room)
 

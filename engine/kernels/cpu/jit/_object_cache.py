@@ -16,7 +16,10 @@ MAX_FILES = 2000  # of a few kB each
 
 
 def _folder() -> Path:
-    folder = user_cache_path("millpond-kernels") / "v1"
+    try:
+        folder = user_cache_path("millpond-kernels") / "v1"
+    except RuntimeError as cause:
+        raise FileNotFoundError("there is no home folder to keep kernels in") from cause
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
