@@ -6,13 +6,12 @@ import operator
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
-from cachetools import LRUCache
-
-from ._base import ForkSafeLock, digest
+from ._base import ForkSafeLock, Lru, boot_time, digest
 from ._blocks import BlockSource, Reader, TieredCache
 from ._counting import CacheStats, note_latency
-from ._records import OfflineError, Record, Topic, is_fresh
+from ._records import Answer, Dated, Freshness, OfflineError, Record, Topic
 from ._settings import CacheConfig
 from ._tuning import Recorder
 
@@ -30,12 +29,23 @@ class _File(BlockSource):
             identity=topic.subject, version=record.value, size=None, block_size=block, label=""
         )
         self._fetch, self._path = fetch, path
-        self.topic, self.record = topic, record  # the record's version is the signature
+        self.topic, self.dated = topic, Dated(record, boot_time())
         self.indexes: set[int] = set()
         self.just_validated = False
 
+    @property
+    def record(self) -> Record:
+        """Its value names the blocks, and its version is the signature."""
+        return self.dated.by_this_clock()
+
     def open_range(self, start: int, stop: int) -> Reader:
         return io.BytesIO(self._fetch(self._path, start, stop - start))
+
+
+def _answer(known: Record | None, token: str | None) -> Answer:
+    """The blocks keep their name only while a signature vouches for them."""
+    is_same = known and token is not None and token == known.version
+    return Answer(known.value if known and is_same else os.urandom(16).hex(), token)
 
 
 class BlockCache:
@@ -60,8 +70,11 @@ class BlockCache:
         # Two fetchers may give the same path different bytes, so sharing is never assumed.
         self._namespace = os.urandom(16).hex() if namespace is None else namespace
         self._cache, self._recorder = TieredCache(self._config), Recorder.of(self._config)
-        self._lock = ForkSafeLock()  # guards the table of files
-        self._files: LRUCache[str, _File] = LRUCache(_MAX_TRACKED_FILES)
+        self._freshness = Freshness(
+            self._cache.records, self._config, self._cache.stats, clock=clock
+        )
+        self._lock = ForkSafeLock()  # so that a file and its blocks change together
+        self._files: Lru[str, _File] = Lru(_MAX_TRACKED_FILES)
         self._pruned_at = clock()
 
     @property
@@ -82,7 +95,7 @@ class BlockCache:
             return b""
         if not self._config.block_size or count > self._cache.capacity_bytes:
             return self._fetch(path, offset, count)
-        if self._clock() - self._pruned_at >= _PRUNE_INTERVAL_SECONDS:
+        if abs(self._clock() - self._pruned_at) >= _PRUNE_INTERVAL_SECONDS:
             self.prune()
         file, parts = self._open(path), list[bytes]()
         for index in file.blocks_of(offset, offset + count):
@@ -102,26 +115,21 @@ class BlockCache:
 
     def validate_signature(self, path: str, token: object) -> bool:
         """Record the file's version as of now. False if it changed, which drops its blocks."""
-        with self._lock:
-            file = self._lookup(path)
-            unchanged = not file or file.record.version == str(token)
-            first_seen = bool(file and file.record.version is None)
-            self._confirm(path, str(token), self._clock()).just_validated = True
-        return unchanged or first_seen
+        known = self._recall(path)
+        answer = _answer(known, str(token))._replace(asked_at=self._clock())
+        (record,) = self._freshness.accept([(self._topic(path), known, answer)])
+        self._adopt(path, record).just_validated = True
+        return not known or known.version in (None, str(token))
 
     def remove_file(self, path: str) -> None:
         with self._lock:
-            if file := self._lookup(path):
-                del self._files[path]
-                file.retired = True
-                self._cache.records.discard(file.topic)
-                self._cache.tiers.discard(file, file.indexes)
+            self._cache.records.discard(self._topic(path))
+            self._drop_blocks(path)
 
     def flush(self) -> None:
         """Drop every file that this cache has read."""
-        with self._lock:
-            for path in list(self._files):
-                self.remove_file(path)
+        for path, _ in self._files.items():
+            self.remove_file(path)
 
     def prune(self) -> None:
         """Drop expired files that no signature could renew. Reads do this about once a second."""
@@ -129,57 +137,55 @@ class BlockCache:
         config = self._config
         if config.max_staleness in (0, math.inf) or config.offline or config.stale_on_error:
             return
-        with self._lock:
-            for path, file in list(self._files.items()):
-                if file.record.version is None and not self._is_fresh(file):
-                    self.remove_file(path)
+        for path, file in self._files.items():
+            if file.record.version is None and not self._freshness.is_usable(file.record):
+                self.remove_file(path)
 
     def _open(self, path: str) -> _File:
-        with self._lock:
-            file = self._lookup(path)
-            if file and (self._is_fresh(file) or self._config.offline):
-                file.just_validated = False
+        if file := self._files.get(path):
+            was_validated, file.just_validated = file.just_validated, False
+            if self._freshness.is_usable(file.record) or (
+                was_validated and not self._config.max_staleness
+            ):
                 return file
-            if not self._signature:
-                return self._confirm(path, None, self._clock())
-        self._require_online(path)
-        asked_at = self._clock()
-        try:
-            token = str(self._signature(path))
-        except (ConnectionError, TimeoutError):
-            if file and self._config.stale_on_error:
-                return file
-            raise
-        with self._lock:
-            return self._confirm(path, token, asked_at)
+        ask, recall = partial(self._ask, path), partial(self._recall, path)
+        return self._adopt(
+            path, self._freshness.answer(self._topic(path), ask, url=path, recall=recall)
+        )
 
-    def _is_fresh(self, file: _File) -> bool:
-        if not (limit := self._config.max_staleness):
-            return file.just_validated
-        return is_fresh(file.record.confirmed, now=self._clock(), max_staleness=limit)
+    def _ask(self, path: str) -> Answer:
+        try:
+            token = str(self._signature(path)) if self._signature else None
+        except TimeoutError as error:
+            if self._config.stale_on_error and self._recall(path):
+                raise ConnectionError(error) from error
+            raise
+        return _answer(self._recall(path), token)
 
     def _topic(self, path: str) -> Topic:
         return Topic("file", f"fetcher://{digest(self._namespace, path)}")
 
-    def _lookup(self, path: str) -> _File | None:
-        if path not in self._files and (record := self._cache.records.get(self._topic(path))):
-            self._track(path, record)
-        return self._files.get(path)
+    def _recall(self, path: str) -> Record | None:
+        file = self._files.get(path)
+        return self._cache.records.get(self._topic(path)) or (file.record if file else None)
 
-    def _track(self, path: str, record: Record) -> _File:
-        file = _File(self._fetch, path, self._topic(path), record, self._config.block_size)
-        self._files[path] = file
-        return file
+    def _adopt(self, path: str, record: Record) -> _File:
+        """The file that the record stands for. The blocks of any other go."""
+        with self._lock:
+            topic = self._topic(path)
+            record = self._cache.records.get(topic) or record  # another thread may have a later one
+            if not (file := self._files.get(path)) or file.record.value != record.value:
+                self._drop_blocks(path)
+                file = _File(self._fetch, path, topic, record, self._config.block_size)
+                self._files.put(path, file)
+            file.dated = Dated(record, boot_time())
+            return file
 
-    def _confirm(self, path: str, token: str | None, now: float) -> _File:
-        file = self._lookup(path)
-        if file and token is not None and token == file.record.version:
-            file.record = file.record._replace(confirmed=now)
-        else:
-            self.remove_file(path)
-            file = self._track(path, Record(os.urandom(16).hex(), token, now, now))
-        self._cache.records.put(file.topic, file.record)
-        return file
+    def _drop_blocks(self, path: str) -> None:
+        if file := self._files.get(path):
+            self._files.discard(path)
+            file.retired = True
+            self._cache.tiers.discard(file, file.indexes)
 
     def _require_online(self, path: str) -> None:
         if self._config.offline:

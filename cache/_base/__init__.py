@@ -1,5 +1,6 @@
 """Plumbing for any layer: units, forks, threads, extras, mappings and the atomic write."""
 
+from ._clock import boot_time, set_back_since
 from ._digest import digest
 from ._extras import import_extra
 from ._files import FileVersion, inode_of, replacing
@@ -22,6 +23,7 @@ __all__ = [
     "Task",
     "Turn",
     "Workers",
+    "boot_time",
     "call_at_exit",
     "digest",
     "first_done",
@@ -37,6 +39,7 @@ __all__ = [
     "parse_size",
     "raise_if_abandoned",
     "replacing",
+    "set_back_since",
     "shielded",
     "start_afresh_after_forks",
     "start_thread",

@@ -30,6 +30,7 @@ from typing import ClassVar, Self
 
 from .._base import (
     ForkSafeLock,
+    boot_time,
     raise_if_abandoned,
     shielded,
     start_afresh_after_forks,
@@ -37,7 +38,7 @@ from .._base import (
 )
 from ._entry_file import read_trailer
 from ._holds import Holds
-from ._ledger import Ledger, Row, Transaction, boot_time
+from ._ledger import Ledger, Row, Transaction
 from ._locks import Locks, polls
 from ._whole_files import DATA, is_tree, is_whole_file, trees_using
 

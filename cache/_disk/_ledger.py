@@ -8,7 +8,6 @@ process dies, the ledger counts too much and never too little.
 import logging
 import os
 import sqlite3
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -221,8 +220,3 @@ class Ledger:
 def _storable(subject: str | None) -> str | None:
     """A file's name need not be Unicode, but SQLite's text must be."""
     return subject and subject.encode(errors="backslashreplace").decode()
-
-
-def boot_time() -> float:
-    """Changes when the machine restarts, which may have lost writes that the ledger relied on."""
-    return time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._base import Task, Workers, first_done, shielded, start_afresh_after_forks
+from .._base import (
+    Task,
+    Workers,
+    boot_time,
+    first_done,
+    set_back_since,
+    shielded,
+    start_afresh_after_forks,
+)
 from .._counting import CacheStats, Waiting
 from .._settings import CacheConfig
 from ._records import Record, Records, Topic
@@ -58,14 +66,23 @@ def is_fresh(confirmed: float, *, now: float, max_staleness: float) -> bool:
 
 
 class Freshness:
-    def __init__(self, records: Records, config: CacheConfig, stats: CacheStats) -> None:
-        self._records, self._config, self._stats = records, config, stats
+    """Gives recorded answers that are within `max_staleness`, and asks again for the rest."""
+
+    def __init__(
+        self,
+        records: Records,
+        config: CacheConfig,
+        stats: CacheStats,
+        *,
+        clock: Callable[[], float] = lambda: time.time(),
+    ) -> None:
+        self._records, self._config, self._stats, self._clock = records, config, stats, clock
 
     def is_usable(self, record: Record) -> bool:
         return self.is_recent(record.confirmed)
 
     def is_recent(self, moment: float) -> bool:
-        return is_fresh(moment, now=time.time(), max_staleness=self._config.max_staleness)
+        return is_fresh(moment, now=self._clock(), max_staleness=self._config.max_staleness)
 
     def may_ask(self, topic: Topic) -> bool:
         """False while what is cached has to do."""
@@ -155,13 +172,14 @@ class Freshness:
     def _consult(
         self, topic: Topic, ask: Callable[[], Answer], known: Record | None, as_of: float | None
     ) -> Record:
-        asked_at = time.time() if as_of is None else as_of
+        asked_at, booted = self._clock() if as_of is None else as_of, boot_time()
         try:
             answer = ask()
         except PermissionError:
             self._records.forget([topic])  # or a later outage would bring it back
             raise
         _conversations.outages.pop(topic.host, None)
+        asked_at -= set_back_since(booted)
         record = self._renewed(known, answer._replace(asked_at=answer.asked_at or asked_at))
         self._records.put(topic, record, persist=answer.persist)
         return record

@@ -1,7 +1,8 @@
 """Records reads for `millpond tune`.
 
-Events are stored straight into a shared mapping of the file. That takes no system call, and
-nothing is lost when a process is killed or leaves through `os._exit`.
+A process's first events go straight to the file. Later ones gather in memory, which takes no system
+call, and are saved five times a second and at exit. The file is not mapped, since emptying it would
+then crash every process that records.
 """
 
 import io
@@ -10,27 +11,39 @@ import logging
 import mmap
 import os
 import stat
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from xxhash import xxh32_intdigest
 
-from .._base import ForkSafeLock, digest, inode_of, start_afresh_after_forks
+from .._base import (
+    FileVersion,
+    ForkSafeLock,
+    call_at_exit,
+    digest,
+    inode_of,
+    start_afresh_after_forks,
+    start_thread,
+)
 from .._settings import CacheConfig
 from . import _trace_format as form
+from ._segments import BurstSegment, EmptiedError, EventSegment, Segment
 
 REPLAYED_SETTINGS = ("block_size", "memory_bytes", "disk_bytes", "max_staleness", "concurrency")
 _FIRST_SEGMENT_EVENTS, _MAX_SEGMENT_EVENTS = 64, 2**14
 _BURST_BYTES, _MAX_SEGMENT_BURSTS = form.EVENT.size + 8 * form.BURST_READS, 128
 _READS_BEFORE_BURST, _BURST_INTERVAL_SECONDS = 64, 50e-6
+_EVENTS_SAVED_AT_ONCE, _SAVE_SECONDS = 1024, 0.2
 _NO_SLOTS, _NO_TURNS = memoryview(b""), iter(range(0))
 _MAX_COUNT = 2**31  # a longer range becomes several events
 _MAX_REMEMBERED_NOTES = 2**17
+
+Kind = TypeVar("Kind", bound=Segment)
 
 _log = logging.getLogger("millpond.cache")
 
@@ -51,7 +64,7 @@ class Recorder:
             return None
         with cls._sharing:
             recorder = cls._shared.get(path)
-            if not recorder or recorder._inode != inode_of(str(path)):
+            if not recorder or not recorder._is_current():
                 recorder = cls._shared[path] = cls(path)
         settings = {name: getattr(config, name) for name in REPLAYED_SETTINGS}
         recorder._note(("settings", *settings.values()), lambda: ["settings", settings])
@@ -60,15 +73,24 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         self._path, self._notes, self._stopped = path, dict[object, int](), False
         self._file, self._opened_in = _open_for_appending(path), os.getpid()
-        self._inode = os.fstat(self._file.fileno()).st_ino
+        self._inode, self._end = os.fstat(self._file.fileno()).st_ino, 0
+        # Appending ignores the position that a write asks for.
+        self._placer = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+")
+        self._lock = ForkSafeLock()  # guards appending, and the list of segments
         start_afresh_after_forks(self)
 
     def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        for name in vars(self).keys() & {"_file", "_placer"}:
+            getattr(self, name).close()
+
+    def _is_current(self) -> bool:
+        """Whether the file has been neither replaced nor emptied."""
+        end, found = self._end, FileVersion.at(str(self._path))
+        return found is not None and found.inode == self._inode and found.size >= end
 
     def start_afresh(self) -> None:
-        self._lock = threading.RLock()  # guards appending; a finalizer may come in while it is held
+        self._segments: list[Segment] = []  # that may hold something unsaved
+        self._events_until_gathering, self.is_gathering = _EVENTS_SAVED_AT_ONCE, False
         self._write: Callable[[bytes], object] = _no_room
         self._began, self._began_at = monotonic(), time.time()
         self._process = int.from_bytes(os.urandom(8))
@@ -102,6 +124,8 @@ class Recorder:
             write = self._write
             try:
                 write(event)
+                if not self.is_gathering:
+                    self._note_event()
                 return
             except ValueError:
                 with self._lock:
@@ -124,9 +148,9 @@ class Recorder:
             if not self._spare_bursts:
                 size = self._segment_bursts * _BURST_BYTES
                 self._segment_bursts = min(2 * self._segment_bursts, _MAX_SEGMENT_BURSTS)
-                if not (pages := self._map_segment(form.BURST_SEGMENT, b"\xff" * size)):
+                if not (segment := self._add_segment(BurstSegment, b"\xff" * size)):
                     return _NO_SLOTS
-                self._spare_bursts = memoryview(pages)[pages.tell() :]
+                self._spare_bursts = segment.lend()
             room, self._spare_bursts = (
                 self._spare_bursts[:_BURST_BYTES],
                 self._spare_bursts[_BURST_BYTES:],
@@ -135,29 +159,54 @@ class Recorder:
         form.EVENT.pack_into(room, 0, int(interval * 1e9), count, run_start, tag, seconds)
         return room[form.EVENT.size :].cast("Q")
 
+    def save(self) -> None:
+        """Write what has gathered in memory."""
+        with self._lock:
+            for segment in list(self._segments):
+                is_finished = segment.is_finished  # first, so that nothing comes after the saving
+                self._save(segment)
+                if is_finished:
+                    self._segments.remove(segment)
+
+    def _save(self, segment: Segment) -> None:
+        try:
+            if not self._stopped:
+                segment.save(self._placer.fileno())
+        except OSError as error:
+            self._stop(error)
+
+    def _note_event(self) -> None:
+        self._events_until_gathering -= 1
+        for segment in self._segments[-2:]:  # another thread may have started one since
+            self._save(segment)
+        if self._events_until_gathering <= 0:
+            call_at_exit(save_traces)
+            self.is_gathering = self.is_gathering or start_thread(self._keep_saving)
+
+    def _keep_saving(self) -> None:
+        while not self._stopped and self._is_current():
+            time.sleep(_SAVE_SECONDS)
+            self.save()
+
     def _start_segment(self) -> None:
         room = bytes(self._segment_events * form.EVENT.size)
         self._segment_events = min(2 * self._segment_events, _MAX_SEGMENT_EVENTS)
-        if pages := self._map_segment(form.EVENT_SEGMENT, room):
-            self._write = pages.write
+        if segment := self._add_segment(EventSegment, room):
+            self._write = segment.room.write
 
-    def _map_segment(self, kind: int, room: bytes) -> mmap.mmap | None:
-        """A mapping whose position is at the room for events."""
-        # The room is written, not left as a hole, so that a full volume cannot fault a store.
-        body = bytes(form.OWNER.size) + room
-        offset = self._append(kind, body)
+    def _add_segment(self, kind: type[Kind], room: bytes) -> Kind | None:
+        offset = self._append(kind.code, bytes(form.OWNER.size) + room)
         if self._stopped:
             return None
-        base = offset - offset % mmap.ALLOCATIONGRANULARITY
-        lead = offset - base + form.HEADER.size
+        owner = form.OWNER.pack(offset, self._process, self._began_at)
+        segment = kind(offset, owner, room)
         try:
-            pages = mmap.mmap(self._file.fileno(), lead + len(body), offset=base)
-        except (OSError, ValueError) as error:
+            segment.sign(self._placer.fileno())
+        except OSError as error:
             self._stop(error)
             return None
-        pages.seek(lead)
-        pages.write(form.OWNER.pack(offset, self._process, self._began_at))
-        return pages
+        self._segments.append(segment)
+        return segment
 
     def _append(self, kind: int, body: bytes) -> int:
         """Where the segment landed."""
@@ -175,14 +224,27 @@ class Recorder:
                 raise OSError("the volume is full")
             if (end := self._file.tell()) >= form.MAX_TRACE_BYTES:
                 raise OSError("it has reached 4 GiB")
+            if end - length < self._end:
+                raise EmptiedError
+            self._end = end
         except (OSError, ValueError) as error:
             self._stop(error)
             return 0
         return end - length
 
     def _stop(self, cause: Exception) -> None:
+        with suppress(OSError):  # a save that raced with emptying has left a hole
+            if os.pread(self._placer.fileno(), 1, 0) == b"\0":
+                self._placer.truncate(0)
+        if isinstance(cause, EmptiedError):
+            self._inode = -1  # so that later readers start anew
         _log.warning("no more reads are recorded in %s: %s", self._path, cause)
         self._stopped, self._write = True, len
+
+
+def save_traces() -> None:
+    for recorder in list(Recorder._shared.values()):
+        recorder.save()
 
 
 def _open_for_appending(path: Path) -> io.FileIO:
@@ -266,7 +328,8 @@ class FileTrace:
         if self._alike >= _READS_BEFORE_BURST:
             now = monotonic()
             interval, self._alike, self._since = (now - self._since) / self._alike, 0, now
-            if interval < _BURST_INTERVAL_SECONDS and count <= _MAX_COUNT:
+            is_quick = interval < _BURST_INTERVAL_SECONDS and trace.recorder.is_gathering
+            if is_quick and count <= _MAX_COUNT:
                 self.slots = trace.recorder.burst(trace.note + form.READ, count, run, interval)
                 self._alike = len(self.slots)
                 self.turns = iter(range(self._alike))

@@ -15,7 +15,7 @@ from millpond.cache._tuning import _recorder
 from millpond.cache._tuning import _trace_format as form
 from millpond.cache._tuning.analysis import _events, link_in, read_trace, report_on_trace
 from millpond.fs._access import open_store
-from tests.support.caches import KIB, MIB, cached, finish, noise, start_reader
+from tests.support.caches import KIB, MIB, cached, finish, noise, start_reader, wait_until
 from tests.support.traces import write_trace
 
 
@@ -34,6 +34,7 @@ def data(tmp_path):
 def bursts(monkeypatch):
     """However slow the machine, reads count as quick."""
     monkeypatch.setattr(_recorder, "_BURST_INTERVAL_SECONDS", 1)
+    monkeypatch.setattr(_recorder, "_EVENTS_SAVED_AT_ONCE", 1)
 
 
 def reads_in(trace):
@@ -124,6 +125,36 @@ def test_forked_spawned_and_killed_processes_all_reach_one_trace(data, trace, mo
     found = read_trace(trace)
     assert (found.processes, found.damaged) == (4, 0)
     assert sorted(np.bincount(found.events.process)) == [1, 1000, 1000, 2000]
+
+
+BUSY_READER = """
+    import select
+    file, data, reads = fs.open(path), open(path, "rb").read(), 0
+    while reads % 500 or not select.select([sys.stdin], [], [], 0)[0]:
+        file.seek(at := random.randrange(len(data)))
+        assert file.read(8) == data[at : at + 8] == fs.cat_file(path, at, at + 8)
+        if (reads := reads + 1) == 2000:
+            print(flush=True)
+    fs.cat_file(path, 0, 5)
+"""
+
+
+def test_a_busy_reader_saves_as_it_goes_and_at_exit(data, trace):
+    process = start_reader(data, BUSY_READER, trace=str(trace))
+    process.stdout.readline()
+    wait_until(lambda: len(reads_in(trace)) > 3000)
+    finish(process)
+    assert reads_in(trace)[-1] == (0, 5)
+
+
+def test_emptying_a_trace_under_a_busy_reader_costs_only_the_trace(data, trace):
+    process = start_reader(data, BUSY_READER, trace=str(trace))
+    process.stdout.readline()
+    trace.write_bytes(b"")
+    finish(process)
+    fs, path = cached(data, trace=trace)
+    fs.cat_file(path, 7, 9)
+    assert reads_in(trace) == [(7, 2)]
 
 
 def test_credentials_never_reach_the_trace(origin, trace):
@@ -218,8 +249,10 @@ def recorded(tmp_path_factory):
     blob.prefetch(0, blob.size), blob.map(0, blob.size)
     with pytest.MonkeyPatch.context() as patch, store.fs.open(path) as file:
         patch.setattr(_recorder, "_BURST_INTERVAL_SECONDS", 1)
+        store.fs._catalog.recorder.is_gathering = True
         for _ in range(80):
             file.seek(0), file.read(8)
+    _recorder.save_traces()
     return (folder / "trace").read_bytes()
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._settings import MAX_BLOCK_SIZE, CacheConfig
 from .. import _trace_format as form
-from .._recorder import REPLAYED_SETTINGS
+from .._recorder import REPLAYED_SETTINGS, save_traces
 
 MAX_EVENTS, MAX_NOTES = 2**25, 2**21  # beyond which the rest of a trace is left unread
 _MAX_SEGMENT_BYTES = 2**26
@@ -144,6 +144,7 @@ class _Notes:
 
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
+    save_traces()
     try:
         file = open(path, "rb")  # noqa: SIM115
     except FileNotFoundError:
