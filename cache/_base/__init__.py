@@ -6,6 +6,7 @@ from ._extras import import_extra
 from ._files import FileVersion, inode_of, replacing
 from ._forks import ForkBarrier, ForkSafeLock, call_at_exit, on_first_use, start_afresh_after_forks
 from ._in_flight import Turn, in_flight, is_in_flight
+from ._logs import keep_logs_plain
 from ._lru import Lru
 from ._pages import FilePages, Region
 from ._tasks import CannotWaitError, Task, first_done, raise_if_abandoned
@@ -44,3 +45,5 @@ __all__ = [
     "start_afresh_after_forks",
     "start_thread",
 ]
+
+keep_logs_plain()

@@ -182,11 +182,14 @@ class TieredCache:
         return self.tiers.has(source, index)
 
     def _await(self, source: BlockSource, fetch: PendingFetch) -> BaseException | None:
-        if not fetch.done():
-            started = monotonic()
-            with Waiting(self.stats):
-                while not first_done([fetch], _STALL_SECONDS):
-                    _log.debug("stall: block %d of %s has not come yet", fetch.index, source)
+        if fetch.done():
+            return fetch.exception()
+        # Unlike `isEnabledFor`, this takes no lock that Ctrl-C could leave held.
+        started, is_logged = monotonic(), _log.getEffectiveLevel() <= logging.DEBUG
+        with Waiting(self.stats):
+            while not first_done([fetch], _STALL_SECONDS if is_logged else None):
+                _log.debug("stall: block %d of %s has not come yet", fetch.index, source)
+        if is_logged:
             waited = monotonic() - started
             _log.debug("a reader waited %.3f s for block %d of %s", waited, fetch.index, source)
         return fetch.exception()

@@ -170,8 +170,7 @@ class Recorder:
 
     def _save(self, segment: Segment) -> None:
         try:
-            if not self._stopped:
-                segment.save(self._placer.fileno())
+            segment.save(self._placer.fileno())  # even once it has stopped, for lack of new room
         except OSError as error:
             self._stop(error)
 
@@ -238,7 +237,8 @@ class Recorder:
                 self._placer.truncate(0)
         if isinstance(cause, EmptiedError):
             self._inode = -1  # so that later readers start anew
-        _log.warning("no more reads are recorded in %s: %s", self._path, cause)
+        if not self._stopped:
+            _log.warning("no more reads are recorded in %s: %s", self._path, cause)
         self._stopped, self._write = True, len
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from ...cache._base import Workers
+from ...cache._base import Workers, in_flight, raise_if_abandoned, shielded
 from ...cache._blocks import TieredCache
 from ...cache._counting import Waiting
 from ...cache._records import Answer, Freshness, OfflineError, Record, Records
@@ -79,12 +79,18 @@ class Catalog:
         patience = Patience(store, patience_of(self.config_for(path)))
         while True:
             try:
-                result = with_retries(call, self.cache.stats)
+                result = self._attempt(call)
             except ConnectionError as error:
                 patience.wait_out(error)
             else:
                 note_answer(store)
                 return result
+
+    @shielded
+    def _attempt(self, call: Callable[[], Result]) -> Result:
+        raise_if_abandoned()
+        with in_flight(self.config.concurrency):
+            return with_retries(call, self.cache.stats)
 
     def pin(self, path: str, *, as_of: float | None = None) -> str:
         """The path at the commit that its branch points to, on stores that have commits."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from ...cache._base import digest
+from ...cache._base import digest, raise_if_abandoned
 from ...cache._blocks import BlockSource, Reader
 from ...cache._counting import Waiting
 from ...cache._records import OfflineError
@@ -141,6 +141,7 @@ def _download_whole(catalog: Catalog, path: str, entry: ObjectInfo) -> Survey:
     source, size = RemoteSource(catalog, path, entry, survey), 0
     with closing(source.download(0, None)) as download:
         while block := download.read(source.block_size):
+            raise_if_abandoned()
             catalog.cache.tiers.offer(source, len(survey.checksums), block)
             survey.checksums.append(xxh3_64_intdigest(block))
             size += len(block)
