@@ -1,10 +1,11 @@
 """The reading half of the fsspec interface, for any filesystem that can hand out blobs."""
 
+import itertools
 import os
 import re
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from contextvars import ContextVar, copy_context
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -15,6 +16,7 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.utils import stringify_path
 
 from ...cache._base import digest, replacing
+from ...cache._blocks import ReadAhead
 from ...cache._records import OfflineError
 from ...cache._settings import without_prefix
 from .._objects import Catalog, Gathered, RemoteBlob, chunks_of
@@ -23,6 +25,9 @@ from .._stores.transport import HiddenError, ObjectChangedError, missing_error
 from ._file import CachedFile
 
 _MAX_LOOK_AHEAD_BYTES = 2**28
+
+# From `get` to `get_file`, past fsspec's loop between them: its read-ahead, and each path's step.
+_copying: ContextVar[tuple[ReadAhead, dict[str, int]] | None] = ContextVar("copying", default=None)
 
 
 class ReadingFileSystem(AbstractFileSystem):
@@ -228,25 +233,22 @@ class ReadingFileSystem(AbstractFileSystem):
         blobs = dict(self._gather(wholes))
         blobs |= self._blobs(path for path in wholes if path not in blobs)
         results: list[bytes | OSError] = []
-        room = min(_MAX_LOOK_AHEAD_BYTES, self._catalog.cache.prefetch_bytes)
-        upcoming, costs = iter(spans), deque[int]()
-        for path, start, end in spans:
-            while (room > 0 or not costs) and (span := next(upcoming, None)):
-                cost = 0
-                if isinstance(ahead := blobs[span[0]], RemoteBlob):
-                    first, last, _ = slice(*span[1:]).indices(ahead.size)
-                    started = ahead.allow_pages().start_fetching(
-                        first, min(last, first + room), None
-                    )
-                    cost = len(started) * min(ahead.block_size, ahead.size)
-                costs.append(cost)
-                room -= cost
-            room += costs.popleft()
-            try:
-                results.append(self._slice_of(blobs[path], start, end))
-            except OSError as error:
-                results.append(error)
-                blobs[path] = error  # its other ranges would only wait to fail the same way
+
+        def spans_of(path: str, start: Any, end: Any) -> list[tuple[RemoteBlob, int, int]]:
+            if not isinstance(blob := blobs[path], RemoteBlob):
+                return []
+            return [(blob.allow_pages(), *slice(start, end).indices(blob.size)[:2])]
+
+        window_bytes = min(_MAX_LOOK_AHEAD_BYTES, self._catalog.cache.prefetch_bytes)
+        with ReadAhead(itertools.starmap(spans_of, spans), window_bytes) as ahead:
+            for step, (path, start, end) in enumerate(spans):
+                if isinstance(blobs[path], RemoteBlob):
+                    ahead.reach(step)
+                try:
+                    results.append(self._slice_of(blobs[path], start, end))
+                except OSError as error:
+                    results.append(error)
+                    blobs[path] = error  # its other ranges would only wait to fail the same way
         return results
 
     def cat(
@@ -273,12 +275,13 @@ class ReadingFileSystem(AbstractFileSystem):
             rpath, lpath = [rpath], [os.fspath(lpath)]
         # fsspec copies one file after another, so have the small ones arrive together.
         paths = self.expand_path(rpath, recursive=recursive, maxdepth=options.get("maxdepth"))
-        room = self._catalog.cache.prefetch_bytes
-        for blob in self._blobs(paths).values():
-            if isinstance(blob, RemoteBlob) and room > 0:
-                blob.prefetch(0, room)
-                room -= blob.size
-        super().get(rpath, lpath, recursive, *args, **options)
+        blobs = {path: it for path, it in self._blobs(paths).items() if isinstance(it, RemoteBlob)}
+        # Half the room, since the file that is being copied reads ahead by itself too.
+        window_bytes = min(_MAX_LOOK_AHEAD_BYTES, self._catalog.cache.prefetch_bytes // 2)
+        with ReadAhead(([(it, 0, it.size)] for it in blobs.values()), window_bytes) as ahead:
+            copying = copy_context()
+            copying.run(_copying.set, (ahead, {path: step for step, path in enumerate(blobs)}))
+            copying.run(super().get, rpath, lpath, recursive, *args, **options)
 
     def get_file(
         self,
@@ -293,7 +296,9 @@ class ReadingFileSystem(AbstractFileSystem):
         if outfile is None and self.isdir(rpath):
             os.makedirs(lpath, exist_ok=True)
             return
-        blob = self._blob(self._strip(rpath))
+        blob = self._blob(path := self._strip(rpath))
+        if (copying := _copying.get()) and path in copying[1]:
+            copying[0].reach(copying[1][path])
         callback.set_size(blob.size)
         with nullcontext(outfile) if outfile is not None else replacing(lpath) as file:
             for chunk in chunks_of(blob, ahead_bytes=self._catalog.cache.prefetch_bytes):

@@ -72,6 +72,10 @@ class RemoteSource(BlockSource):
     def open_directly(self, start: int, stop: int) -> Reader:
         return _GuardedReader(self, start, stop)
 
+    @property
+    def holds_replies(self) -> bool:
+        return self.catalog.backend.holds_replies
+
     def patience(self) -> Callable[[BaseException], None]:
         return Patience(self.store, patience_of(self.config)).wait_out
 

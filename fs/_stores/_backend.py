@@ -349,6 +349,11 @@ class Backend:
         """The reply to a `get_request`, checked to be the part and the version that was wanted."""
         raise NotImplementedError
 
+    @property
+    def holds_replies(self) -> bool:
+        """Whether `open` has all of a range in memory, rather than a stream of it."""
+        return True
+
     def open(self, path: str, entry: ObjectInfo, start: int, stop: int | None) -> Body:
         """Bytes `start` to `stop`, which lie inside the object. No `stop` means all of it."""
         with self.calling(path):

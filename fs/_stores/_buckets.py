@@ -74,6 +74,10 @@ class BucketBackend(DirectBackend):
     def name_within(self, folder: str, path: str) -> str | None:
         return None if path.endswith(_HADOOP_MARKER) else super().name_within(folder, path)
 
+    @property
+    def holds_replies(self) -> bool:
+        return not self.is_direct
+
     def open(self, path: str, entry: ObjectInfo, start: int, stop: int | None) -> Body:
         if not self.is_direct:
             return Backend.open(self, path, entry, start, stop)

@@ -70,6 +70,10 @@ class DirectBackend(Backend):
             raise changed_error(self.describe(path))
         raise self.error_for(path, answer)
 
+    @property
+    def holds_replies(self) -> bool:
+        return False
+
     def open(self, path: str, entry: ObjectInfo, start: int, stop: int | None) -> Body:
         answer = self.ask(path, lambda: self.get_request(path, entry, start, stop))
         return self.body_from(path, entry, start, stop, self.reply_of_version(path, answer))

@@ -192,6 +192,10 @@ class GcsBackend(BucketBackend):
         found = headers.get("x-goog-generation", entry.version)
         return found == entry.version if entry.version else None
 
+    @property
+    def holds_replies(self) -> bool:
+        return not self.is_direct or bool(self._zonal)
+
     def open(self, path: str, entry: ObjectInfo, start: int, stop: int | None) -> Body:
         bucket = self.address(path)[0]
         if self.is_direct and bucket not in self._zonal:
