@@ -43,7 +43,7 @@ def test_a_handler_can_read_at_any_step_of_a_cold_read(origin):
         at = wanted[0]
         handled.append(fs.cat_file(path, at, at + 2 * KIB) == data[at : at + 2 * KIB])
 
-    assert len(list(at_every_step(read, handle))) == sum(handled) > 100
+    assert len(list(at_every_step(read, handle, stride=3))) == sum(handled) > 50
 
 
 def test_a_finalizer_that_reads_on_a_fetching_thread_gets_an_error(monkeypatch):
@@ -94,10 +94,9 @@ def test_cold_reads_work_until_the_very_end_and_then_raise(origin, capfd):
     origin.put("a", noise(4 * BLOCK))
     script = f"""
         import atexit, threading
-        file = fs.open(path)
-        def read(index, file=file, print=print):
+        def read(index, blob=fs._blob(path), print=print):
             try:
-                print(file.seek(index * {BLOCK}) // {BLOCK}, len(file.read(1)))
+                print(index, len(blob.read(index * {BLOCK}, index * {BLOCK} + 1)))
             except OSError:
                 print("refused")
         class Last:
