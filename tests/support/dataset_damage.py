@@ -99,7 +99,7 @@ class Target:
         try:
             self._resume(content) if self._name == "state" else self._read(content)
         except (ValueError, FileNotFoundError) as error:
-            expected = (str(self._folder), "state", "token file needs", "window is for", "format is")
+            expected = (str(self._folder), "state", "file needs", "window is for", "format is")
             if not any(part in str(error) for part in expected):
                 raise
 

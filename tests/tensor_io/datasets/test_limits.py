@@ -138,23 +138,28 @@ def write_bombs(folder):
 def test_small_files_are_read_or_refused_within_a_gigabyte(tmp_path):
     expected = write_bombs(tmp_path)
     code = """
-        import json, os, sys
+        import json, os, pathlib, re, sys
         from millpond.tensor_io import FormatError, open_dataset
+
+        def memory(field):
+            status = pathlib.Path("/proc/self/status").read_text()
+            return 1024 * int(re.search(field + r":\\s*(\\d+)", status)[1])
+
         os.chdir(sys.argv[1])
         outcomes = {}
         for name in sys.argv[2:]:
+            pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+            before, refusal = memory("VmRSS"), None
             try:
                 next(iter(open_dataset(name).loader(2, collate=len)))
-                outcomes[name] = None
             except FormatError as error:
-                outcomes[name] = str(error)
-        [peak] = [line for line in open("/proc/self/status") if line.startswith("VmHWM")]
-        print(json.dumps([outcomes, int(peak.split()[1]) * 1024]))
+                refusal = str(error)
+            outcomes[name] = refusal, memory("VmHWM") - before
+        print(json.dumps(outcomes))
     """
-    outcomes, peak = in_new_process(code, tmp_path, *expected)
-    for name, cause in expected.items():
-        assert outcomes[name] is None if cause is None else cause in str(outcomes[name]), name
-    assert peak < 2**30 * 1.25  # what pyarrow's allocator keeps counts too
+    for name, (refusal, growth) in in_new_process(code, tmp_path, *expected).items():
+        assert refusal is None if expected[name] is None else expected[name] in str(refusal), name
+        assert growth < 10**9, name
 
 
 @pytest.mark.parametrize(
