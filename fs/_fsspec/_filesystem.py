@@ -29,6 +29,7 @@ from .._stores import Listing, ObjectInfo, Target, target_of
 from .._stores.transport import library_errors, status_of
 from ._coroutines import Coroutines
 from ._keywords import heeding_keywords, spelled_out
+from ._listed_files import ListedFiles
 from ._reading import ReadingFileSystem
 from ._written_file import WrittenFile
 
@@ -135,10 +136,15 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem, Coroutines):
         return self._catalog.entry(self._catalog.pin(path, as_of=as_of), as_of=as_of)
 
     def _children(self, path: str, *, refresh: bool) -> Listing:
-        return self._catalog.ls(path, as_of=time.time() if refresh else None)
+        listing = self._catalog.ls(path, as_of=time.time() if refresh else None)
+        ListedFiles.note_listing(self._backend, listing)
+        return listing
 
     def _descendants(self, path: str, maxdepth: int | None, *, stem: str, refresh: bool) -> Listing:
-        return self._catalog.find(path, maxdepth, stem=stem, as_of=time.time() if refresh else None)
+        as_of = time.time() if refresh else None
+        listing = self._catalog.find(path, maxdepth, stem=stem, as_of=as_of)
+        ListedFiles.note_listing(self._backend, listing)
+        return listing
 
     def _blob(self, path: str) -> RemoteBlob:
         return RemoteBlob.current(self._catalog, path)
@@ -204,7 +210,8 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem, Coroutines):
 
     def _open(self, path: str, mode: str = "rb", *args: Any, **options: Any) -> Any:
         if mode == "rb":
-            return super()._open(path)
+            ListedFiles.note_open(self._catalog, blob := self._blob(path))
+            return self._file_of(path, blob)
         options = {name: value for name, value in options.items() if value is not None}
         with self._changing(path) as store:
             if "x" in mode and store.exists(path):  # most stores would only say so on closing

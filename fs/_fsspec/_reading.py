@@ -171,9 +171,11 @@ class ReadingFileSystem(AbstractFileSystem):
     # Data.
 
     def _open(self, path: str, mode: str = "rb", *args: Any, **options: Any) -> Any:
+        return self._file_of(path, self._blob(path))
+
+    def _file_of(self, path: str, blob: RemoteBlob) -> CachedFile:
         from .._jobs import copy_of_file
 
-        blob = self._blob(path)
         return CachedFile(self, path, blob, partial(copy_of_file, self._catalog, blob))
 
     def cat_file(
