@@ -49,6 +49,8 @@ def test_pandas(origin, tables, prefix):
 
 
 def test_pyarrow(origin, tables):
+    pytest.importorskip("pyarrow", minversion="21")  # for `fsspec+` URLs
+
     def read():
         fs, path = fsspec.url_to_fs(f"millpond::{origin.s3('parts')}")
         by_url = pyarrow.parquet.read_table(f"fsspec+millpond+{origin.s3('parts/0.parquet')}")
