@@ -16,7 +16,7 @@ from ._config import (
     resolve_config,
 )
 from ._files import replace_file, update_settings, write_starter
-from ._prefixes import covers
+from ._prefixes import covers, prefix_for
 from ._sources import FILE_NAME, fsspec_options, read_file
 from ._spellings import main_scheme, spellings_of, without_prefix
 
@@ -37,6 +37,7 @@ __all__ = [
     "merge",
     "override",
     "patience_of",
+    "prefix_for",
     "read_file",
     "replace_file",
     "resolve_config",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._base import format_setting, replacing
 from ._config import CacheConfig, merge
+from ._prefixes import prefix_for
 from ._sources import FORMAT_VERSION, is_pyproject, read_file, read_text, setting_name
 
 _MEANINGS = {
@@ -69,18 +70,46 @@ def write_starter(file: Path, *, replace: bool) -> None:
     _save(file, text + starter_text(for_pyproject=is_shared), encoding, newline)
 
 
-def update_settings(file: Path, settings: Mapping[str, object]) -> list[str]:
-    """Set these in the file, or in a new one. Returns the names of those that it changed."""
-    present = merge([read_file(file)])[0] if file.exists() else {}
+def update_settings(
+    file: Path,
+    settings: Mapping[str, object],
+    tables: Mapping[str, Mapping[str, object]] | None = None,
+) -> list[str]:
+    """Set these, and those of prefixes, in the file or a new one. Names those that it changed."""
+    present = merge([read_file(file)])[0] if file.exists() else {"prefix": {}}
     changed = [name for name, value in settings.items() if present.get(name) != value]
-    if not changed:
+    changed_under = [
+        (prefix, name, value)
+        for prefix, table in (tables or {}).items()
+        for name, value in table.items()
+        if present["prefix"].get(prefix, {}).get(name) != value
+    ]
+    if not (changed or changed_under):
         return []
     text, encoding, newline = _existing(file)
     text += "\n" if text and not text.endswith("\n") else ""
     for name in changed:
         text = _with_setting(file, text, name, _as_toml(name, settings[name]))
+    for prefix, name, value in changed_under:
+        text = _with_prefix_setting(file, text, prefix, name, _as_toml(name, value))
     _save(file, text, encoding, newline)
-    return changed
+    return changed + [f"{name} for {prefix}" for prefix, name, _ in changed_under]
+
+
+def _with_prefix_setting(file: Path, text: str, prefix: str, name: str, value: object) -> str:
+    import tomlkit
+
+    table = document = tomlkit.parse(text)
+    heading = ["tool", "millpond"] * is_pyproject(file, document)
+    for key in heading:
+        table = table.get(key, {})
+    heading.append(next((key for key in table if setting_name(key) == "prefix"), "prefix"))
+    for spelling, own in table.get(heading[-1], {}).items():
+        if prefix_for(spelling) == prefix:
+            own[next((key for key in own if setting_name(key) == name), name)] = value
+            return tomlkit.dumps(document)
+    title = ".".join(tomlkit.key(key).as_string() for key in (*heading, prefix))
+    return text + "\n" * bool(text) + f"[{title}]\n{tomlkit.dumps({name: value})}"
 
 
 def _with_setting(file: Path, text: str, name: str, value: object) -> str:

@@ -35,6 +35,14 @@ def parse_prefix(value: object, *, where: str) -> str:
     return prefix
 
 
+def prefix_for(url: str) -> str | None:
+    """The URL as a prefix table would be named for it, or None if none can be."""
+    try:
+        return parse_prefix(_plain(url), where="")
+    except ValueError:
+        return None
+
+
 def covers(prefix: str, url: str) -> bool:
     """A prefix that ends in a letter or digit ends a name: "data" does not cover "database"."""
     return f"{_plain(url)}/".startswith(f"{prefix}/" if prefix[-1].isalnum() else prefix)

@@ -111,6 +111,10 @@ class Recorder:
         note = self._note(topic, lambda: ["topic", digest(topic)[:16]])
         self.add(note + form.QUESTION, 0, xxh32_intdigest(ascii(version).encode()), seconds)
 
+    def copy(self, key: str, *, overhead_bytes: int, held_bytes: int) -> None:
+        fields = ["copy", key[:16], overhead_bytes, held_bytes]
+        self._note(tuple(fields), lambda: fields)
+
     def loop(self, objects: Iterable["ObjectTrace"], windows: Sequence[tuple[int, int]]) -> None:
         key = (tuple(it.note for it in objects), tuple(windows))
         self.add(self._note(key, lambda: ["loop", *key]) + form.LOOP, 0, 0, 0)

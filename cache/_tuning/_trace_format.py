@@ -17,6 +17,7 @@ event's kind. That needs no table, so it holds across forks, and it limits a tra
     ["object", key, url, size if known, block size if a prefix table sets it]
     ["object", key, url, size, block size, true]    the same object, for reads that may fetch pages
     ["topic", key]                            something that the store is asked about
+    ["copy", key, bytes beside its files' own, bytes of all the local copies then in use]
     ["loop", [object note's offset, ...], [[bytes fetched ahead, bytes of window], ...]]
 """
 

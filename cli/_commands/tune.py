@@ -116,11 +116,11 @@ def _with_inf_as_text(fields: list[tuple[str, object]]) -> dict[str, object]:
 def _write_advice(report: "Report", file: Path) -> None:
     from ...cache._settings import update_settings
 
-    advice = {it.setting: it.value for it in report.recommendations}
-    advice.pop("max_staleness", None)  # the user's choice alone
-    changed = update_settings(file, advice)
+    advice = {it.setting: it.value for it in report.recommendations if it.value != it.current}
+    tables = {str(it.prefix): {it.setting: it.value} for it in report.by_prefix}
+    changed = update_settings(file, advice, tables)
     _tell(f"set {' and '.join(changed)} in {file}" if changed else f"{file} needs no change")
-    for variable in (f"MILLPOND_{name.upper()}" for name in advice):
+    for variable in (f"MILLPOND_{name.upper()}" for name in set(advice).union(*tables.values())):
         if os.environ.get(variable):
             _tell(f"{variable} is set, and overrides {file}")
 

@@ -115,7 +115,7 @@ def render_page(report: Report, *, name: str) -> str:
     return template.render(
         name=one_line(name),
         summary=summary(report),
-        advice=[(headline(advice), advice.reason) for advice in report.recommendations],
+        advice=[(headline(it), it.reason) for it in (*report.recommendations, *report.by_prefix)],
         tables=shown,
         charts=charts_of(report),
     )

@@ -92,7 +92,8 @@ def tables(report: Report) -> list[Table]:
 
 def headline(advice: Advice) -> str:
     value, current = (format_setting(advice.setting, it) for it in (advice.value, advice.current))
-    return f"{advice.setting} = {value}" + f" (now {current})" * (value != current)
+    table = one_line(f'[prefix."{advice.prefix}"]') + " " if advice.prefix else ""
+    return f"{table}{advice.setting} = {value}" + f" (now {current})" * (value != current)
 
 
 def print_report(report: Report) -> None:
@@ -103,6 +104,6 @@ def print_report(report: Report) -> None:
         print(f"\n{table.title}")
         print_table([table.heads, *table.rows], align=table.align)
     print("\nRecommended")
-    for advice in report.recommendations:
+    for advice in (*report.recommendations, *report.by_prefix):
         reason = textwrap.fill(advice.reason, width - 4, break_on_hyphens=False)
         print(f"{headline(advice)}\n{textwrap.indent(reason, '    ')}")

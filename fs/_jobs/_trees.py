@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 from urllib.parse import unquote
+from weakref import WeakKeyDictionary
 
-from ...cache._base import digest
+from ...cache._base import Region, digest
 from ...cache._blocks import ReadAhead
 from ...cache._disk import (
     CHUNK_BYTES,
@@ -22,13 +23,15 @@ from ._requests import Version
 
 _MAX_AHEAD_BYTES = 2**28
 
+_traced: WeakKeyDictionary[Region, dict[str, int]] = WeakKeyDictionary()  # the trees in use
+
 
 class _Original:
     """A blob, as the cache folder wants it for making a whole file."""
 
     def __init__(self, blob: RemoteBlob, ahead_bytes: int, progress: Progress | None) -> None:
         assert blob.source.whole_file
-        self._blob, self._progress = blob, progress
+        self._blob, self._progress, self._done_bytes = blob, progress, 0
         self.name, self.size = blob.source.whole_file, blob.size
         self.label = json.dumps({"url": blob.url, "version": blob.entry.version, "size": blob.size})
         chunks = range(0, blob.size, CHUNK_BYTES)
@@ -36,7 +39,7 @@ class _Original:
 
     def read(self, start: int, stop: int) -> bytes:
         self._ahead.reach(start // CHUNK_BYTES)
-        return self._blob.read(start, stop)
+        return self._blob.read_untraced(start, stop)
 
     def blocks_ending_in(self, start: int, stop: int) -> list[str]:
         source = self._blob.source
@@ -45,6 +48,9 @@ class _Original:
         return list(map(source.block_name, indexes[:-1] if is_cut else indexes))
 
     def note_done(self, count: int) -> None:
+        if trace := self._blob.source.trace:  # even if it is there, since a replay starts empty
+            trace.read(self._done_bytes, count, 0)
+        self._done_bytes += count
         if self._progress:
             self._progress(count)
 
@@ -88,14 +94,23 @@ def _originals(
 
 def build(catalog: Catalog, plan: TreePlan) -> Tree | TemporaryTree:
     """The tree, which stays for as long as the result is referred to."""
-    disk = catalog.cache.tiers.disk
-    return (disk and provide_tree(disk, plan)) or TemporaryTree(plan)
+    return _in_cache_folder(catalog, plan) or TemporaryTree(plan)
 
 
 def build_to_hold(catalog: Catalog, plan: TreePlan) -> Tree:
-    disk = catalog.cache.tiers.disk
-    if not (tree := disk and provide_tree(disk, plan)):
+    if not (tree := _in_cache_folder(catalog, plan)):
         raise OSError(
             f"cannot keep a copy of {plan.url}: check cache_dir, and that disk_bytes is not 0"
         )
+    return tree
+
+
+def _in_cache_folder(catalog: Catalog, plan: TreePlan) -> Tree | None:
+    disk = catalog.cache.tiers.disk
+    tree = disk and provide_tree(disk, plan)
+    if tree and catalog.recorder:
+        _traced[tree.lock] = charges = plan.charges
+        overhead = sum(charges.values()) - sum(it.size for it in plan.files.values())
+        held = {name: size for one in list(_traced.values()) for name, size in one.items()}
+        catalog.recorder.copy(plan.key, overhead_bytes=overhead, held_bytes=sum(held.values()))
     return tree

@@ -11,6 +11,7 @@ import pytest
 
 from millpond.cache import CacheConfig
 from millpond.cache._tuning.analysis import Link, report_on_link
+from millpond.fs import local_path, release_path
 from tests.support.caches import KIB, MIB, cached, noise
 from tests.support.commands import run_command
 from tests.support.traces import write_trace
@@ -116,6 +117,79 @@ def test_write_puts_the_advice_in_force(scattered, monkeypatch, capsys):
     config = CacheConfig.load()
     assert (config.block_size, config.disk_bytes) == (64 * KIB, 10**9)
     assert "max_staleness" not in Path("millpond.toml").read_text()
+
+
+def test_write_leaves_alone_what_it_would_keep(whole, scattered, capsys):
+    tune(whole, "--write", "millpond.toml")
+    assert (os.path.exists("millpond.toml"), "no change" in capsys.readouterr().err) == (
+        False,
+        True,
+    )
+    tune(scattered, "--write", "millpond.toml")
+    assert Path("millpond.toml").read_text() == 'block_size = "64KiB"\n'
+
+
+def mixed_trace(urls):
+    """The first object is looked up in, and the others are read whole."""
+    starts = np.random.default_rng(0).choice(2**12, 100, replace=False) * 2**24
+    bulk = len(urls) - 1
+    objects, counts = [0] * 100 + list(range(1, len(urls))), [4096] * 100 + [64 * MIB] * bulk
+    sizes = [2**36] + [64 * MIB] * bulk
+    return write_trace(Path("t"), sizes, objects, [*starts, *[0] * bulk], counts, urls=urls)
+
+
+@pytest.mark.parametrize(
+    ("urls", "prefix"),
+    [
+        (["s3://b/index/x/a.db", *(f"s3://b/model/{n}" for n in range(8))], "s3://b/index"),
+        (["s3://b/a.db", "s3://b/weights"], "s3://b/a.db"),
+        (["hf://org/d@0123abc/a", "hf://org/m@0123abc/a"], "hf://org/d"),
+        (["file:///mnt/a_/x", "file:///mnt/a_b/x"], "/mnt/a_/"),
+    ],
+)
+@pytest.mark.parametrize("file", ["millpond.toml", "pyproject.toml"])
+def test_a_prefix_that_is_read_differently_gets_a_table(urls, prefix, file):
+    report, advice = tune(mixed_trace(urls), "--write", file)
+    assert [(it["prefix"], it["value"]) for it in report["by_prefix"]] == [(prefix, 64 * KIB)]
+    assert report["recommended"]["bytes_fetched"] == 6400 * KIB + (len(urls) - 1) * 64 * MIB
+    config = CacheConfig.load(file)
+    assert [config.for_url(url).block_size for url in urls[:2]] == [64 * KIB, 4 * MIB]
+    assert advice["block_size"] == config.block_size == 4 * MIB
+
+
+def test_a_table_that_is_there_gains_the_advice():
+    Path("mine.toml").write_text('[prefix."s3a://b/index"] # mine\nmax_staleness = 5\n')
+    text = run_command(
+        "tune", mixed_trace(["s3://b/index/a", "s3://b/m/a"]), "--write", "mine.toml"
+    )
+    assert '[prefix."s3://b/index"] block_size = 64KiB (now 4MiB)' in text
+    assert (
+        Path("mine.toml").read_text().endswith('# mine\nmax_staleness = 5\nblock_size = "64KiB"\n')
+    )
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_local_copies_are_counted_and_never_starved(origin, tmp_path, is_warm):
+    for name in ["a/big", *(f"b/{n}" for n in range(20))]:
+        origin.put(name, noise(MIB if name == "a/big" else 100))
+
+    def program(**settings):
+        paths = [local_path(origin.s3(it), **settings) for it in ("a", "a/big", "b")]
+        list(map(release_path, paths))
+
+    if is_warm:
+        program()
+    program(trace="t")
+    report, _ = tune("t")
+    assert (
+        MIB < report["trace"]["local_copy_bytes"] <= report["trace"]["working_set_bytes"] < 2 * MIB
+    )
+    with pytest.raises(ValueError, match="would fail within --max-disk") as caught:
+        tune("t", "--max-disk", MIB, "--write", "tuned.toml")
+    tune(
+        "t", "--max-disk", re.search(r"allow (\S+)", str(caught.value))[1], "--write", "tuned.toml"
+    )
+    program(config="tuned.toml", cache_dir=tmp_path / "empty")
 
 
 def test_the_report_for_people_has_every_table_and_the_advice(scattered):

@@ -41,6 +41,14 @@ class TreePlan(NamedTuple):
     def folder_name(self) -> str:
         return next(iter(self.files)).partition("/")[0]
 
+    @property
+    def charges(self) -> dict[str, int]:
+        """What the tree takes of the cap: by its own key, and by the name of each whole file."""
+        folders = {parent for name in self.files for parent in PurePosixPath(name).parents}
+        own = disk_charge(4096) * (len(folders) + 2) + sum(2 * len(it) + 64 for it in self.files)
+        files = {it.name: whole_file_charge(it.name, it.size) for it in self.files.values()}
+        return {self.key: own, **files}
+
 
 class Tree(NamedTuple):
     folder: Folder
@@ -139,11 +147,9 @@ class _Builder:
 
     def _make_room(self, *, is_new: bool) -> Filler:
         """Refuse before any download if the files cannot fit beside all that is in use."""
-        folders = {parent for name in self._files for parent in PurePosixPath(name).parents}
-        own = disk_charge(4096) * (len(folders) + 2) + sum(2 * len(it) + 64 for it in self._files)
-        sizes = {it.name: it.size for it in self._files.values()}
-        needed = own + sum(whole_file_charge(name, size) for name, size in sizes.items())
-        room = room_beside(self._disk, {self._name, *sizes}, wanted=needed)
+        charges = self._plan.charges
+        own, needed = charges[self._plan.key], sum(charges.values())
+        room = room_beside(self._disk, {self._name, *charges}, wanted=needed)
         if needed > room.bytes:
             detail = f" beside {format_size(room.in_use)} that is pinned, leased or in use"
             raise no_room_error(self._plan.url, needed, detail=detail * bool(room.in_use))

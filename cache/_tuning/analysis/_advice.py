@@ -11,7 +11,7 @@ from ._outcomes import Outcome
 from ._staleness import StalenessOutcome
 
 # A new block size orphans all that is cached, and the waits are only estimates.
-_WORTHWHILE_SPEEDUP, _WORTHWHILE_SECONDS = 1.2, 0.1
+_WORTHWHILE_SPEEDUP, WORTHWHILE_SECONDS = 1.2, 0.1
 _NEARLY_AS_GOOD = 1.1
 _HEADROOM = 1.1
 _MIN_PROBED_BLOCK, _MAX_PROBED_BLOCK, _MAX_PROBED_CONCURRENCY = 2**20, 2**24, 256
@@ -23,6 +23,7 @@ class Advice:
     value: float
     current: float
     reason: str
+    prefix: str | None = None  # of the table that it belongs in
 
 
 def advise_block_size(outcomes: Sequence[Outcome], config: CacheConfig) -> Advice:
@@ -34,7 +35,7 @@ def advise_block_size(outcomes: Sequence[Outcome], config: CacheConfig) -> Advic
         key=lambda it: (it.bytes_fetched, it.wait_seconds),
     )
     gain = now.wait_seconds - best.wait_seconds
-    if gain < _WORTHWHILE_SECONDS or now.wait_seconds < best.wait_seconds * _WORTHWHILE_SPEEDUP:
+    if gain < WORTHWHILE_SECONDS or now.wait_seconds < best.wait_seconds * _WORTHWHILE_SPEEDUP:
         best, reason = now, "No other size cuts the wait enough to be worth refilling the cache."
     else:
         reason = (
@@ -46,6 +47,12 @@ def advise_block_size(outcomes: Sequence[Outcome], config: CacheConfig) -> Advic
     return Advice(
         setting="block_size", value=best.block_size, current=config.block_size, reason=reason
     )
+
+
+def keep_block_size(config: CacheConfig) -> Advice:
+    reason = "Kept: the prefixes are read in different ways, so each gets a size of its own."
+    size = config.block_size
+    return Advice(setting="block_size", value=size, current=size, reason=reason)
 
 
 def choose_disk_bytes(working_set: int, current: int, most: int) -> int:

@@ -69,6 +69,13 @@ class Fetches(NamedTuple):
     seconds: np.ndarray
 
 
+class Copies(NamedTuple):
+    """Local copies. Their files' own bytes are counted by the reads that made them."""
+
+    overhead_bytes: int = 0  # of all
+    held_bytes: int = 0  # the most that one process held at once
+
+
 @dataclass
 class Trace:
     objects: list[TracedObject]
@@ -81,6 +88,7 @@ class Trace:
     seconds: float
     damaged: int  # segments and events
     share_read: float  # of the file
+    copies: Copies = field(default_factory=Copies)
 
 
 class _Segment(NamedTuple):
@@ -105,6 +113,7 @@ class _Notes:
     sparse: "array[int]" = field(default_factory=lambda: array("b"))
     unsized: list[int] = field(default_factory=list)
     settings: Counter[tuple[tuple[str, Any], ...]] = field(default_factory=Counter)
+    copies: dict[str, Copies] = field(default_factory=dict)
     topics: int = 0
 
     def add(self, offset: int, text: bytes, *, shift: int) -> None:
@@ -112,6 +121,9 @@ class _Notes:
         if kind == "settings":
             config = CacheConfig(**{name: fields[0][name] for name in REPLAYED_SETTINGS})
             self.settings[tuple((name, getattr(config, name)) for name in REPLAYED_SETTINGS)] += 1
+            return
+        if kind == "copy":
+            self._add_copy(*fields)
             return
         note_kind = _NOTE_KINDS[kind]
         if kind == "loop":
@@ -134,6 +146,11 @@ class _Notes:
             self.unsized.append(len(self.objects))
         self.objects.append(TracedObject(str(url), most, block_size))
         return len(self.objects) - 1
+
+    def _add_copy(self, key: str, overhead: int, held: int) -> None:
+        if not (0 <= overhead <= _MAX_OBJECT_BYTES and 0 <= held <= _MAX_OBJECT_BYTES):
+            raise ValueError
+        self.copies[key] = Copies(int(overhead), max(int(held), self.copies.get(key, Copies())[1]))
 
     def _add_loop(self, offsets: list[int], windows: list[list[int]], *, shift: int) -> int:
         places = [bisect_left(self.offsets, offset + shift) for offset in offsets]
@@ -305,6 +322,10 @@ def _gather(file: BinaryIO, notes: _Notes, segments: list[_Segment]) -> Trace:
         seconds=float(max(0, last - first)),
         damaged=damaged,
         share_read=1,
+        copies=Copies(
+            sum(it.overhead_bytes for it in notes.copies.values()),
+            max((it.held_bytes for it in notes.copies.values()), default=0),
+        ),
     )
 
 

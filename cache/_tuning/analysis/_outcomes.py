@@ -34,9 +34,17 @@ class Outcome:
 class Predictor:
     """Replays with the config's `memory_bytes` and `concurrency`."""
 
-    def __init__(self, trace: Trace, config: CacheConfig, link: Link, *, exact: bool) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        config: CacheConfig,
+        link: Link,
+        *,
+        exact: bool,
+        max_steps: int = MAX_STEPS,
+    ) -> None:
         self._trace, self._config, self._link = trace, config, link
-        self._max_steps = np.inf if exact else MAX_STEPS
+        self._max_steps = np.inf if exact else max_steps
         self._record_bytes = len(np.unique(trace.questions.topic)) * _RECORD_BYTES
         self._samples: dict[int, Steps] = {}
         self._counts: dict[tuple[int, int], Counts] = {}
@@ -46,12 +54,18 @@ class Predictor:
         """Free the steps of other block sizes."""
         self._samples = {size: it for size, it in self._samples.items() if size in block_sizes}
 
+    @property
+    def spare_bytes(self) -> int:
+        """What is needed beside the data."""
+        return self._record_bytes + FIXED_BYTES
+
     def working_set(self, block_size: int) -> int:
         """The `disk_bytes` with which nothing is evicted."""
         if not block_size:
             return 0
         peak = self._replay(block_size, _UNLIMITED).peak_disk_bytes
-        return int(peak) + self._record_bytes + FIXED_BYTES
+        copies = self._trace.copies
+        return max(int(peak) + copies.overhead_bytes, copies.held_bytes) + self.spare_bytes
 
     def outcome(self, block_size: int, disk_bytes: int) -> Outcome:
         if not 0 < block_size <= max(disk_bytes, self._config.memory_bytes):

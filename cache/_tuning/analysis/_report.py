@@ -7,14 +7,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..._base import format_setting, format_size
+from ..._disk import disk_cap
 from ..._settings import CacheConfig
 from .. import _trace_format as form
 from . import _advice
 from ._advice import Advice
+from ._by_prefix import advise_by_prefix, with_tables
 from ._events import Trace
 from ._link import Link, shows_bandwidth
 from ._outcomes import Outcome, Predictor
 from ._staleness import StalenessOutcome, replay_questions
+from ._steps import MAX_STEPS
 
 _BLOCK_SIZES = (2**16, 2**18, 2**20, 2**22, 2**24)
 _SHARES = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the working set
@@ -39,6 +43,7 @@ class TraceSummary:
     processes: int
     seconds: float
     working_set_bytes: int  # at the recommended block size
+    local_copy_bytes: int  # the most that one process held at once
     memory_bytes: int
     busiest_objects: list[ObjectUse]
 
@@ -47,6 +52,7 @@ class TraceSummary:
 class Report:
     link: Link
     recommendations: list[Advice]
+    by_prefix: list[Advice] = field(default_factory=list)
     trace: TraceSummary | None = None
     current: Outcome | None = None
     recommended: Outcome | None = None
@@ -74,15 +80,35 @@ def report_on_trace(
 ) -> Report:
     predictor = Predictor(trace, config, link, exact=exact)
     most = max(config.disk_bytes, _free_bytes(config) // 2) if max_disk is None else max_disk
+    least = _least_disk_bytes(trace, predictor)
+    if max_disk is not None and max_disk < least:
+        raise ValueError(
+            f"the traced program holds local copies that need {format_size(least)} at once, so it "
+            f"would fail within --max-disk; allow {format_setting('disk_bytes', least)} or more"
+        )
+    most = max(most, least)
     largest = max(most, config.memory_bytes) // _MIN_CACHED_BLOCKS
-    by_block_size = []
-    for size in sorted({config.block_size, *(it for it in _BLOCK_SIZES if it <= largest)}):
+
+    def outcome_for(predictor: Predictor, size: int) -> Outcome:
         limit = _advice.choose_disk_bytes(predictor.working_set(size), config.disk_bytes, most)
-        by_block_size.append(predictor.outcome(size, limit))
+        outcome = predictor.outcome(size, max(limit, least))
         if exact:  # when the steps of every size may not fit in memory together
             predictor.keep_only(config.block_size)
-    block = _advice.advise_block_size(by_block_size, config)
-    chosen = next(it for it in by_block_size if it.block_size == block.value)
+        return outcome
+
+    def study(part: Trace) -> list[Outcome]:
+        its_own = Predictor(part, config, link, exact=exact, max_steps=MAX_STEPS // 4)
+        return [outcome_for(its_own, size) for size in sizes]
+
+    sizes = sorted({config.block_size, *(it for it in _BLOCK_SIZES if it <= largest)})
+    by_block_size = [outcome_for(predictor, size) for size in sizes]
+    current = predictor.outcome(config.block_size, config.disk_bytes)
+    if tables := config.block_size and advise_by_prefix(trace, config, study):
+        predictor = Predictor(with_tables(trace, tables), config, link, exact=exact)
+        block, chosen = _advice.keep_block_size(config), outcome_for(predictor, config.block_size)
+    else:
+        block = _advice.advise_block_size(by_block_size, config)
+        chosen = next(it for it in by_block_size if it.block_size == block.value)
     predictor.keep_only(config.block_size, chosen.block_size)
     working_set = predictor.working_set(chosen.block_size)
     disk = _advice.advise_disk_bytes(
@@ -95,7 +121,8 @@ def report_on_trace(
     by_disk_size = [
         predictor.outcome(size, limit)
         for size in sorted({config.block_size, chosen.block_size} - {0})
-        for limit in sorted(set(disk_sizes)) or _disk_sizes(predictor.working_set(size), size)
+        for limit in sorted(set(disk_sizes))
+        or _disk_sizes(predictor.working_set(size), max(size, least))
     ]
     limits = sorted({config.max_staleness, *_STALENESS_LIMITS})
     by_staleness = replay_questions(trace.questions, limits, link)
@@ -105,15 +132,22 @@ def report_on_trace(
     return Report(
         link=link,
         recommendations=recommendations,
+        by_prefix=tables or [],
         trace=_summarize(trace, config, working_set),
-        current=predictor.outcome(config.block_size, config.disk_bytes),
+        current=current,
         recommended=chosen,
         by_disk_size=by_disk_size,
         by_block_size=by_block_size,
         by_staleness=by_staleness,
         sampled=predictor.is_sampled,
-        notes=_notes(trace, link, is_sampled=predictor.is_sampled),
+        notes=_notes(trace, config, link, least_disk_bytes=least, is_sampled=predictor.is_sampled),
     )
+
+
+def _least_disk_bytes(trace: Trace, predictor: Predictor) -> int:
+    """A local copy cannot be evicted while it is in use, and is refused if it does not fit."""
+    held = trace.copies.held_bytes
+    return held and _advice.round_up(held + predictor.spare_bytes)
 
 
 def _free_bytes(config: CacheConfig) -> int:
@@ -121,9 +155,9 @@ def _free_bytes(config: CacheConfig) -> int:
     return shutil.disk_usage(folder).free // 10**9 * 10**9
 
 
-def _disk_sizes(working_set: int, block_size: int) -> list[int]:
+def _disk_sizes(working_set: int, floor: int) -> list[int]:
     sizes = sorted({_advice.round_up(working_set * share) for share in _SHARES})
-    return [size for size in sizes[:-1] if size > block_size] + sizes[-1:]
+    return [size for size in sizes[:-1] if size > floor] + sizes[-1:]
 
 
 def _summarize(trace: Trace, config: CacheConfig, working_set: int) -> TraceSummary:
@@ -147,13 +181,20 @@ def _summarize(trace: Trace, config: CacheConfig, working_set: int) -> TraceSumm
         processes=trace.processes,
         seconds=trace.seconds,
         working_set_bytes=working_set,
+        local_copy_bytes=trace.copies.held_bytes,
         memory_bytes=config.memory_bytes,
         busiest_objects=busiest,
     )
 
 
-def _notes(trace: Trace, link: Link, *, is_sampled: bool) -> list[str]:
+def _notes(
+    trace: Trace, config: CacheConfig, link: Link, *, least_disk_bytes: int, is_sampled: bool
+) -> list[str]:
+    least, cap = format_setting("disk_bytes", least_disk_bytes), disk_cap(config)
     notes = {
+        f"With less than {least} of disk, its local copies are refused.": least_disk_bytes,
+        f"The folder has a limit of {format_size(cap)}, which outranks disk_bytes; "
+        "`millpond cache limit` changes it.": cap != config.disk_bytes,
         "The trace holds no fetch, so the link is assumed; --probe URL measures it.": (
             link.source == "assumed"
         ),
