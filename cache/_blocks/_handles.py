@@ -73,6 +73,8 @@ class BlockHandles:
         self._cache, self._source, self._tiers = cache, source, cache.tiers
         self._limit = min(_MAX_HELD, disk_bytes // _PINNED_SHARE // source.block_size)
         self._open: _OpenBlock | None = None
+        self._staging, self._reading_seconds = cache.staging(source), 0.0
+        self._staged_index, self._staged = -1, b""  # held in place of an open block
         self._mapped: dict[int, _MappedBlock] = {}
         self._reads: Counter[int] = Counter()
         self._awake_since = self._awake_until = self._trusted_until = 0.0
@@ -81,11 +83,14 @@ class BlockHandles:
         """A range of one block, which is not empty."""
         if (current := self._open) and current.index == index:
             try:
-                return read_payload(current.descriptor, current.trailer, start, stop)
+                started = monotonic()
+                data = read_payload(current.descriptor, current.trailer, start, stop)
+                self._reading_seconds += monotonic() - started
+                return data
             except OSError:
                 self._open = None
         if (block := self._mapped.get(index)) is None:
-            return None
+            return self._staged[start:stop] if index == self._staged_index else None
         now = monotonic()
         if now > self._awake_until or now > self._trusted_until:
             self._awake_since, self._trusted_until = now, now + _TRUST_SECONDS
@@ -99,10 +104,14 @@ class BlockHandles:
     def read_into(self, index: int, start: int, out: memoryview) -> bool:
         if (current := self._open) and current.index == index:
             with suppress(OSError):
+                started = monotonic()
                 read_payload_into(current.descriptor, current.trailer, start, out)
+                self._reading_seconds += monotonic() - started
                 return True
             self._open = None
-        return False
+        if is_staged := index == self._staged_index:
+            out[:] = memoryview(self._staged)[start : start + len(out)]
+        return is_staged
 
     def note_scattered_read(self, index: int) -> None:
         self._reads[index] += 1
@@ -114,13 +123,24 @@ class BlockHandles:
                     self._tiers.note_hit(self._source, index)
 
     def is_open(self, index: int) -> bool:
-        return self._open is not None and self._open.index == index
+        return index == (self._open.index if self._open else self._staged_index)
 
     def advance_to(self, index: int) -> None:
         """For a reader in order: hold this block alone."""
         if self.is_open(index):
             return
+        staging, source, is_next = (
+            self._staging,
+            self._source,
+            index > 0 and self.is_open(index - 1),
+        )
+        staging.note_block(self._reading_seconds)
         self.release()
+        if is_next:
+            self._staging = staging
+            if block := staging.take(index, source.blocks_of(0, source.size or 0).stop):
+                self._staged_index, self._staged = index, block
+                return
         if self._has_room() and _OpenBlock.count < _MAX_OPEN:
             self._open_block(index)
             if not self._open:
@@ -129,6 +149,8 @@ class BlockHandles:
 
     def release(self) -> None:
         self._open, self._mapped = None, {}
+        self._staging, self._reading_seconds = self._cache.staging(self._source), 0.0
+        self._staged_index, self._staged = -1, b""
 
     def _open_block(self, index: int) -> None:
         with suppress(OSError), self._tiers.pinned(self._source, index) as file:

@@ -20,6 +20,7 @@ from .._settings import CacheConfig
 from ._fetcher import Fetcher, PendingFetch
 from ._pacing import blocks_in_flight, prefetch_room, streams_to_disk
 from ._source import BlockSource
+from ._staging import Staging
 from ._tiers import Tiers
 
 MIN_MAPPED_BYTES = 2**16
@@ -94,12 +95,18 @@ class TieredCache:
 
     def read_into(self, source: BlockSource, start: int, out: memoryview) -> None:
         stop, filled = start + len(out), 0
-        for index, block in self._arrivals(source, source.blocks_of(start, stop)):
+        indexes, staging = source.blocks_of(start, stop), self.staging(source)
+        for index, block in self._arrivals(source, indexes):
             first, last = source.part_of(index, start, stop)
+            block, started = block or staging.take(index, indexes.stop), monotonic()
             with out[filled : filled + last - first] as part:
                 self._copy(source, index, block, first, part)
+            staging.note_block(monotonic() - started)
             filled += last - first
         self.stats.bytes_served += filled
+
+    def staging(self, source: BlockSource) -> Staging:
+        return Staging(self.tiers, source, memory_bytes=self._memory_bytes)
 
     def map(self, source: BlockSource, start: int, stop: int, *, writable: bool) -> memoryview:
         """The range as block files side by side in memory; what cannot be mapped is copied."""

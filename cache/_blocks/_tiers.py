@@ -45,6 +45,11 @@ class Tiers:
                 return part
         return None
 
+    def peek(self, source: BlockSource, index: int) -> bytes | None:
+        """A whole block, which is not yet counted as a hit."""
+        blocks = (tier.read(source, index, 0, source.block_length(index)) for tier in self._all)
+        return next((block for block in blocks if block is not None), None)
+
     def read_into(self, source: BlockSource, index: int, start: int, out: memoryview) -> bool:
         for tier in self._all:
             if tier.read_into(source, index, start, out):
