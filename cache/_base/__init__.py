@@ -3,12 +3,12 @@
 from ._clock import boot_time, set_back_since
 from ._digest import digest
 from ._extras import import_extra
-from ._files import FileVersion, inode_of, replacing
+from ._files import FileVersion, inode_of, is_readable, replacing
 from ._forks import ForkBarrier, ForkSafeLock, call_at_exit, on_first_use, start_afresh_after_forks
 from ._in_flight import Turn, in_flight, is_in_flight
 from ._logs import keep_logs_plain
 from ._lru import Lru
-from ._pages import FilePages, Region
+from ._pages import FilePages, Region, prefer_huge_pages
 from ._tasks import CannotWaitError, Task, first_done, raise_if_abandoned
 from ._units import format_duration, format_setting, format_size, parse_duration, parse_size
 from ._workers import Workers, shielded, start_thread
@@ -35,9 +35,11 @@ __all__ = [
     "in_flight",
     "inode_of",
     "is_in_flight",
+    "is_readable",
     "on_first_use",
     "parse_duration",
     "parse_size",
+    "prefer_huge_pages",
     "raise_if_abandoned",
     "replacing",
     "set_back_since",

@@ -1,10 +1,20 @@
 """Local files: telling whether one has changed, and replacing one whole."""
 
+import ctypes
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
+
+_access = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)(
+    ("access", ctypes.PyDLL(None))
+)
+
+
+def is_readable(path: str) -> bool:
+    """`os.access`, but keeping the GIL: beside a thread that computes, regaining it takes 5 ms."""
+    return _access(os.fsencode(path), os.R_OK) == 0
 
 
 class FileVersion(NamedTuple):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,9 @@ from ._tasks import Task, first_done, this_thread
 
 _STUCK_SECONDS = 2.0
 _NOTABLE_SECONDS = 0.1
+# A thread that computes keeps the GIL for this long after each of our system calls. Python's usual
+# 5 ms halves a download's speed, so it is shortened while requests are in flight.
+_USUAL_SWITCH_SECONDS, _BRISK_SWITCH_SECONDS = 0.005, 0.001
 
 _log = logging.getLogger("millpond.cache")
 
@@ -31,6 +35,7 @@ class _Gate:
 
     def __init__(self) -> None:
         self._lock = ForkSafeLock()  # guards all of the below
+        self._is_brisk = False
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -38,6 +43,7 @@ class _Gate:
         self._urgent, self._background = deque[_Ticket](), deque[_Ticket]()
         self._requests = self._bytes = 0
         self._moved_at = 0.0
+        self._restore_switching()
 
     def queue(self, ticket: _Ticket, *, urgent: bool) -> None:
         with self._lock:
@@ -67,6 +73,13 @@ class _Gate:
                     with suppress(ValueError):
                         queue.remove(ticket)
             self._admit_those_that_fit()
+            if not self._inside:
+                self._restore_switching()
+
+    def _restore_switching(self) -> None:
+        if self._is_brisk and math.isclose(sys.getswitchinterval(), _BRISK_SWITCH_SECONDS):
+            sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
+        self._is_brisk = False
 
     @property
     def has_queue(self) -> bool:
@@ -83,6 +96,9 @@ class _Gate:
         )
 
     def _admit(self, ticket: _Ticket) -> None:
+        if not self._inside and math.isclose(sys.getswitchinterval(), _USUAL_SWITCH_SECONDS):
+            self._is_brisk = True  # a program's own choice is left alone
+            sys.setswitchinterval(_BRISK_SWITCH_SECONDS)
         self._inside.add(ticket)
         self._requests += ticket.requests
         self._bytes += ticket.size

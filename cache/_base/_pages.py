@@ -29,6 +29,14 @@ def _map_budget() -> int:
     return (int(limit.read_text()) if limit.exists() else _DEFAULT_MAX_MAPS) // 2
 
 
+def prefer_huge_pages(buffer: memoryview) -> None:
+    """For fresh memory that is about to be filled, which then takes 500 times fewer faults."""
+    if len(buffer) >= 16 * HUGE_PAGE_BYTES and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        skipped = -start % mmap.PAGESIZE
+        _libc.madvise(start + skipped, len(buffer) - skipped - mmap.PAGESIZE, advice)
+
+
 class Region(mmap.mmap):
     """Private memory, parts of which files replace. It is unmapped when its last view dies.
 

@@ -7,6 +7,7 @@ from ._loops import mark_loop, resident_blocks
 from ._pacing import (
     BULK_DISTANCE_BYTES,
     IN_ORDER_PARTS,
+    blocks_ahead_on_disk,
     blocks_in_flight,
     blocks_per_request,
     has_room_for,
@@ -42,6 +43,7 @@ __all__ = [
     "Stretch",
     "Ticket",
     "TieredCache",
+    "blocks_ahead_on_disk",
     "blocks_in_flight",
     "blocks_per_request",
     "filled_bytes",

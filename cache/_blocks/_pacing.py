@@ -8,6 +8,7 @@ import math
 # Neighbouring misses merge into requests that grow once every connection has work.
 _MIN_REQUEST_BYTES, _BULK_REQUEST_BYTES, _MAX_REQUEST_BYTES = 4 * 2**20, 8 * 2**20, 32 * 2**20
 CHUNK_BYTES = 2**21  # written at a time: the page cache makes huge pages only of writes this large
+_DISK_WINDOWS = 4
 MAX_MERGED_BLOCKS = 8  # each holds a descriptor while its request runs
 _MAX_WINDOW_BYTES, _STEP_BYTES = 2**28, 2**23  # of an open file's read-ahead
 # A reader that began at the start is likely to go on to the end; one that jumped in is not.
@@ -55,6 +56,11 @@ def blocks_per_held_request(block_size: int, max_bytes: int, concurrency: int) -
 def blocks_in_flight(block_size: int, concurrency: int) -> int:
     """How many blocks one long read has on their way."""
     return min(max(concurrency, concurrency * _MIN_REQUEST_BYTES // block_size), 1024)
+
+
+def blocks_ahead_on_disk(window: int, *, block_size: int, room: int) -> int:
+    """The window of a read whose blocks wait on disk. Longer requests cost less for each byte."""
+    return max(window, min(_DISK_WINDOWS * window, room // 8 // block_size, 1024))
 
 
 def streams_to_disk(blocks: int, *, window: int, block_size: int, room: int) -> bool:

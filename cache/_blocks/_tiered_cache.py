@@ -12,13 +12,13 @@ from functools import partial
 from time import monotonic
 from typing import Any, ClassVar
 
-from .._base import ForkSafeLock, Region, first_done, start_afresh_after_forks
+from .._base import ForkSafeLock, Region, first_done, prefer_huge_pages, start_afresh_after_forks
 from .._counting import CacheStats, Waiting
 from .._disk import PIECE_BYTES, disk_cap
 from .._records import Records, Topic
 from .._settings import CacheConfig
 from ._fetcher import Fetcher, PendingFetch
-from ._pacing import blocks_in_flight, prefetch_room, streams_to_disk
+from ._pacing import blocks_ahead_on_disk, blocks_in_flight, prefetch_room, streams_to_disk
 from ._source import BlockSource
 from ._staging import Staging
 from ._tiers import Tiers
@@ -222,6 +222,10 @@ class TieredCache:
         via_disk = self.tiers.disk and streams_to_disk(
             len(indexes), window=window, block_size=source.block_size, room=self.prefetch_bytes
         )
+        if via_disk:
+            window = blocks_ahead_on_disk(
+                window, block_size=source.block_size, room=self.prefetch_bytes
+            )
         fetches: dict[int, tuple[PendingFetch, bool]] = {}
         done = looked_at = 0
         wait_out = source.patience()
@@ -307,6 +311,7 @@ class _Filler(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any, /) -> int:
+        prefer_huge_pages(buffer)
         self._fill(buffer)
         return len(buffer)
 

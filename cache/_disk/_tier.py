@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .._base import FileVersion, inode_of, shielded
+from .._base import FileVersion, inode_of, is_readable, shielded
 from .._counting import CacheStats
 from ._entry_file import (
     Bytes,
@@ -116,7 +116,7 @@ class DiskTier:
         self._has_warned = False
 
     def has(self, name: str) -> bool:
-        return os.access(self.folder.entries + name, os.R_OK)
+        return is_readable(self.folder.entries + name)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes | None:
         """Verified bytes of an entry, or None. A damaged entry is dropped."""

@@ -11,6 +11,7 @@ good pieces. Release 0.1.0 takes the entry for a tree, and so counts it and heed
 
 import os
 
+from .._base import is_readable
 from ._entry_file import PIECE_BYTES, DamageError, Trailer, piece_digests
 
 DATA, SUMS = "data", "sums"
@@ -49,8 +50,8 @@ def sums_offset(name: str, position: int) -> int:
 def reaches(entries: str, name: str, stop: int) -> bool:
     """Whether the file has been written up to this byte."""
     path = f"{entries}{name}/{SUMS}"
-    try:  # `access` first, since a miss is the usual case and raising costs more than asking
-        return os.access(path, os.R_OK) and os.stat(path).st_size >= sums_offset(name, stop)
+    try:  # asked first, since a miss is the usual case and raising costs more than asking
+        return is_readable(path) and os.stat(path).st_size >= sums_offset(name, stop)
     except OSError:
         return False
 

@@ -18,6 +18,7 @@ from ..._blocks import (
     BULK_DISTANCE_BYTES,
     PagePlanner,
     Stretch,
+    blocks_ahead_on_disk,
     blocks_in_flight,
     blocks_per_request,
     loop_prefetch_room,
@@ -160,6 +161,8 @@ class Replay:
                     step.span, window=window, block_size=unit, room=self._room(process)
                 )
             )
+            if not in_memory and action != IN_ORDER:
+                window = blocks_ahead_on_disk(window, block_size=unit, room=self._room(process))
             self._renew_rest(process, step, window)
             weight = self._fetch(process, block, step.weight, in_memory=in_memory)
             counts.first_reads += weight
