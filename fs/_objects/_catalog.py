@@ -198,7 +198,7 @@ class Catalog:
             return {}
         confirmed: dict[str, Record] = {}
         with Waiting(self.cache.stats):
-            for page, paths in Neighbours.of(self.backend).pages_for(filter(self.may_ask, known)):
+            for page, paths in self._neighbours.pages_for(filter(self.may_ask, known)):
                 note_answer(self.store_of(page.folder))
                 answers = [(path, known[path], _answer_in(page, path)) for path in paths]
                 confirmed |= zip(paths, self.accept(answers), strict=True)
@@ -308,10 +308,14 @@ class Catalog:
         may_share = self.backend.lists_versions and self.config_for(path).max_staleness
         # Only to renew a record, since another process's write through us removes just that.
         if may_share and not alone and (known := self.recall.stat(path)):
-            page = Neighbours.of(self.backend).page_for(path, freshness.is_recent)
+            page = self._neighbours.page_for(path, freshness.is_recent)
             if page and (answer := _answer_in(page, path)).version == known.version:
                 return answer
         return _ask_about(self.backend.stat, path)
+
+    @property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours.of(self.backend, self.config.concurrency)
 
     def _try_ls(self, folder: str) -> None:
         with suppress(PermissionError, OfflineError):  # the files may be readable all the same

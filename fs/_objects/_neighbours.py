@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import ClassVar, NamedTuple
 
-from ...cache._base import Task, shielded, start_afresh_after_forks
+from ...cache._base import Task, in_flight, shielded, start_afresh_after_forks
 from .._stores import Backend, Listing, ObjectInfo
 
 CROWD = 16  # a page costs about as much as asking about this many objects
@@ -42,11 +42,13 @@ class Neighbours:
     )
 
     @classmethod
-    def of(cls, backend: Backend) -> "Neighbours":
+    def of(cls, backend: Backend, concurrency: int) -> "Neighbours":
         """Shared, since each `fsspec.open` makes a filesystem of its own."""
-        return cls._shared.get(backend) or cls._shared.setdefault(backend, cls(backend))
+        shared = cls._shared.get(backend)
+        return shared or cls._shared.setdefault(backend, cls(backend, concurrency))
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, concurrency: int) -> None:
+        self._concurrency = concurrency
         self._backend: Backend = weakref.proxy(backend)
         start_afresh_after_forks(self)
 
@@ -104,6 +106,7 @@ class Neighbours:
             self._listing.clear()
             ours.set_result(None)
 
+    @shielded
     def _list(self, paths: list[str], *, after: str = "", within: str = "") -> Page | None:
         """The page that starts just before the first of these sorted paths."""
         folder = paths[0].rpartition("/")[0]
@@ -117,7 +120,8 @@ class Neighbours:
         for start in (max(after, paths[0][:-1])[len(folder) + 1 :], ""):  # not every store can skip
             asked_at = time.time()
             try:
-                scan = self._backend.scan(folder, after=start, deep=is_deep, max_pages=1)
+                with in_flight(self._concurrency):
+                    scan = self._backend.scan(folder, after=start, deep=is_deep, max_pages=1)
             except OSError:  # the objects may answer all the same, or else give their own errors
                 return None
             if scan:
