@@ -20,7 +20,7 @@ from ...cache._blocks import ReadAhead
 from ...cache._records import OfflineError
 from ...cache._settings import without_prefix
 from .._objects import Catalog, Gathered, RemoteBlob, chunks_of
-from .._stores import Listing, ObjectInfo
+from .._stores import FolderPath, Listing, ObjectInfo
 from .._stores.transport import HiddenError, ObjectChangedError, missing_error
 from ._file import CachedFile
 
@@ -62,6 +62,8 @@ class ReadingFileSystem(AbstractFileSystem):
     def _strip(self, path: Any) -> Any:
         if isinstance(path, list | tuple):
             return [self._strip(item) for item in path]
+        if isinstance(path, FolderPath):
+            return path
         text = str(stringify_path(path))
         return self._backend.strip(without_prefix(text))
 
@@ -135,12 +137,14 @@ class ReadingFileSystem(AbstractFileSystem):
         return found if options.get("detail") else list(found)  # a URL's "?" is no wildcard
 
     def expand_path(self, path: Any, *args: Any, **options: Any) -> list[str]:
+        paths = self._strip(path if isinstance(path, list | tuple) else [path])
+        folders = {it.rstrip("/"): it for it in paths if isinstance(it, FolderPath)}
         try:
-            return self._strip(super().expand_path(path, *args, **options))
+            found = self._strip(super().expand_path(path, *args, **options))
+            return list(dict.fromkeys(folders.get(name) or name for name in found))
         except HiddenError:
             raise
         except FileNotFoundError:  # which quotes the paths, signatures and all
-            paths = self._strip(path if isinstance(path, list | tuple) else [path])
             raise missing_error(", ".join(map(self._backend.describe, paths))) from None
 
     def modified(self, path: str) -> datetime:

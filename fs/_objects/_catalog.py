@@ -14,7 +14,7 @@ from ...cache._counting import Waiting
 from ...cache._records import Answer, Freshness, OfflineError, Record, Records
 from ...cache._settings import CacheConfig, for_listing, override, patience_of
 from ...cache._tuning import Recorder
-from .._stores import FOLDER, Listing, ObjectInfo, Target, backend_for
+from .._stores import FOLDER, FolderPath, Listing, ObjectInfo, Target, backend_for
 from .._stores.transport import HiddenError, Patience, missing_error, note_answer, with_retries
 from ._neighbours import CROWD, Neighbours, Page
 from ._recall import ABSENT, MAX_RECORDED_DEPTH, Recall, search_kind
@@ -110,7 +110,12 @@ class Catalog:
             if self.backend.is_immutable(folder) and not self.recall.stat(path):
                 self._listing("ls", folder, partial(self.backend.ls, folder))
         ask = partial(self._ask_about_file, path, alone=as_of is not None)
-        return self._answer("stat", path, ask, as_of=as_of, recall=partial(self.recall.stat, path))
+        recall = partial(self.recall.stat, path)
+        record = self._answer("stat", path, ask, as_of=as_of, recall=recall)
+        is_ambiguous = isinstance(path, FolderPath) and (it := entry_in(record)) and it.is_file
+        if is_ambiguous and self._folder(path, as_of):
+            return record._replace(value=FOLDER, version=FOLDER.token)
+        return record
 
     def entry(self, path: str, *, as_of: float | None = None) -> ObjectInfo:
         """The file or folder at a pinned path."""

@@ -3,7 +3,7 @@
 from ._backend import Backend, Body, Listing, Request, Scan, Target
 from ._choosing import backend_for, target_of
 from ._download import Download
-from ._info import FOLDER, ObjectInfo
+from ._info import FOLDER, FolderPath, ObjectInfo
 from ._table import client_class, kind_of
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Backend",
     "Body",
     "Download",
+    "FolderPath",
     "Listing",
     "ObjectInfo",
     "Request",

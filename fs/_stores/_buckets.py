@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ._backend import Backend, Body, Listing, Request, Scan
 from ._direct import DirectBackend
-from ._info import FOLDER, ObjectInfo
+from ._info import FOLDER, FolderPath, ObjectInfo
 from ._replies import MalformedError, read_page
 from .transport import missing_error, with_retries
 
@@ -63,6 +63,14 @@ class BucketBackend(DirectBackend):
     @property
     def root_marker(self) -> str:
         return ""
+
+    def strip(self, url: str) -> str:
+        path = self.without_scheme(url)
+        return FolderPath(path) if path and url.endswith("/") else path
+
+    def without_scheme(self, url: str) -> str:
+        """As the store's client spells the path."""
+        return super().strip(url)
 
     def is_listed(self, path: str) -> bool:
         return not self.address(path)[2]

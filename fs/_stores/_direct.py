@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _MAX_CORRECTIONS = 3
 _VERSION_GONE = (404, 410, 412, 416)
-_OPEN_HEADERS = {"accept-encoding", "content-type", "range", "user-agent", "x-amz-request-payer"}
+_SECRET_NAME = re.compile("(?i)authorization|token|customer-key|^sig")
 
 
 class DirectBackend(Backend):
@@ -80,9 +80,14 @@ class DirectBackend(Backend):
 
     def secrets_in(self, request: Request) -> list[str]:
         """What was sent that may be a credential, and must not be quoted back in an error."""
-        query = parse_qsl(urlsplit(request.url).query)
-        found = [value for name, value in query if name != "prefix"]
-        for name, value in request.headers.items():
-            if name.lower() not in _OPEN_HEADERS:
-                found += [value, *re.split("[ =;,]+", value)]
-        return found
+        sent = [*request.headers.items(), *parse_qsl(urlsplit(request.url).query)]
+        return [part for name, value in sent if self.may_be_secret(name) for part in _parts(value)]
+
+    def may_be_secret(self, field: str) -> bool:
+        """For the name of a header or a parameter."""
+        return bool(_SECRET_NAME.search(field))
+
+
+def _parts(value: str) -> list[str]:
+    """The value, and what it holds after a scheme such as "Bearer" or a name such as "user="."""
+    return [value, value.rpartition(" ")[2], *re.findall("=([^;, ]+)", value)]

@@ -50,7 +50,7 @@ class GcsBackend(BucketBackend):
         session = self._named.get("session_kwargs") or {}
         return not (has_certificate or session.keys() - {"trust_env", "timeout"})
 
-    def strip(self, url: str) -> str:
+    def without_scheme(self, url: str) -> str:
         return re.sub("^(gs|gcs)(://|::)", "", url)
 
     def address(self, path: str) -> tuple[str, str, str | None]:

@@ -62,4 +62,8 @@ class ObjectInfo(NamedTuple):
         return info
 
 
+class FolderPath(str):
+    """A path whose URL ended in a slash. Where a key and a folder share it, it means the folder."""
+
+
 FOLDER = ObjectInfo(None, {"size": 0, "type": "directory"})

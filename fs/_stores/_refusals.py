@@ -52,7 +52,7 @@ class Refusal(NamedTuple):
         code = code if re.fullmatch(r"[\w.]{1,64}", code) else ""
         for secret in secrets:
             if len(secret) >= _MIN_SECRET_LETTERS:
-                code, message = code.replace(secret, ""), message.replace(secret, "...")
+                code, message = "" if secret in code else code, message.replace(secret, "...")
         message = "".join(filter(str.isprintable, " ".join(redact(message).split())))
         return cls(reply.status, reply.headers, body, code, message[:_MAX_CAUSE_LETTERS])
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ...cache._blocks import RangeIgnoredError
@@ -27,7 +28,7 @@ class MalformedError(Exception):
 
 
 def size_in(field: object) -> int:
-    if not re.fullmatch("[0-9]{1,19}", text := str(field).strip()):
+    if not ((text := str(field).strip()).isdecimal() and len(text) < 20):
         raise MalformedError("an object has no size")
     return int(text)
 
@@ -71,6 +72,7 @@ def is_packed(headers: Mapping[str, str]) -> bool:
     return headers.get("Content-Encoding", "") not in ("identity", "")
 
 
+@lru_cache(256)  # neighbours in a listing are often of the same second
 def http_date(text: str | None) -> datetime | None:
     with suppress(ValueError, OverflowError):
         return parsedate_to_datetime(text) if text else None

@@ -132,6 +132,16 @@ def test_the_hubs_offline_variable_is_heeded(hub, wait, monkeypatch):
     assert (local_path("hf://org/m"), hub.log) == (path, [])
 
 
+def test_a_cold_open_without_a_token_does_not_import_the_hubs_http_client(hub):
+    code = """if True:
+        import sys
+        from millpond.fs import local_path
+        local_path("hf://org/m")
+        print("huggingface_hub.utils" in sys.modules)
+    """
+    assert in_new_process(code) == "False" and hub.log
+
+
 def test_a_warm_open_does_not_import_the_hubs_client(hub):
     local_path("hf://org/m")
     hub.log.clear()

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Mapping
 from email.utils import formatdate
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 from fsspec.asyn import sync
@@ -28,6 +28,7 @@ class Account:
         self._signature, self._credential, self._loop = url.query, client.credential, fs.loop
         self._token: Any = None
         self._tenant: dict[str, str] = {}
+        self._moved_at = float("-inf")
         self._lock = ForkSafeLock()
 
     @property
@@ -51,32 +52,35 @@ class Account:
             sent["Authorization"] = shared_key(
                 credential.account_name, credential.account_key, method, path, query, sent
             )
-        elif hasattr(credential, "get_token"):
+        elif self.uses_tokens:
             sent["Authorization"] = f"Bearer {self._bearer(name)}"
         parts = [f"{field}={quote(value, safe='')}" for field, value in query.items()]
         parts += filter(None, [getattr(credential, "signature", self._signature).lstrip("?")])
         return f"{self._origin}{path}{'?' if parts else ''}{'&'.join(parts)}", sent
 
-    def heed_challenge(self, challenge: str) -> bool:
-        """An account in another tenant names it. Whether the next token will differ for that."""
+    @property
+    def uses_tokens(self) -> bool:
+        return hasattr(self._credential, "get_token")
+
+    def heed_challenge(self, challenge: str, *, asked_at: float) -> bool:
+        """An account in another tenant names it. Whether that changed the token since then."""
         found = re.search(r"authorization_uri=https://[^/]+/([\w-]+)", challenge)
-        if not (found and self._token) or self._tenant.get("tenant_id") == found[1]:
-            return False
-        self._token, self._tenant = None, {"tenant_id": found[1]}
-        return True
+        with self._lock:
+            if found and self.uses_tokens and self._tenant.get("tenant_id") != found[1]:
+                self._token, self._tenant = None, {"tenant_id": found[1]}
+                self._moved_at = time.monotonic()
+            return self._moved_at >= asked_at
 
     def _bearer(self, name: str) -> str:
         if not self._origin.startswith("https://"):
             raise PermissionError(f"{name}: a token is sent only over TLS; use an https:// address")
         with self._lock:
-            token = self._token
-            if not token or token.expires_on - time.time() < _RENEW_BEFORE_SECONDS:
+            if not self._token or self._token.expires_on - time.time() < _RENEW_BEFORE_SECONDS:
                 with library_errors(name):
                     token = self._credential.get_token(_SCOPE, **self._tenant)
-                    if inspect.isawaitable(token):
-                        token = sync(self._loop, _awaited, token)
-                self._token = token
-            return token.token  # pyright: ignore
+                    is_async = inspect.isawaitable(token)
+                    self._token = sync(self._loop, _awaited, token) if is_async else token
+            return cast(Any, self._token).token
 
 
 async def _awaited(result: Any) -> Any:

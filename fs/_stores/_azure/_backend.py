@@ -115,9 +115,11 @@ class AzureBackend(BucketBackend):
     def learn_from(self, path: str, request: Request, refusal: Refusal, *, asked_at: float) -> bool:
         if not refusal.is_denial:
             return False
-        return self._account.heed_challenge(
-            refusal.headers.get("WWW-Authenticate", "")
-        ) or self._renewal.attempt(self._renew, asked_at=asked_at, expired=refusal.status == 401)
+        account = self._account
+        if account.heed_challenge(refusal.headers.get("WWW-Authenticate", ""), asked_at=asked_at):
+            return True
+        # Only a new token can show whether `az login` has been run since.
+        return self._renewal.attempt(self._renew, asked_at=asked_at, expired=account.uses_tokens)
 
     def _renew(self) -> None:
         target = self.build_target() if self.spec.instance is None else self.target

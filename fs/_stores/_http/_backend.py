@@ -128,6 +128,9 @@ class HttpBackend(DirectBackend):
         headers = {**self._given.headers, **request.headers}
         return super().secrets_in(request._replace(headers=headers))
 
+    def may_be_secret(self, field: str) -> bool:
+        return field.lower() not in ("accept", "accept-encoding", "range", "user-agent")
+
     def _doubt(self, path: str, at_least: int = 0) -> int:
         with self._doubting:
             if at_least > (doubt := self._doubts.get(path, 0)):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from datetime import datetime
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="?next')
 _MAX_REDIRECTS = 5
+_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE")
 
 
 class HubBackend(DirectBackend):
@@ -87,7 +89,8 @@ class HubBackend(DirectBackend):
     def _request(self, method: str, url: str, headers: Mapping[str, str], path: str) -> Request:
         from ..transport import headers_for
 
-        self._login = self._login or self._read_login()
+        if self._login is None:
+            self._login = self._read_login() if _may_have_token(self.options.get("token")) else {}
         sent = headers_for(url, {**self._login, **headers}, meant_for=self._endpoint)
         return Request(method, url, sent, self._transport, self.describe(path))
 
@@ -302,6 +305,16 @@ class HubBackend(DirectBackend):
 
     def _peek(self, url: str, path: str) -> Request:
         return self._request("HEAD", url, {}, path)._replace(follow=False)
+
+
+def _may_have_token(given: object) -> bool:
+    """If not, the Hub's client, which is slow to import, is asked only after a refusal."""
+    from huggingface_hub import constants
+
+    if given is not None:
+        return given is not False
+    has_variable = any(map(os.environ.get, _TOKEN_VARIABLES))
+    return has_variable or os.path.exists(constants.HF_TOKEN_PATH) or "google.colab" in sys.modules
 
 
 def _place_of(path: str) -> Place:

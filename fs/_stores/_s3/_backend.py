@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from ._client_signing import ClientSigner
 
 _VERSION_MARK = "?versionId="
+_REGION = re.compile("[a-z0-9-]{1,63}")  # it may become part of a host name
 _EXPIRED_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId")
 
 
@@ -46,7 +48,7 @@ class S3Backend(BucketBackend):
     def is_direct(self) -> bool:
         return not self._setup.needs_own_connections
 
-    def strip(self, url: str) -> str:
+    def without_scheme(self, url: str) -> str:
         return re.sub("^s3a?://", "", url).strip("/")
 
     def url(self, path: str) -> str:
@@ -146,22 +148,34 @@ class S3Backend(BucketBackend):
     # Replies.
 
     def learn_from(self, path: str, request: Request, refusal: Refusal, *, asked_at: float) -> bool:
-        region = refusal.headers.get("x-amz-bucket-region") or xml_field(refusal.body, "Region")
-        if refusal.status in (301, 302, 307, 400, 403) and re.fullmatch("[a-z0-9-]+", region):
-            used = f"{request.url.split('/')[2]} {request.headers.get('Authorization')}"
-            is_movable = not (self._setup.is_anonymous and self._setup.endpoint)
-            if is_movable and not re.search(f"[./]{region}[./]", used):
-                self._regions[self.address(path)[0]] = region
-                return True
-        if "If-Match" in request.headers and (
-            refusal.status == 501 or refusal.code == "NotImplemented"
-        ):
-            self._sends_if_match = False  # such as VAST
+        if region := self._other_region(request, refusal):
+            self._regions[self.address(path)[0]] = region
             return True
-        if refusal.is_denial and not self._setup.is_anonymous:
+        if refusal.is_denial:
             expired = refusal.code in _EXPIRED_CODES
-            return self._renewal.attempt(self._forget_keys, asked_at=asked_at, expired=expired)
+            return not self._setup.is_anonymous and self._renewal.attempt(
+                self._forget_keys, asked_at=asked_at, expired=expired
+            )
+        if (tag := request.headers.get("If-Match")) and self._mishandles(path, tag, refusal):
+            self._sends_if_match = False
+            return True
         return False
+
+    def _other_region(self, request: Request, refusal: Refusal) -> str | None:
+        """The bucket's region, if the store names one that the request was not meant for."""
+        region = refusal.headers.get("x-amz-bucket-region") or xml_field(refusal.body, "Region")
+        if refusal.status not in (301, 302, 307, 400, 403) or not _REGION.fullmatch(region):
+            return None
+        if signature := request.headers.get("Authorization"):
+            return None if f"/{region}/" in signature else region
+        return None if self._setup.endpoint or f".{region}." in request.url else region
+
+    def _mishandles(self, path: str, tag: str, refusal: Refusal) -> bool:
+        """Some servers, such as VAST, refuse If-Match. Others never find that it matches."""
+        if refusal.status == 412:
+            with suppress(FileNotFoundError):
+                return self.stat_object(path).version == tag.strip('"')
+        return refusal.status == 501 or (refusal.status in (400, 405) and not refusal.is_passing)
 
     def _forget_keys(self) -> None:
         self._credentials.forget()

@@ -20,12 +20,11 @@ class Credentials:
         self._read_at = 0.0
 
     def keys(self, name: str) -> Keys:
-        if (keys := self._keys) and time.monotonic() - self._read_at < _REUSE_SECONDS:
-            return keys
         with self._lock:
-            self._keys = keys = self._spelled_out() or self._provided(name)
-            self._read_at = time.monotonic()
-            return keys
+            if not self._keys or time.monotonic() - self._read_at > _REUSE_SECONDS:
+                self._keys = self._spelled_out() or self._provided(name)
+                self._read_at = time.monotonic()
+            return self._keys
 
     def forget(self) -> None:
         with self._lock:

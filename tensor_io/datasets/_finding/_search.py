@@ -23,8 +23,9 @@ def search(urls: Sequence[str], locate: Callable[[str], tuple[Store, str]]) -> l
     found: list[Entry] = []
     for url in urls:
         store, pattern = locate(url)
-        may_be_literal = "{" in pattern and (store.is_local or ".." not in pattern)
-        paths = [pattern] if may_be_literal and _exists(store, pattern) else expand_braces(pattern)
+        may_be_literal = store.is_local or ".." not in pattern
+        is_literal = "{" not in pattern or (may_be_literal and _exists(store, pattern))
+        paths = [pattern] if is_literal else expand_braces(pattern)
         for path in paths:
             found += _search(store, path, url=url, alone=len(paths) * len(urls) == 1)
     named = {at: entry.url for at, entry in enumerate(found) if entry.origin == "name"}

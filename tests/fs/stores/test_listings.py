@@ -87,7 +87,7 @@ MARKERS = {
     "slash": {"data/": b"", "data/sub/": b"", "data/empty/": b""},
     "slash with content": {"data/": b"folder", "data/sub/": b"folder"},
     "bare": {"data": b"", "data/sub": b""},
-    "hadoop": {"data_$folder$": b""},
+    "hadoop": {"data_$folder$": b"", "data/sub_$folder$": b""},
 }
 
 
@@ -107,6 +107,15 @@ def test_a_marked_folder_is_a_folder(bucket, marker, tmp_path):
     for key, data in (ROWS | MARKERS[marker]).items():
         bucket.put(key, data)
     assert_is_a_folder(bucket, tmp_path)
+
+
+def test_a_slash_tells_a_folder_from_the_file_of_the_same_name(bucket, tmp_path):
+    for key, data in (ROWS | {"data": b"a file"}).items():
+        bucket.put(key, data)
+    assert_is_a_folder(bucket, tmp_path)
+    fs = bucket.ours()
+    assert fs.isfile("bucket/data") and fs.cat("bucket/data") == b"a file"
+    assert not fs.isdir("bucket/data/a.jsonl/")
 
 
 def test_a_folder_that_holds_only_its_marker_exists(bucket):

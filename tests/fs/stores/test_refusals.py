@@ -65,10 +65,12 @@ def test_the_wait_that_a_store_asks_for(status, headers, seconds):
 
 def test_an_error_gives_the_stores_own_cause(store):
     store.put("a", b"abc")
-    fs, refused = store.ours(), store.error(403, "Denied", "No kms:Decrypt for you.")
+    fs, refused = store.ours(), store.error(403, "Denied", "No Credential for this container.")
     fs.info(f"{store.root}/a")
     store.intercept = lambda _: refused
-    with pytest.raises(PermissionError, match=rf"{store.root}.*Denied: No kms:Decrypt for you"):
+    with pytest.raises(
+        PermissionError, match=rf"{store.root}.*Denied: No Credential for this container"
+    ):
         fs.cat(f"{store.root}/a")
 
 
@@ -78,6 +80,7 @@ def test_an_error_gives_the_stores_own_cause(store):
         (400, "ExpiredToken", PermissionError, "check your credentials"),
         (403, "InvalidObjectState", PermissionError, "restore it"),
         (403, "RequestTimeTooSkewed", PermissionError, "clock"),
+        (403, "SignatureDoesNotMatch", PermissionError, "check your credentials"),
         (400, "InvalidArgument", OSError, ""),
     ],
 )

@@ -180,9 +180,11 @@ def test_options_that_were_given_by_position_count(s3):
     assert fs.cat("bucket/a") == b"abc" and "Authorization" not in s3.log[0].headers
 
 
-@pytest.mark.parametrize("options", [{}, {"local_expiry_check": True}])
-def test_a_server_that_refuses_if_match_is_read_and_still_cannot_blend(s3, options):
-    s3.intercept = lambda it: "If-Match" in it.headers and s3.error(501, "NotImplemented")
+@pytest.mark.parametrize(
+    ("status", "options"), [(501, {"local_expiry_check": True}), (501, {}), (400, {}), (412, {})]
+)
+def test_a_server_that_refuses_if_match_is_read_and_still_cannot_blend(s3, status, options):
+    s3.intercept = lambda it: "If-Match" in it.headers and s3.error(status, "Unsupported")
     old = s3.put("a", noise(9 * BLOCK))
     with s3.ours(options).open("bucket/a") as file:
         assert file.read(9) == old[:9]
@@ -190,6 +192,14 @@ def test_a_server_that_refuses_if_match_is_read_and_still_cannot_blend(s3, optio
         with pytest.raises(ObjectChangedError):
             file.read()
     assert sum("If-Match" in it.headers for it in s3.log) == (0 if options else 1)
+
+
+@pytest.mark.parametrize("lane", [{}, {"config_kwargs": {"user_agent_extra": "tests"}}])
+def test_a_region_that_only_the_body_of_a_refusal_names_is_learned(s3, lane):
+    body = b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>lab</Region></Error>"
+    s3.intercept = lambda it: "/lab/s3/" not in it.headers["Authorization"] and (400, {}, body)
+    s3.put("a", b"abc")
+    assert s3.ours(lane).info("bucket/a")["size"] == 3
 
 
 def test_dots_in_a_key_are_part_of_its_name(s3):
