@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from .._files._folder import ModelFolder
 from .._settings import Settings
+from ._growth import GrowthError, require_bounded_growth
 
 if TYPE_CHECKING:
     from ._chat_template import ChatTemplate
 
+_BAD_CONTENTS = (UnicodeError, GrowthError)
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -28,7 +31,8 @@ class Tokenizer:
     def _read_keys(self, keys: Settings) -> None:
         from ._gguf_vocabulary import GGUFVocabulary
 
-        vocabulary = GGUFVocabulary(keys)
+        with self._blaming_the_file():
+            vocabulary = GGUFVocabulary(keys)
         self._settings, self._template_key = keys, "tokenizer.chat_template"
         self._backend, self._special_tokens = vocabulary.backend, vocabulary.special_tokens
         self._first, self._last = vocabulary.first, vocabulary.last
@@ -43,12 +47,9 @@ class Tokenizer:
                 f"{folder.describe('tokenizer.json')} does not exist; write it with transformers: "
                 "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
             )
-        try:
+        with self._blaming_the_file():
             self._backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
-        except Exception as cause:  # the library raises nothing more specific
-            raise ValueError(
-                f"{folder.describe('tokenizer.json')} is not a tokenizer ({cause}); copy it again"
-            ) from cause
+            require_bounded_growth(self._backend)
         self._backend.no_truncation()
         self._backend.no_padding()
         named = {**folder.settings("special_tokens_map.json").values, **self._settings.values}
@@ -63,7 +64,8 @@ class Tokenizer:
     def eos_token_id(self) -> int | None:
         """The token that ends a text or a reply, if the tokenizer names one."""
         token = self._special_tokens.get("eos_token")
-        return None if token is None else self._backend.token_to_id(token)
+        with self._blaming_the_file():
+            return None if token is None else self._backend.token_to_id(token)
 
     @property
     def has_chat_template(self) -> bool:
@@ -82,7 +84,9 @@ class Tokenizer:
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text, without special tokens."""
-        return self._backend.decode(list(token_ids), skip_special_tokens=True)
+        ids = list(token_ids)
+        with self._blaming_the_file():
+            return self._backend.decode(ids, skip_special_tokens=True)
 
     def decode_stream(self, token_ids: Iterable[int]) -> Iterator[str]:
         """Pieces of the text as the tokens arrive. A character split over tokens comes whole."""
@@ -105,13 +109,33 @@ class Tokenizer:
             raise ValueError(
                 f"the text is not valid Unicode at character {cause.start}; give it as UTF-8"
             ) from cause
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        with self._blaming_the_file():
+            return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        """The library raises a bare Exception for a file that makes no sense, or else panics."""
+        try:
+            yield
+        except BaseException as cause:
+            is_panic = type(cause).__name__ == "PanicException"
+            if not (is_panic or type(cause) is Exception or isinstance(cause, _BAD_CONTENTS)):
+                raise
+            folder = self._folder
+            source = folder.url if folder.is_gguf else folder.describe("tokenizer.json")
+            raise ValueError(
+                f"{source} is not a tokenizer that works ({cause!s:.300}); copy it again"
+            ) from cause
 
     @functools.cached_property
     def _template_source(self) -> tuple[str, str] | None:
         """The template's text, and where it is from."""
         if (data := self._folder.read("chat_template.jinja")) is not None:
-            return data.decode("utf-8-sig"), self._folder.describe("chat_template.jinja")
+            source = self._folder.describe("chat_template.jinja")
+            try:
+                return data.decode("utf-8-sig"), source
+            except UnicodeDecodeError as cause:
+                raise ValueError(f"{source} is not UTF-8 ({cause}); save it as UTF-8") from cause
         template = self._settings.get(self._template_key)
         if isinstance(template, list):
             named = [each for each in template if isinstance(each, dict)]

@@ -1,5 +1,10 @@
 """Text goes in and out as in transformers, and a chat template can do nothing but make text."""
 
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType, SimpleNamespace
+
 import pytest
 import transformers
 from hypothesis import given
@@ -66,8 +71,12 @@ def test_templates_have_what_transformers_gives_them(with_template, template):
         ("{{ raise_exception.__globals__['sys'] }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
-        ("{{ 'a' * 10**12 }}", "too large"),
-        ("{{ 9 ** (9 ** 12) }}", "too large"),
+        ("{{ 'a' * 10**12 }}", "too much memory"),
+        ("{{ 'a' | center(10**10) }}", "too much memory"),
+        ("{{ '%9999999999s' % 'a' }}", "too much memory"),
+        ("{{ 'a ' * 10**6 }}", "wrote more than"),
+        ("{{ 9 ** (9 ** 12) }}", "ran for"),
+        ("{{ lipsum(10**9) }}", "ran for"),
         (
             "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
             "ran for",
@@ -79,6 +88,73 @@ def test_a_template_that_misbehaves_is_an_error(with_template, monkeypatch, temp
     monkeypatch.setattr(_chat_template, "MAX_SECONDS", 0.3)
     with pytest.raises(ValueError, match=f"chat template in .* failed: .*{message}"):
         load_model(with_template(template)).tokenizer.encode_chat(CHAT)
+
+
+def test_a_template_sees_messages_of_any_type_as_transformers_would(with_template):
+    tokenizer = load_model(with_template("{{ messages[0].role ~ messages[1].content }}")).tokenizer
+    messages = (MappingProxyType({"role": "sky"}), SimpleNamespace(content=" blue"))
+    assert tokenizer.decode(tokenizer.encode_chat(messages)) == "sky blue"
+
+
+def test_a_long_chat_is_within_the_limits(tokenizer):
+    chat = [{"role": "user", "content": "the sky " * 50}] * 1000
+    assert tokenizer.decode(tokenizer.encode_chat(chat)).count("sky") == 50_000
+
+
+def test_threads_forks_and_interrupts_never_get_each_others_text(tokenizer, monkeypatch):
+    def echoes(number):
+        chat = [{"role": "user", "content": str(number)}]
+        return tokenizer.decode(tokenizer.encode_chat(chat)).strip() == str(number)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(echoes, range(40)))
+    if not (child := os.fork()):
+        os._exit(not all(map(echoes, range(100, 140))))
+    assert all(map(echoes, range(200, 240)))
+    assert not os.waitpid(child, 0)[1]
+
+    def interrupted(process, request):
+        process.stdin.write(request)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_chat_template, "_exchange", interrupted)
+        echoes(1)
+    assert echoes(2)
+
+
+def test_templates_still_run_where_no_process_can_be_started(tokenizer, monkeypatch, caplog):
+    expected = tokenizer.encode_chat(CHAT)
+    monkeypatch.setattr(_chat_template, "_worker", _chat_template._Worker())
+    monkeypatch.setattr(sys, "executable", "/absent/python")
+    assert [tokenizer.encode_chat(CHAT), tokenizer.encode_chat(CHAT)] == [expected] * 2
+    assert caplog.text.count("without limits") == 1
+
+
+DOUBLING = {"type": "Replace", "pattern": {"String": "s"}, "content": "ss"}
+UNDEFINED_TOKEN = [{"SpecialToken": {"id": "absent", "type_id": 0}}]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"normalizer": {"type": "Sequence", "normalizers": [DOUBLING] * 40}}, "times as long"),
+        ({"decoder": {"type": "Sequence", "decoders": [DOUBLING] * 40}}, "times as long"),
+        ({"model": {"type": "WordLevel", "vocab": {}, "unk_token": "?"}}, "UNK"),
+        (
+            {
+                "post_processor": {"type": "TemplateProcessing", "single": UNDEFINED_TOKEN}
+                | {"pair": [], "special_tokens": {}}
+            },
+            "",
+        ),
+    ],
+)
+def test_a_tokenizer_that_would_explode_or_panic_is_an_error(edited, changes, cause):
+    with pytest.raises(
+        ValueError, match=rf"tokenizer\.json is not a tokenizer that works.*{cause}"
+    ):
+        load_model(edited(file="tokenizer.json", **changes)).tokenizer.encode("sky")
 
 
 @given(st.lists(st.integers(0, 319), max_size=30))
