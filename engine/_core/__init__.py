@@ -55,6 +55,7 @@ from ._op import (
     register_op,
 )
 from ._shapes import (
+    MAX_RANK,
     Axes,
     Shape,
     TensorSpec,
@@ -92,6 +93,7 @@ __all__ = [
     "HOST",
     "INT64",
     "LEAF",
+    "MAX_RANK",
     "PARALLEL",
     "Array",
     "Arrays",

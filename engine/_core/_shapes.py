@@ -11,6 +11,7 @@ from ._dtypes import DType
 
 Shape = tuple[Any, ...]  # each size is an int, or None where a graph leaves it open
 Axes = int | Sequence[int] | None
+MAX_RANK = 64  # as in NumPy
 
 
 class TensorSpec(NamedTuple):

@@ -24,6 +24,7 @@ from .._core import (
     resolve_device,
 )
 from ._node import CONSTANT, EXTERNAL, PLACEHOLDER, Node, Symbol
+from ._scopes import Scopes
 from ._subgraphs import Function, Library
 from ._variables import VARIABLE, Variable
 
@@ -41,7 +42,7 @@ class Graph:
         self.revision = 0  # counts edits to existing nodes
         self._nodes: dict[str, Node] = {}
         self._name_counts: dict[str, int] = {}
-        self._scopes: dict[str, None] = {}  # every prefix under which some node lives
+        self._scopes = Scopes()
         self.prefix = ""  # of the names given in the current scope
         self._device = ""
         self._controls: tuple[Node, ...] = ()
@@ -144,12 +145,11 @@ class Graph:
         node = self._nodes[full_name] = Node(self, full_name, op, attrs, specs, device)
         node.connect(sources)
         node.place()
-        for control in controls:
-            self._link(control, node)
-        scope = full_name.rpartition("/")[0]
-        while scope and scope not in self._scopes:
-            self._scopes[scope] = None
-            scope = scope.rpartition("/")[0]
+        for control in dict.fromkeys(controls):
+            node.control_inputs.append(control)
+            control.control_outputs.append(node)
+        if "/" in full_name:
+            self._scopes.add_those_of(full_name)
         return node
 
     def capture(self, value: Tensor) -> Symbol:
@@ -229,13 +229,15 @@ class Graph:
             yield
         except BaseException:
             self.remove(self.nodes[count:])
-            self._scopes = dict.fromkeys(list(self._scopes)[:scopes])
+            self._scopes.keep_first(scopes)
             raise
 
     def add_control_edge(self, first: Node, then: Node) -> None:
         """Make `then` wait for `first`, with no data passing between them."""
         self._refuse_cycle(self._own(first), self._own(then))
-        self._link(first, then)
+        if first not in then.control_inputs:
+            then.control_inputs.append(first)
+            first.control_outputs.append(then)
         self.note_edit(then)
 
     def update_edge(self, source: Symbol, node: Node, position: int) -> None:
@@ -271,12 +273,6 @@ class Graph:
     def note_edit(self, node: Node) -> None:
         self.revision += 1
         node.revision = self.revision
-
-    @staticmethod
-    def _link(first: Node, then: Node) -> None:
-        if first not in then.control_inputs:
-            then.control_inputs.append(first)
-            first.control_outputs.append(then)
 
     def _refuse_cycle(self, first: Node, then: Node) -> None:
         if then in ancestors([first]):

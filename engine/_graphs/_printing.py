@@ -15,11 +15,11 @@ _MAX_SHOWN_ELEMENTS = 8
 
 
 def format_graph(graph: Graph) -> str:
-    return "\n".join(map(_printable, _lines(graph.ordered(), "")))
+    return "\n".join(map(_printable, _lines(graph.ordered(), "", set())))
 
 
 def format_function(function: Function) -> str:
-    return "\n".join(map(_printable, _function_lines(function, "")))
+    return "\n".join(map(_printable, _function_lines(function, "", set())))
 
 
 def _printable(line: str) -> str:
@@ -27,15 +27,14 @@ def _printable(line: str) -> str:
     return line if line.isprintable() else "".join(repr(character)[1:-1] for character in line)
 
 
-def _function_lines(function: Function, indent: str) -> Iterator[str]:
+def _function_lines(function: Function, indent: str, shown: set[Function]) -> Iterator[str]:
     parameters = ", ".join(f"{_short(each)}: {each.spec}" for each in function.inputs)
     yield f"{indent}function {function.name}({parameters}):"
-    yield from _lines(function.body, indent + "  ")
+    yield from _lines(function.body, indent + "  ", shown)
     yield f"{indent}  return {', '.join(map(_short, function.outputs))}".rstrip()
 
 
-def _lines(nodes: Iterable[Node], indent: str) -> Iterator[str]:
-    shown: set[Function] = set()
+def _lines(nodes: Iterable[Node], indent: str, shown: set[Function]) -> Iterator[str]:
     for node in nodes:
         arguments = ", ".join([*map(_short, node.inputs), *_attributes(node)])
         specs = ", ".join(str(output.spec) for output in node.outputs) or "()"
@@ -48,7 +47,7 @@ def _lines(nodes: Iterable[Node], indent: str) -> Iterator[str]:
         for function in node.functions():
             if function not in shown:
                 shown.add(function)
-                yield from _function_lines(function, indent + "  ")
+                yield from _function_lines(function, indent + "  ", shown)
 
 
 def _short(symbol: Symbol) -> str:

@@ -137,6 +137,9 @@ class Library:
         """(function, gradient) pairs of names."""
         return sorted(self._gradients.items())
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._functions
+
     def __getitem__(self, name: str) -> Function:
         if name not in self._functions:
             raise NotFoundError(f"the library has no function {name!r}; it has {self.names}")
@@ -169,9 +172,9 @@ class Library:
             self.add(function, gradient=gradient)
 
     def _check(self, function: Function, gradient: Function | None) -> None:
-        known = dict(self._functions)
+        added: dict[str, Function] = {}
         for each in [function] if gradient is None else [function, gradient]:
-            if not _same(known.setdefault(each.name, each), each):
+            if not _same(self._functions.get(each.name) or added.setdefault(each.name, each), each):
                 raise ValueError(
                     f"the library already has a different function named {each.name!r}; rename one"
                 )

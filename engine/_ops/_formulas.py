@@ -12,6 +12,7 @@ from .._core import (
     DTypeError,
     EagerTensor,
     Op,
+    Shape,
     Tensor,
     accumulator,
     apply,
@@ -19,6 +20,7 @@ from .._core import (
     is_float,
     promote,
     register_op,
+    sharpen,
 )
 from ._tape import pull_back
 
@@ -65,12 +67,20 @@ def formula_op(
                 gradients[index] = each
         return gradients
 
+    def backward_shapes(*shapes: Shape, of: Sequence[int], **attrs: Any) -> list[Shape]:
+        """A kernel trusts this, and a saved graph may call the op with anything."""
+        *inputs, upstream = shapes
+        sharpen(shape(*inputs, **attrs), upstream)
+        if list(of) != [index for index in fused_gradients if index < len(inputs)]:
+            raise ValueError(f"it does not give the gradients of inputs {of}")
+        return [inputs[index] for index in of]
+
     if fused_gradients:
         register_op(
             Op(
                 f"{name}_backward",
                 partial(evaluate_formula, backward),
-                shape=lambda *shapes, of, **_: [shapes[index] for index in of],
+                shape=backward_shapes,
                 dtype=lambda *dtypes, of, **_: [dtypes[index] for index in of],
                 gradient=partial(formula_gradient, backward),
                 multiple=True,

@@ -16,7 +16,7 @@ from ._families._gpt2 import GPT2
 from ._families._llama import Llama
 from ._files._adapters import load_adapter
 from ._files._folder import ModelFolder
-from ._files._weights import open_weights
+from ._files._weights import match_weights, open_weights
 from ._model import Model
 from ._settings import Settings
 
@@ -70,6 +70,7 @@ def load_model(
         architecture = read_architecture(folder.settings("config.json", required=True))
         adapters = {}
         if adapter is not None:
+            match_weights(folder, architecture)  # first, as a config may claim any number of layers
             options = storage_options if _protocol(adapter) == _protocol(url) else None
             adapters = load_adapter(
                 adapter, architecture, device, config=config, storage_options=options, ranks=ranks

@@ -1,6 +1,8 @@
 """TensorFlow's ops, written in ours. A converter takes the attributes, then the inputs."""
 
 import itertools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from ... import _ops
 from ..._core import Tensor
 from .._node import Symbol
+from ._allowance import allowance
 from ._messages import Attrs
 from ._operands import fixed, known_sizes, known_value
 
@@ -72,6 +75,11 @@ _SAME_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "Maximum": lambda x, y: _ops.where((x >= y) | (x != x), x, y),
     "Minimum": lambda x, y: _ops.where((x <= y) | (x != x), x, y),
 }
+
+
+def _spend_on_indexes(*lengths: int | None) -> None:
+    """Some of our ops make a constant that numbers the positions along an axis."""
+    allowance().spend(size=sum(16 * abs(operator.index(each or 0)) for each in lengths))
 
 
 def _ignoring_attrs(function: Callable[..., Any]) -> Converter:
@@ -148,6 +156,17 @@ def _slice(_: Attrs, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     return x[tuple(slice(start, None if count == -1 else start + count) for start, count in spans)]
 
 
+def _parts(count: int) -> int:
+    """A number of results, each of which costs an op."""
+    allowance().spend(ops=operator.index(count))
+    return count
+
+
+def _gather_nd(_: Attrs, x: Tensor, indices: Tensor) -> Tensor:
+    _parts(indices.shape[-1])
+    return x[tuple(_ops.unstack(indices, -1))]
+
+
 def _split_v(_: Attrs, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     counts = fixed(sizes)
     if -1 in counts[:-1]:
@@ -162,8 +181,21 @@ def _gather(attrs: Attrs, x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
 
 
 def _one_hot(attrs: Attrs, labels: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
-    chosen = _ops.one_hot(labels, fixed(depth), np.bool_)
+    _spend_on_indexes(classes := fixed(depth))
+    chosen = _ops.one_hot(labels, classes, np.bool_)
     return _ops.moveaxis(_ops.where(chosen, on, off), -1, attrs.get("axis", -1))
+
+
+def _einsum(attrs: Attrs, *inputs: Tensor) -> Tensor:
+    _spend_on_indexes(*(size for each in inputs for size in each.shape))
+    return _ops.einsum(attrs["equation"], *inputs)
+
+
+def _tile(_: Attrs, x: Tensor, repeats: Tensor) -> Tensor:
+    counts = fixed(repeats)
+    if None in x.shape:
+        _spend_on_indexes(*((size or 0) * n for size, n in zip(x.shape, counts, strict=True)))
+    return _ops.tile(x, counts)
 
 
 def _cumsum(attrs: Attrs, x: Tensor, axis: Tensor) -> Tensor:
@@ -211,10 +243,19 @@ def _convolution(attrs: Attrs, x: Tensor, filters: Tensor) -> Tensor:
     return _windowed(attrs, _ops.conv, x, weight, dilation=dilation, groups=groups)
 
 
-def _pool(function: Callable[..., Tensor], **options: Any) -> Converter:
-    return lambda attrs, x: _windowed(
-        attrs, function, x, _spatial(attrs, attrs["ksize"]), **options
-    )
+def _pool(function: Callable[..., Tensor]) -> Converter:
+    return lambda attrs, x: _windowed(attrs, function, x, _spatial(attrs, attrs["ksize"]))
+
+
+def _max_pool(x: Tensor, window: Any, *, padding: Any, stride: Any) -> Tensor:
+    _spend_on_indexes(*x.shape, *(() if isinstance(padding, str) else np.ravel(padding).tolist()))
+    return _ops.max_pool(x, window, padding=padding, stride=stride)
+
+
+def _average_pool(x: Tensor, window: Any, **options: Any) -> Tensor:
+    # Leaving out the padding takes a constant as large as one channel.
+    allowance().spend(size=math.prod(x.shape[2:]) * x.dtype.itemsize)
+    return _ops.avg_pool(x, window, count_padding=False, **options)
 
 
 def _batch_norm(attrs: Attrs, x: Tensor, *vectors: Tensor) -> Tensor:
@@ -226,6 +267,7 @@ def _batch_norm(attrs: Attrs, x: Tensor, *vectors: Tensor) -> Tensor:
 
 
 def _sparse_cross_entropy(_: Attrs, logits: Tensor, labels: Tensor) -> list[Tensor]:
+    _spend_on_indexes(logits.shape[-1])
     targets = _ops.one_hot(labels, _ops.extent(logits, [-1]), logits.dtype)
     return [_ops.sparse_softmax_cross_entropy(logits, labels), _ops.softmax(logits) - targets]
 
@@ -239,8 +281,8 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _product("adj_x", "adj_y")),
     **dict.fromkeys(("Conv2D", "Conv3D"), _convolution),
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
-    **dict.fromkeys(("MaxPool", "MaxPool3D"), _pool(_ops.max_pool)),
-    **dict.fromkeys(("AvgPool", "AvgPool3D"), _pool(_ops.avg_pool, count_padding=False)),
+    **dict.fromkeys(("MaxPool", "MaxPool3D"), _pool(_max_pool)),
+    **dict.fromkeys(("AvgPool", "AvgPool3D"), _pool(_average_pool)),
     "ArgMax": _position(_ops.argmax),
     "ArgMin": _position(_ops.argmin),
     "BiasAdd": lambda attrs, x, bias: x + _per_channel(attrs, bias, x),
@@ -251,10 +293,10 @@ CONVERTERS: dict[str, Converter] = {
     "DepthwiseConv2dNative": lambda attrs, x, filters: _convolution(
         attrs, x, filters.reshape(*filters.shape[:2], 1, -1)
     ),
-    "Einsum": lambda attrs, *inputs: _ops.einsum(attrs["equation"], *inputs),
+    "Einsum": _einsum,
     "ExpandDims": lambda _, x, axis: _ops.expand_dims(x, fixed(axis)),
     "Fill": lambda _, sizes, value: _sized(_ops.broadcast_to, value, sizes),
-    "GatherNd": lambda _, x, indices: x[tuple(_ops.unstack(indices, -1))],
+    "GatherNd": _gather_nd,
     "GatherV2": _gather,
     "LeakyRelu": lambda attrs, x: _ops.leaky_relu(x, attrs.get("alpha", 0.2)),
     "MatMul": _product("transpose_a", "transpose_b"),
@@ -276,13 +318,13 @@ CONVERTERS: dict[str, Converter] = {
         _ops.softmax(logits) - targets,
     ],
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
-    "Split": lambda attrs, axis, x: _ops.split(x, attrs["num_split"], fixed(axis)),
+    "Split": lambda attrs, axis, x: _ops.split(x, _parts(attrs["num_split"]), fixed(axis)),
     "SplitV": _split_v,
     "Squeeze": lambda attrs, x: _ops.squeeze(x, attrs.get("squeeze_dims") or None),
     "StridedSlice": _strided_slice,
-    "Tile": lambda _, x, counts: _ops.tile(x, fixed(counts)),
+    "Tile": _tile,
     "Transpose": lambda _, x, axes: _ops.transpose(x, fixed(axes)),
     "Unpack": lambda attrs, x: [
-        _ops.moveaxis(x, attrs.get("axis", 0), 0)[n] for n in range(attrs["num"])
+        _ops.moveaxis(x, attrs.get("axis", 0), 0)[n] for n in range(_parts(attrs["num"]))
     ],
 }

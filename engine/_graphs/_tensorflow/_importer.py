@@ -11,6 +11,7 @@ from ..._ops import IDENTITY_N
 from .._control_flow import cond, while_loop
 from .._graph import Graph
 from .._node import CONSTANT, Node
+from ._allowance import ExpansionError, allowance, allowing
 from ._converters import CONVERTERS, OUTPUT_NAMES
 from ._messages import Attrs, parse_graph_def, unsupported_type
 
@@ -19,7 +20,8 @@ _BRANCHES = ("If", "StatelessIf")
 _LOOPS = ("While", "StatelessWhile")
 _SOURCES = ("Const", "Placeholder")
 _MAX_NESTING = 48
-_MAX_EXPANDED_NODES = 1_000_000
+# What ops' rules raise when an operand is not of the kind that they were written for.
+_NONSENSE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def import_graph_def(data: bytes) -> Graph:
@@ -29,9 +31,9 @@ def import_graph_def(data: bytes) -> Graph:
     """
     graph_def = parse_graph_def(data)
     importer = _Importer({each.signature.name: each for each in graph_def.library.function})
-    importer.check(graph_def.node)
     graph = Graph()
-    with building(graph):
+    with allowing(len(data)), building(graph):
+        importer.check(graph_def.node)
         importer.convert(graph_def.node, {})
     return graph
 
@@ -48,10 +50,8 @@ class _Importer:
         if self._unsupported:
             listed = ", ".join(f"{op} (at {at[0]})" for op, at in sorted(self._unsupported.items()))
             raise NotImplementedError(f"this GraphDef uses ops that are not supported: {listed}")
-        if size > _MAX_EXPANDED_NODES:
-            raise ValueError(
-                f"this GraphDef's calls expand to {size} ops; the limit is {_MAX_EXPANDED_NODES}"
-            )
+        if size > allowance().max_ops:
+            allowance().spend(ops=size)
 
     def _survey(self, nodes: Iterable[Any], depth: int) -> int:
         """Note the unsupported ops, and count all ops once calls are expanded."""
@@ -85,12 +85,21 @@ class _Importer:
         graph = context.graph
         assert graph is not None
         for node in scope.ordered():
+            before, name_bytes = graph.node_count, len(graph.prefix) + len(node.name)
             try:
                 scope.add(node, self._convert_node(graph, node, scope))
-            except (NotImplementedError, ValueError, TypeError, IndexError) as cause:
+                # A call's ops have paid for themselves.
+                added = 1 if self._is_call(node.op) else graph.node_count - before
+                allowance().spend(ops=added + len(node.input) // 8, size=added * name_bytes)
+            except ExpansionError:
+                raise
+            except (NotImplementedError, *_NONSENSE) as cause:
                 kind = NotImplementedError if isinstance(cause, NotImplementedError) else ValueError
                 raise kind(f"cannot import {node.name} ({node.op}): {cause}") from cause
         return scope
+
+    def _is_call(self, op: str) -> bool:
+        return op in self._functions or op in _CALLS
 
     def _convert_node(self, graph: Graph, node: Any, scope: "_Scope") -> Node:
         attrs = Attrs(node)
@@ -109,7 +118,7 @@ class _Importer:
         )
 
     def _results(self, op: str, attrs: Attrs, inputs: list[Tensor]) -> Any:
-        if op in self._functions or op in _CALLS:
+        if self._is_call(op):
             return self._call(attrs["f"] if op in _CALLS else op, *inputs)
         if op in _BRANCHES:
             branches = [partial(self._call, attrs[name]) for name in ("then_branch", "else_branch")]
@@ -129,6 +138,7 @@ class _Importer:
             raise ValueError(f"{name} takes {len(parameters)} inputs, not {len(inputs)}")
         graph = context.graph
         assert graph is not None
+        allowance().spend(ops=1 + len(function.ret) // 8, size=function.ByteSize())
         with graph.scope(name):
             scope = self.convert(function.node_def, dict(zip(parameters, inputs, strict=True)))
         returns = {entry.key: entry.value for entry in function.ret}

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ....tensor_io._tf_encodings import Schema, message_classes
-from ..._core import DType, Shape, bfloat16
+from ..._core import MAX_RANK, DType, Shape, bfloat16
+from ._allowance import allowance
 
 # Field numbers are those of the .proto files in tensorflow/core/framework.
 _SCHEMA: Schema = {
@@ -111,6 +112,8 @@ def dtype_of(code: int) -> DType:
 
 
 def shape_of(shape: Any) -> Shape | None:
+    if len(shape.dim) > MAX_RANK:
+        raise ValueError(f"a shape has at most {MAX_RANK} sizes")
     return None if shape.unknown_rank else tuple(None if d.size < 0 else d.size for d in shape.dim)
 
 
@@ -119,6 +122,7 @@ def array_of(tensor: Any) -> np.ndarray:
     if shape is None or None in shape or math.prod(shape) * dtype.itemsize > _MAX_CONSTANT_BYTES:
         raise ValueError(f"a constant's shape must be known and under 2 GiB, not {shape}")
     if content := tensor.tensor_content:
+        allowance().spend(size=len(content))
         return np.frombuffer(content, dtype).reshape(shape)
     field = _TYPES[tensor.dtype][1]
     listed = list(getattr(tensor, field)) or [0]
@@ -127,6 +131,7 @@ def array_of(tensor: Any) -> np.ndarray:
     )
     if len(values) == 1:
         return np.broadcast_to(values[0], shape)
+    allowance().spend(size=math.prod(shape) * dtype.itemsize)
     # A short list repeats its last value.
     return np.pad(values, (0, math.prod(shape) - len(values)), "edge").reshape(shape)
 

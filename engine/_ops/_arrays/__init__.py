@@ -1,6 +1,7 @@
 """Ops on whole arrays: making, reshaping, indexing, joining, reducing and multiplying them."""
 
 from ._creation import (
+    ARANGE,
     arange,
     copy,
     eye,
@@ -24,7 +25,7 @@ from ._indexing import (
     take,
     take_along_axis,
 )
-from ._joining import concatenate, pad, repeat, roll, split, stack, tile, unstack
+from ._joining import SPLIT, concatenate, pad, repeat, roll, split, stack, tile, unstack
 from ._products import dot, einsum, matmul, outer, tensordot
 from ._random import dropout, random_integers, random_normal, random_uniform, set_seed
 from ._reductions import (
@@ -76,6 +77,7 @@ from ._views import (
 )
 
 __all__ = [
+    "ARANGE",
     "BARRIER",
     "BROADCAST_LIKE",
     "BROADCAST_TO",
@@ -87,6 +89,7 @@ __all__ = [
     "RESHAPE_LIKE",
     "RESHAPE_TO",
     "SHAPE",
+    "SPLIT",
     "STOP_GRADIENT",
     "SUM_LIKE",
     "Key",

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ..._core import (
     INT64,
+    MAX_RANK,
     Axes,
     Call,
     DType,
@@ -176,6 +177,8 @@ def _dtype_with_sizes(x: DType, sizes: DType) -> DType:
 def _shape_from_sizes(_: Shape | None, sizes: Shape | None) -> Shape | None:
     if sizes is not None and len(sizes) != 1:
         raise ValueError("the sizes must be a vector")
+    if sizes is not None and (sizes[0] or 0) > MAX_RANK:
+        raise ValueError(f"a shape has at most {MAX_RANK} sizes")
     return None if sizes is None or sizes[0] is None else (None,) * sizes[0]
 
 

@@ -10,6 +10,13 @@ from ..._core import Call, DType, Op, Shape, Tensor, apply, as_tensor, register_
 from .._formulas import attrs_if_set, widest_float
 from ._quantized import decoded_shape, dequantize, encoding_of, quantized_rows, require_bytes
 
+_POSSIBLE_EXTRAS = {
+    bias + addend + low_rank
+    for bias in ((), ("bias",))
+    for addend in ((), ("addend",))
+    for low_rank in ((), ("narrow", "up"))
+}
+
 
 def _product_shape(x: Shape, weight: Shape, transposed: bool) -> Shape:
     if not x or len(weight) != 2:
@@ -28,6 +35,8 @@ def _linear_shape(
     encoding: str | None = None,
     **_: Any,
 ) -> Shape:
+    if tuple(extras) not in _POSSIBLE_EXTRAS:
+        raise ValueError(f"{extras} are not its optional inputs, in their order")
     if encoding:
         if not transposed:
             raise ValueError("a quantized matrix must be [outputs, inputs]")

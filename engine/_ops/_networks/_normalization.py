@@ -18,6 +18,8 @@ def _normalize(
 
 
 def _normalize_shape(x: Shape, *parameters: Shape, **_: Any) -> Shape:
+    if not 1 <= len(parameters) <= 2:
+        raise ValueError("it takes a weight, and a bias or none")
     if not x or not all(is_compatible(each, x[-1:]) for each in parameters):
         raise ValueError("the weight and bias must be vectors as long as the input's last axis")
     return x

@@ -126,7 +126,12 @@ class Trainer:
     def restore(self, state: Mapping[str, np.ndarray], steps_taken: int) -> None:
         for group, tensors in {"value": self.trained, **self._slots}.items():
             for name, present in tensors.items():
-                array = np.array(state[f"{group}/{name}"]).reshape(present.shape)
+                array = np.array(state[key := f"{group}/{name}"])
+                if array.dtype != present.dtype or array.size != present.size:
+                    raise ValueError(f"{key} is not {present.spec}")
+                if not np.isfinite(array).all() or (group == "variance" and (array < 0).any()):
+                    raise ValueError(f"{key} holds values that training cannot go on from")
+                array = array.reshape(present.shape)
                 tensors[name] = tensor(array, self._device)
         self.steps_taken = steps_taken
 

@@ -22,6 +22,7 @@ from millpond.engine.models._finetune import _microbatches, _trainer
 from millpond.engine.models._finetune._examples import IGNORED, Batch, ExampleMaker
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.tensor_io import open_checkpoint, save_checkpoint
+from tests.fuzz.documents import model_files
 from tests.support.tiny_models import reference_model
 
 IDS = [0, 40, 50, 60, 70]
@@ -335,3 +336,28 @@ def test_bad_records_and_options_are_named(finetune, tmp_path, record, options, 
 )
 def test_an_adapter_names_a_hub_repository_only_if_its_model_is_all_of_one(url, name):
     assert base_model_name(url) == name
+
+
+@pytest.mark.parametrize(
+    ("group", "damage"),
+    [
+        ("value", lambda it: it > 0),
+        ("mean", lambda it: it * np.nan),
+        ("variance", lambda it: it - 1),
+    ],
+    ids=["another dtype", "not numbers", "a negative variance"],
+)
+def test_an_impossible_training_state_is_refused(tmp_path, group, damage):
+    model_files.train(folder := model_files.write_model(tmp_path / "model", {}), steps=1)
+    arrays, record = model_files.read_state(folder)
+    arrays |= {name: damage(it) for name, it in arrays.items() if name.startswith(group)}
+    model_files.write_state(folder, arrays, record)
+    with pytest.raises(ValueError, match=f"is damaged \\({group}/"):
+        model_files.train(folder, steps=2)
+
+
+def test_a_config_of_countless_layers_is_refused_before_an_adapter_is_fitted_to_them(tmp_path):
+    config = model_files.CONFIG | {"num_hidden_layers": 2**31 - 1}
+    folder = model_files.write_model(tmp_path / "model", {"config": config})
+    with pytest.raises(ValueError, match=r"no tensor model\.layers\.1\."):
+        load_model(folder, adapter=folder)
