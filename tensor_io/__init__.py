@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .checkpoints._layout import Placeholder, TensorSpec
     from .checkpoints._loading import Checkpoint
     from .checkpoints._opening import open_checkpoint
-    from .checkpoints._saving import save_checkpoint
+    from .checkpoints._saving import CheckpointManager, save_checkpoint
     from .datasets import (
         BatchSampler,
         DamagedRecordError,
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchSampler",
     "Checkpoint",
+    "CheckpointManager",
     "DamagedRecordError",
     "Dataset",
     "DatasetChangedError",
@@ -41,6 +42,7 @@ __all__ = [
 # Each name is imported on first use, so that checkpoints and datasets cost each other nothing.
 _CHECKPOINT_HOMES = {
     "Checkpoint": ".checkpoints._loading",
+    "CheckpointManager": ".checkpoints._saving",
     "Placeholder": ".checkpoints._layout",
     "TensorSpec": ".checkpoints._layout",
     "open_checkpoint": ".checkpoints._opening",

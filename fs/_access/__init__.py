@@ -2,5 +2,6 @@
 
 from ._sharing import Ticket, accept_block
 from ._store import Store, open_store
+from ._uploading import Uploader
 
-__all__ = ["Store", "Ticket", "accept_block", "open_store"]
+__all__ = ["Store", "Ticket", "Uploader", "accept_block", "open_store"]

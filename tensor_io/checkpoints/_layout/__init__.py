@@ -23,14 +23,28 @@ from ._entries import (
     whole,
 )
 from ._joined import Joined, TensorPiece
+from ._nests import (
+    GROUP_KINDS,
+    MAPPING_KINDS,
+    MAX_NEST_DEPTH,
+    NEST_KEY,
+    NEST_VERSION,
+    Leaf,
+    map_leaves,
+)
 from ._quantized import Quantization, Quantized, block_decoders
 from ._values import Placeholder, TensorSpec, is_tensor_recipe
 
 __all__ = [
     "COPY",
+    "GROUP_KINDS",
+    "MAPPING_KINDS",
     "MAX_DEPTH",
     "MAX_HEADER_BYTES",
+    "MAX_NEST_DEPTH",
     "MAX_SHARDS",
+    "NEST_KEY",
+    "NEST_VERSION",
     "PRIVATE",
     "SHARED",
     "Access",
@@ -41,6 +55,7 @@ __all__ = [
     "Contents",
     "HeaderFile",
     "Joined",
+    "Leaf",
     "Manifest",
     "Placeholder",
     "Quantization",
@@ -56,6 +71,7 @@ __all__ = [
     "dtype_named",
     "is_floating",
     "is_tensor_recipe",
+    "map_leaves",
     "parsing",
     "part_of",
     "plain_spec",

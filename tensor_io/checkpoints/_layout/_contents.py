@@ -12,6 +12,7 @@ from ..._validation import (
 )
 from ._byte_sources import ByteSource
 from ._entries import TensorEntry
+from ._nests import NEST_KEY, Leaf, decode_nest
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit, used for every format
 MAX_DEPTH = 200
@@ -21,12 +22,15 @@ MAX_SHARDS = 100_000
 class Contents:
     """A checkpoint's tensors and other values. Those that cost reads may be given as a function."""
 
+    _nest: Callable[[], Any] | None = None
+
     def __init__(
         self,
         entries: Mapping[str, TensorEntry],
         metadata: dict[str, Any] | Callable[[], dict[str, Any]],
+        nest: Callable[[], Any] | None = None,
     ) -> None:
-        self._format, self._entries, self._metadata = "", entries, metadata
+        self._format, self._entries, self._metadata, self._nest = "", entries, metadata, nest
 
     @property
     def format(self) -> str:
@@ -46,6 +50,17 @@ class Contents:
 
     def metadata(self) -> dict[str, Any]:
         return self._metadata() if callable(self._metadata) else self._metadata
+
+    def nest(self, url: str) -> Any:
+        """The values as they were nested when saved, with a `Leaf` for each tensor."""
+        if self._nest:
+            return self._nest()
+        entries = self.entries(self.names)
+        if isinstance(text := self.metadata().get(NEST_KEY), str):
+            with parsing(url, "checkpoint"):
+                return decode_nest(text, entries, url=url)
+        framework = "torch" if self.format.startswith("pytorch") else "numpy"
+        return {name: Leaf(name, entry, framework) for name, entry in entries.items()}
 
 
 class Manifest(NamedTuple):

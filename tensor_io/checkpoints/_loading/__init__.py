@@ -1,6 +1,6 @@
 """An open checkpoint, and the one loader that fetches, maps and converts its tensors."""
 
-from ._checkpoint import ByteProgress, Checkpoint, CheckpointInternals
+from ._checkpoint import ByteProgress, Checkpoint, CheckpointInternals, Framework
 from ._frameworks import as_array, describe_tensor, floating_dtype, read_only
 from ._slicing import read_indexed
 
@@ -8,6 +8,7 @@ __all__ = [
     "ByteProgress",
     "Checkpoint",
     "CheckpointInternals",
+    "Framework",
     "as_array",
     "describe_tensor",
     "floating_dtype",

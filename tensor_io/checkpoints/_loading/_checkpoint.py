@@ -13,6 +13,7 @@ from ....fs._objects import Blob
 from .._layout import COPY, PRIVATE, SHARED, Contents, TensorEntry, TensorSpec, whole
 from ._batches import Part, Reading, read_all
 from ._frameworks import exporter, floating_dtype, gpu_number, read_only
+from ._restoring import restored
 from ._slicing import rank_box, read_indexed
 
 if TYPE_CHECKING:
@@ -130,6 +131,18 @@ class Checkpoint(Mapping[str, np.ndarray]):
                         yield name, export(reading.read(part), name)
 
         return pairs()
+
+    def restore(self, *, framework: Framework | None = None) -> Any:
+        """The nest of tensors and plain values that was saved, or else the tensors by name.
+
+        Tensors are of `framework`, or else of the one that saved each. They are on the CPU, and
+        writing to them does not change the checkpoint.
+        """
+        self._require_open()
+        reading = Reading(self._access if self._access.copy else PRIVATE, None)
+        with self._cancelling_on_error():
+            nest = self._contents.nest(self._url)
+            return restored(nest, framework, reading, window_bytes=self._prefetch_bytes)
 
     def close(self) -> None:
         """Stop fetching ahead, and refuse further reads."""

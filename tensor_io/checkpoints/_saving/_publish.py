@@ -1,25 +1,47 @@
 """Puts shards in a store so that a reader finds the old checkpoint or the new one, never a mix.
 
-Shards get names that no other save uses, and one rename then makes them the checkpoint. Readers
-prefer NAME.safetensors to its index, so where that file is being replaced by shards, its removal is
-the step that counts.
+Shards get names that no other save uses, and one rename or upload then makes them the checkpoint.
+Readers prefer NAME.safetensors to its index, so where that file is being replaced by shards, its
+removal is the step that counts.
 """
 
 import itertools
 import json
 import os
+import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from ....fs._access import Store
+from ....fs._access import Store, Uploader
 from ..._validation import DamageError, expect, load_json, require
 from .._formats import CHECKPOINT_SUFFIXES, SAVED_SHARD
 from ._shard_writer import OutputShard, encode_header
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".index.json"
 _DEFAULT_NAME = "model.safetensors"
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
+
+
+class _File(NamedTuple):
+    size: int
+    chunks: Iterable[bytes | memoryview]
+    again: Callable[[], Iterable[bytes | memoryview]] | None
+
+
+def _small_file(data: bytes) -> _File:
+    return _File(len(data), [data], lambda: [data])
+
+
+def _shard_file(shard: OutputShard, metadata: Mapping[str, str]) -> _File:
+    header, again = encode_header(shard.slots, metadata), shard.again
+    return _File(
+        len(header) + sum(slot.nbytes for slot in shard.slots),
+        itertools.chain([header], shard.chunks),
+        (lambda: itertools.chain([header], again())) if again else None,
+    )
 
 
 class Destination:
@@ -27,6 +49,7 @@ class Destination:
 
     def __init__(self, store: Store, path: str) -> None:
         self._store, self._token = store, secrets.token_hex(6)
+        self._uploader = Uploader.of(store)
         self._unpublished: list[str] = []
         self.folder, name = store.split(path)
         self._wants_index = name.lower().endswith(_SUFFIX + _INDEX_SUFFIX)
@@ -45,44 +68,61 @@ class Destination:
             metadata = {"format": "pt", **metadata}  # transformers 4 refuses a model without it
         index_name = self._name + _INDEX_SUFFIX
         try:
-            draft, is_sharded = self._write_shards(shards, metadata)
+            commit, is_sharded = self._write_shards(shards, metadata)
             replaced = self._own_shards(index_name)
         except BaseException:
             self._discard(self._unpublished)
             raise
         # From here a failure may hide a success, so the new shards must stay.
-        self._rename(draft, index_name if is_sharded else self._name)
+        commit()
         with suppress(FileNotFoundError):
             self._store.fs.rm_file(self._path(self._name if is_sharded else index_name))
         self._discard(replaced)
 
     def put(self, name: str, chunks: Iterable[bytes]) -> None:
-        """Create or replace another file in the folder, whole or not at all."""
-        draft = self._draft_name(name)
+        """Create or replace another small file in the folder, whole or not at all."""
         try:
-            self._write(draft, chunks)
+            commit = self._stage(name, _small_file(b"".join(chunks)))
         except BaseException:
-            self._discard([draft])
+            self._discard([self._draft_name(name)])
             raise
-        self._rename(draft, name)
+        commit()
+
+    def clear_litter(self, names: Iterable[str], is_over: Callable[[str], bool]) -> None:
+        """Remove what killed writers left of the files for whose names `is_over` holds."""
+        drafts = filter(None, map(_DRAFT.fullmatch, names))
+        self._discard(draft[0] for draft in drafts if is_over(draft[1]))
+        if self._uploader:
+            with suppress(PermissionError):  # which leaves it to the bucket's lifecycle rules
+                self._uploader.abort_unfinished(self.folder, is_over)
 
     def _write_shards(
         self, shards: Iterable[OutputShard], metadata: Mapping[str, str]
-    ) -> tuple[str, bool]:
-        """The draft whose renaming publishes the save, and whether it is an index."""
-        draft, homes, total_bytes = self._draft_name(self._name), {}, 0
+    ) -> tuple[Callable[[], None], bool]:
+        """The step that publishes the save, and whether it is sharded."""
+        homes, total_bytes = {}, 0
         for number, shard in enumerate(shards, 1):
-            is_alone = number == 1 and shard.is_last and not (self._wants_index and shard.slots)
-            stem = self._name[: -len(_SUFFIX)]
-            name = draft if is_alone else f"{stem}-{self._token}-{number:05}{_SUFFIX}"
-            self._write(name, itertools.chain([encode_header(shard.slots, metadata)], shard.chunks))
-            if is_alone:
-                return draft, False
+            file = _shard_file(shard, metadata)
+            if number == 1 and shard.is_last and not (self._wants_index and shard.slots):
+                return self._stage(self._name, file), False
+            name = f"{self._name[: -len(_SUFFIX)]}-{self._token}-{number:05}{_SUFFIX}"
+            self._write(name, file)
             homes |= {slot.name: name for slot in shard.slots}
             total_bytes += sum(slot.nbytes for slot in shard.slots)
         index = {"metadata": {"total_size": total_bytes}, "weight_map": homes}
-        self._write(draft, [json.dumps(index, indent=2).encode() + b"\n"])
-        return draft, True
+        text = json.dumps(index, indent=2).encode() + b"\n"
+        return self._stage(self._name + _INDEX_SUFFIX, _small_file(text)), True
+
+    def _stage(self, name: str, file: _File) -> Callable[[], None]:
+        """Returns the one step that makes the file appear. An upload needs no draft."""
+        if self._uploader:
+            return partial(self._upload, name, file)
+        self._write(draft := self._draft_name(name), file)
+        return partial(self._rename, draft, name)
+
+    def _upload(self, name: str, file: _File) -> None:
+        assert self._uploader
+        self._uploader.upload(self._path(name), file.chunks, size=file.size, again=file.again)
 
     def _own_shards(self, index_name: str) -> set[str]:
         """The shards of the present index that millpond wrote. Other tools' files are left."""
@@ -103,10 +143,13 @@ class Destination:
     def _path(self, name: str) -> str:
         return self._store.join(self.folder, name)
 
-    def _write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+    def _write(self, name: str, contents: _File) -> None:
         self._unpublished.append(name)
+        if self._uploader:
+            self._upload(name, contents)
+            return
         with self._create(name) as file:
-            for chunk in chunks:
+            for chunk in contents.chunks:
                 file.write(chunk)
             if self._store.is_local:
                 file.flush()

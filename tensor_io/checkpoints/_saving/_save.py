@@ -9,14 +9,16 @@ from typing import Any
 from ....cache._base import parse_size
 from ....cache._settings import ConfigLike
 from ....fs._access import open_store
-from .._loading import Checkpoint, describe_tensor
+from .._layout import NEST_KEY
+from .._loading import Checkpoint, CheckpointInternals, describe_tensor
 from ._publish import Destination
 from ._shard_writer import Fetch, Slot, checked_slot, planned_shards, spooled_shards
+from ._state import FlatState, is_flat, is_tensor
 
 
 def save_checkpoint(
     url: str | os.PathLike[str],
-    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+    tensors: Any,
     *,
     metadata: Mapping[str, Any] | None = None,
     max_shard_bytes: int | str | None = None,
@@ -27,16 +29,32 @@ def save_checkpoint(
     """Write safetensors to a `.safetensors` URL, or as `model.safetensors` in a folder.
 
     `tensors` are NumPy, PyTorch or JAX arrays: a mapping, an open checkpoint or a stream of pairs.
+    It may also be any nest of dicts, lists and tuples with plain values, which `restore` rebuilds.
     Past `max_shard_bytes` they go into shards and an index. The format's metadata is text, so other
     values are stored as JSON. A reader sees the old checkpoint or the new one, never a mix.
     """
     text, max_bytes = metadata_text(metadata or {}), shard_limit(max_shard_bytes)
+    if isinstance(tensors, Checkpoint):
+        if CheckpointInternals(tensors).format == "safetensors" and NEST_KEY in tensors.metadata:
+            text[NEST_KEY] = tensors.metadata[NEST_KEY]
+    elif _is_nest(tensors):
+        flat = FlatState(tensors)
+        tensors, text = flat.tensors, text | flat.metadata
     if isinstance(tensors, Mapping):
-        shards = planned_shards(*_plan(tensors), max_bytes=max_bytes)
+        can_repeat = not isinstance(tensors, Checkpoint)
+        shards = planned_shards(*_plan(tensors), max_bytes=max_bytes, can_repeat=can_repeat)
     else:
         shards = spooled_shards(tensors, max_bytes=max_bytes)
     store, path = open_store(url, config=config, storage_options=storage_options, **settings)
     Destination(store, path).publish(shards, text)
+
+
+def _is_nest(state: object) -> bool:
+    if isinstance(state, Mapping):
+        return not is_flat(state.items())
+    if isinstance(state, list | tuple):
+        return not is_flat(state)
+    return is_tensor(state) or not isinstance(state, Iterable)
 
 
 def _plan(tensors: Mapping[Any, Any]) -> tuple[list[Slot], Fetch]:

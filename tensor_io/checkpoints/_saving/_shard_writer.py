@@ -5,6 +5,7 @@ import json
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class OutputShard(NamedTuple):
     slots: list[Slot]
     chunks: Iterable[bytes | memoryview]  # the data of all the slots, in order
     is_last: bool
+    again: Callable[[], Iterable[bytes | memoryview]] | None = None  # the chunks once more
 
 
 def checked_slot(name: object, dtype: np.dtype, shape: tuple[int, ...]) -> Slot:
@@ -50,9 +52,9 @@ def checked_slot(name: object, dtype: np.dtype, shape: tuple[int, ...]) -> Slot:
 
 
 def planned_shards(
-    slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float
+    slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float, can_repeat: bool = False
 ) -> Iterator[OutputShard]:
-    """Shards of tensors whose shapes are known."""
+    """Shards of tensors whose shapes are known. `can_repeat` says that fetching is cheap."""
     groups: list[list[Slot]] = [[]]
     filled = 0
     for slot in slots:
@@ -63,9 +65,17 @@ def planned_shards(
         filled += slot.nbytes
     groups = [_widest_first(group) for group in groups]
     tensors = fetch([slot.name for group in groups for slot in group])
+
+    def again(group: list[Slot]) -> Iterator[memoryview]:
+        return _group_chunks(group, fetch([slot.name for slot in group]))
+
     for group in groups:
-        chunks = (_tensor_chunks(slot, next(tensors)) for slot in group)
-        yield OutputShard(group, itertools.chain.from_iterable(chunks), group is groups[-1])
+        repeat = partial(again, group) if can_repeat else None
+        yield OutputShard(group, _group_chunks(group, tensors), group is groups[-1], repeat)
+
+
+def _group_chunks(slots: list[Slot], tensors: Iterator[Any]) -> Iterator[memoryview]:
+    return itertools.chain.from_iterable(_tensor_chunks(slot, next(tensors)) for slot in slots)
 
 
 def spooled_shards(pairs: Iterable[tuple[str, Any]], *, max_bytes: float) -> Iterator[OutputShard]:
@@ -119,7 +129,7 @@ def _spooled_shard(spool: IO[bytes], starts: Mapping[Slot, int], *, is_last: boo
             for done in range(0, slot.nbytes, _CHUNK_BYTES):
                 yield spool.read(min(_CHUNK_BYTES, slot.nbytes - done))
 
-    return OutputShard(slots, chunks(), is_last)
+    return OutputShard(slots, chunks(), is_last, chunks)
 
 
 def _tensor_chunks(slot: Slot, tensor: Any) -> Iterator[memoryview]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ....cache._settings import CacheConfig
 from ....fs._access import open_store
-from .._layout import Placeholder, is_floating, is_tensor_recipe
+from .._layout import NEST_KEY, Placeholder, is_floating, is_tensor_recipe
 from .._loading import ByteProgress, Checkpoint, CheckpointInternals, floating_dtype
 from .._opening import open_with_companions
 from .._saving import (
@@ -60,6 +60,8 @@ def convert_checkpoint(
         slots = _chosen_slots(checkpoint, prefix, exclude, floats)
         total_bytes = sum(slot.nbytes for slot in slots)
         values = {k: v for k, v in checkpoint.metadata.items() if k not in _INDEX_TOTALS}
+        if prefix or exclude:
+            values.pop(NEST_KEY, None)  # it names tensors that are renamed or left out
 
         def fetch(names: list[str]) -> Iterator[np.ndarray]:
             pairs = checkpoint.stream([prefix + name for name in names], dtype=floats)

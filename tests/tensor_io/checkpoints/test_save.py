@@ -238,7 +238,7 @@ def test_memory_does_not_grow_with_the_checkpoint(tmp_path, is_stream):
     ("name", "tensors", "options", "culprit"),
     [
         ("a", {"w": np.ones(1, np.complex128)}, {}, "'w' has dtype complex128"),
-        ("a", {"model": {"w": np.ones(1)}}, {}, "'model' has dtype object"),
+        ("a", {"model": {"w": print}}, {}, r"state\['model'\]\['w'\] holds a builtin"),
         ("a", {"__metadata__": np.ones(1)}, {}, "__metadata__"),
         ("a", [("w", 1), ("w", 2)], {}, "'w' was given twice"),
         ("a", OLD, {"metadata": {"hook": print}}, "hook"),

@@ -2,12 +2,26 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ...._errors import FormatError
 from ...._validation import DamageError, require
-from ..._layout import COPY, Access, Box, ByteSource, Contents, Span, Strided, TensorEntry, parsing
+from ..._layout import (
+    COPY,
+    Access,
+    Box,
+    ByteSource,
+    Contents,
+    Leaf,
+    Span,
+    Strided,
+    TensorEntry,
+    map_leaves,
+    parsing,
+)
 from .._zip import read_whole
 from ._allowlist import Storage, StoredTensor
 from ._flatten import Flattened
@@ -36,7 +50,19 @@ def bind_tensors(
         name: _entry(name, tensor, source_of(tensor.storage), is_big_endian)
         for name, tensor in flat.tensors.items()
     }
-    return Contents(entries, flat.metadata)
+    return Contents(entries, flat.metadata, partial(_nest, flat.nest, flat.tensors, entries))
+
+
+def _nest(
+    nest: Any, tensors: Mapping[str, StoredTensor], entries: Mapping[str, TensorEntry]
+) -> Any:
+    by_view: dict[object, Leaf] = {}  # tied tensors are equal views of one storage
+    leaves = {}
+    for name, it in tensors.items():
+        place = (it.storage.key, it.storage.first + it.first, it.shape, it.strides)
+        view = (place, it.dtype, it.conjugate, it.negate)
+        leaves[it] = by_view.setdefault(view, Leaf(name, entries[name], "torch"))
+    return map_leaves(nest, leaves.__getitem__, kind=StoredTensor)
 
 
 def _entry(name: str, tensor: StoredTensor, source: ByteSource, is_big_endian: bool) -> TensorEntry:

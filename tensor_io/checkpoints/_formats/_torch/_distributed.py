@@ -15,12 +15,14 @@ from ...._validation import (
     require,
 )
 from ..._layout import (
+    MAX_DEPTH,
     SHARED,
     Access,
     Box,
     ByteSource,
     Contents,
     Joined,
+    Leaf,
     Manifest,
     Placeholder,
     Span,
@@ -41,6 +43,7 @@ from ._flatten import ROOT_NAME
 from ._unpickle import Unpickled
 
 _KIND = "distributed checkpoint"
+_MAX_GAPS = 64  # in one list
 _ARCHIVE_SLACK = 2**12  # bounds the bytes before the data in an archive of one tensor
 
 _Places = dict[tuple[str, tuple[int, ...] | None], dict[str, Any]]
@@ -64,7 +67,8 @@ def read_distributed(source: ByteSource, name: str) -> Manifest:
                 )
         files = {require(place, "relative_path", str) for place in places.values()}
         items = require(state, "state_dict_metadata", dict)
-    return Manifest(sorted(files), partial(_assemble, source.url, items, places))
+    paths = state.get("planner_data")
+    return Manifest(sorted(files), partial(_assemble, source.url, items, places, paths))
 
 
 def _attributes(value: object) -> dict[Any, Any]:
@@ -80,7 +84,7 @@ def _declared_dtype(properties: Placeholder) -> np.dtype | None:
 
 
 def _assemble(
-    url: str, items: dict[Any, Any], places: _Places, blobs: Mapping[str, Blob]
+    url: str, items: dict[Any, Any], places: _Places, paths: object, blobs: Mapping[str, Blob]
 ) -> Contents:
     def archive(name: str, corner: tuple[int, ...] | None) -> ByteSource:
         place = require(places, (name, corner))
@@ -114,13 +118,61 @@ def _assemble(
             entries[name] = Joined(
                 plain_spec(dtype, require(fields, "size"), name=name), pieces, name=name
             )
-    return Contents(entries, partial(_read_values, values))
+    nest = partial(_nest, url, list(items), paths, entries, values)
+    return Contents(entries, partial(_read_values, values), nest)
 
 
-def _read_values(values: Mapping[str, ByteSource | Placeholder]) -> dict[str, Any]:
+def _nest(
+    url: str,
+    names: list[str],
+    paths: object,
+    entries: Mapping[str, TensorEntry],
+    values: Mapping[str, ByteSource | Placeholder],
+) -> Any:
+    """`paths` gives the keys that lead to each name: text for a dict, and a number for a list."""
+    _prefetch(values)
+    root = _Branch()
+    with parsing(url, _KIND):
+        for name in names:
+            path = paths.get(name, [name]) if isinstance(paths, dict) else [name]
+            if not 0 < len(expect(path, list | tuple, "a path")) <= MAX_DEPTH:
+                raise DamageError(f"the path of {name!r} is empty or too long")
+            *above, last = (expect(key, str | int, "a key") for key in path)
+            branch = root
+            for key in above:
+                branch = expect(branch.setdefault(key, _Branch()), _Branch, f"a part of {name!r}")
+            if last in branch:
+                raise DamageError(f"{name!r} has the place of another value")
+            if name in entries:
+                branch[last] = Leaf(name, entries[name], "torch")
+            else:
+                value = values[name]
+                branch[last] = (
+                    value if isinstance(value, Placeholder) else read_file(value).nest(url)
+                )
+        return root.finished()
+
+
+class _Branch(dict[str | int, Any]):
+    def finished(self) -> Any:
+        """A list lacks its empty dicts, since DCP stores nothing of them."""
+        parts = {k: v.finished() if isinstance(v, _Branch) else v for k, v in self.items()}
+        indexes = [key for key in parts if isinstance(key, int)]
+        if not indexes or len(indexes) < len(parts):
+            return parts
+        if min(indexes) < 0 or max(indexes) >= len(indexes) + _MAX_GAPS:
+            raise DamageError("a list has an index that is out of range")
+        return [parts.get(index, {}) for index in range(max(indexes) + 1)]
+
+
+def _prefetch(values: Mapping[str, ByteSource | Placeholder]) -> None:
     for source in values.values():
         if isinstance(source, ByteSource):
             source.locate(0, source.size).prefetch()
+
+
+def _read_values(values: Mapping[str, ByteSource | Placeholder]) -> dict[str, Any]:
+    _prefetch(values)
     metadata = {}
     for name, source in values.items():
         if isinstance(source, Placeholder):

@@ -23,15 +23,16 @@ class Flattened:
         self._holds: dict[int, bool] = {}
         root = pickle.value
         if isinstance(root, dict) or (self._holds_tensor(root) and not _is_tensor(root)):
-            self._open("", root)
+            self.nest = self._open("", root)
         else:
-            self._add(ROOT_NAME, root)
+            self.nest = self._add(ROOT_NAME, root)
 
-    def _open(self, prefix: str, container: object) -> None:
-        for key, value in _children(container):
-            self._add(f"{prefix}{key}", value)
+    def _open(self, prefix: str, container: object) -> object:
+        """Returns its nest. An object of any other class becomes a dict of its parts."""
+        parts = {key: self._add(f"{prefix}{key}", value) for key, value in _children(container)}
+        return type(container)(parts.values()) if isinstance(container, list | tuple) else parts
 
-    def _add(self, name: str, value: object) -> None:
+    def _add(self, name: str, value: object) -> object:
         self._budget -= _NAME_WEIGHT + len(name)
         if self._budget < 0:
             raise DamageError("its pickle expands to far more names than it could list")
@@ -39,9 +40,10 @@ class Flattened:
             if self.tensors.setdefault(name, value) is not value:
                 raise DamageError(f"two different tensors would both be named {name!r}")
         elif self._holds_tensor(value):
-            self._open(f"{name}.", value)
+            return self._open(f"{name}.", value)
         else:
             self.metadata[name] = value
+        return value
 
     def _holds_tensor(self, value: object) -> bool:
         if not isinstance(value, dict | list | tuple | Placeholder):
