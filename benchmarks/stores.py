@@ -32,7 +32,11 @@ LARGE = {
 }
 SMALL = {
     "tls": {"millpond": "small_by_millpond", "obstore": "small_by_obstore tasks=32"},
-    "s3": {"millpond": "small_by_millpond", "obstore": "small_by_obstore tasks=256"},
+    "s3": {
+        "millpond": "small_by_millpond",
+        "millpond, concurrency=256": "small_by_millpond concurrency=256",
+        "obstore": "small_by_obstore tasks=256",
+    },
 }
 PARTITIONED = {
     "tls": {
