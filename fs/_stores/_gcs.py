@@ -183,8 +183,13 @@ class GcsBackend(BucketBackend):
             "metageneration": headers.get("x-goog-metageneration"),
             "contentType": headers.get("Content-Type"),
             "storageClass": headers.get("x-goog-storage-class"),
-            "mtime": http_date(headers.get("Last-Modified")),
+            "etag": headers.get("ETag"),
         }
+        for kind, checksum in re.findall(r"(crc32c|md5)=([^,\s]+)", headers.get("x-goog-hash", "")):
+            info["md5Hash" if kind == "md5" else kind] = checksum
+        if written := http_date(headers.get("Last-Modified")):  # a generation is written once
+            text = written.strftime("%Y-%m-%dT%H:%M:%S.000Z")
+            info |= {"mtime": written, "ctime": written, "updated": text, "timeCreated": text}
         return self.entry_of(info)
 
     def is_same(self, path: str, entry: ObjectInfo, headers: Mapping[str, str]) -> bool | None:

@@ -89,6 +89,7 @@ def test_listings_are_the_bare_ones_and_name_the_same_versions(bucket):
     for name, data in files.items():
         bucket.put(name, data)
     fs, bare, root = bucket.fs, bucket.bare, bucket.root
+    fs.info(f"{root}/a.bin")  # the GCS emulator's downloads do not name their generation
     fs.cat(f"{root}/a.bin")
     assert sorted(fs.ls(root, detail=False)) == sorted(bare.ls(root, detail=False))
     assert fs.find(root) == sorted(bare.find(root)) == [f"{root}/{name}" for name in files]
@@ -130,7 +131,7 @@ def test_odd_keys_are_signed_as_the_server_expects(bucket):
     for name in names:
         path, requests = bucket.put(name, name.encode()), bucket.fs.stats().requests
         assert bucket.fs.cat_file(path) == name.encode()
-        assert bucket.fs.stats().requests - requests == 2  # so no refusal sent it the other way
+        assert bucket.fs.stats().requests - requests == 1  # so none was refused
     copy = local_path(bucket.url, storage_options=bucket.options)
     assert contents(copy) == {name: name.encode() for name in names}
 

@@ -128,11 +128,15 @@ class Gcs(Bucket):
             return self.error(404, "notFound")
         if request.query.get("alt") != "media":
             return 200, JSON, json.dumps(self._item(key)).encode()
-        return self.send(request, key, {"ETag": "opaque", "x-goog-generation": generation})
+        headers = {"ETag": "opaque", "x-goog-generation": generation}
+        return self.send(
+            request, key, headers | {"x-goog-hash": f"crc32c=A==, md5={self.tag(key)}"}
+        )
 
     def _item(self, key):
         item = {"kind": "storage#object", "bucket": "bucket", "name": key}
         item |= {"size": str(len(self.files[key])), "generation": str(self.stamps[key])}
+        item["md5Hash"] = self.tag(key)
         packing = self.extra_headers.get(key, {}).get("Content-Encoding")
         return item | {"updated": "2025-01-01T00:00:00.000Z", "contentEncoding": packing}
 

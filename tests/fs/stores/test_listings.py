@@ -1,7 +1,6 @@
 """Listings in pages, parts of listings, and the ways in which flat stores mark folders."""
 
 import itertools
-import json
 
 import pytest
 from hypothesis import given, settings
@@ -178,9 +177,16 @@ def test_a_listing_that_repeats_a_page_ends(store):
         store.ours().ls(store.root)
 
 
-def test_gcs_objects_are_described_as_gcsfs_describes_them(start):
-    gcs = start("gcs")
-    gcs.put("a", json.dumps([1]).encode())
-    ours, theirs = gcs.ours().info("bucket/a"), gcs.theirs().info("bucket/a")
-    assert {"size", "generation", "mtime", "updated"} <= ours.keys()
-    assert ours.items() <= theirs.items()
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_an_object_is_described_as_its_client_describes_it(bucket, is_read_first):
+    bucket.put("a", b"abc")
+    fs = bucket.ours()
+    if is_read_first:  # then all that is known of it comes from the download
+        fs.cat("bucket/a")
+    names = {
+        "s3": ("size", "ETag", "LastModified"),
+        "gs": ("size", "generation", "mtime", "updated", "md5Hash"),
+        "az": ("size", "etag", "last_modified"),
+    }[bucket.protocol]
+    ours, theirs = fs.info("bucket/a"), bucket.theirs().info("bucket/a")
+    assert [ours[name] for name in names] == [theirs[name] for name in names]
