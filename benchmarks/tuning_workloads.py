@@ -7,13 +7,12 @@ import json
 import random
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 MIB = 2**20
-RECORD_BYTES = 8192
+RECORD_BYTES, TABLE_ROWS = 8192, 2**19
 
 
 def checkpoints() -> None:
@@ -33,16 +32,28 @@ def epochs() -> None:
         sum(1 for _ in loader)
 
 
-def skewed(key: str, reads: int) -> None:
+def _popular(records: int, reads: int) -> list[int]:
     """Records whose popularity follows Zipf's law, the popular ones scattered through the file."""
+    dice = random.Random(0)
+    return [int(records ** dice.random() ** 2) * 1_000_003 % records for _ in range(reads)]
+
+
+def skewed() -> None:
     import fsspec
 
-    with fsspec.open(f"millpond::s3://bucket/{key}") as file:
-        records, dice = file.size // RECORD_BYTES, random.Random(0)
-        for _ in range(reads):
-            rank = int(records ** dice.random() ** 2)
-            file.seek(rank * 1_000_003 % records * RECORD_BYTES)
+    with fsspec.open("millpond::s3://bucket/skewed/small") as file:
+        for record in _popular(file.size // RECORD_BYTES, 2000):
+            file.seek(record * RECORD_BYTES)
             file.read(RECORD_BYTES)
+
+
+def rows() -> None:
+    """A few rows of an embedding table. Unlike an open file, a checkpoint fetches whole blocks."""
+    from millpond.tensor_io import open_checkpoint
+
+    with open_checkpoint("s3://bucket/skewed/table.safetensors") as checkpoint:
+        for row in _popular(TABLE_ROWS, 60):
+            checkpoint.slice("table")[row]
 
 
 def parquet() -> None:
@@ -60,8 +71,8 @@ def parquet() -> None:
 WORKLOADS = {
     "checkpoints": checkpoints,
     "epochs": epochs,
-    "skewed": partial(skewed, "skewed/small", 2000),
-    "skewed-sparse": partial(skewed, "skewed/large", 60),
+    "skewed": skewed,
+    "skewed-sparse": rows,
     "parquet": parquet,
 }
 
@@ -82,9 +93,14 @@ def make_inputs(bucket: Path) -> None:
     for shard in range(8):
         members = [(f"{shard}-{at:04}.bin", dice.bytes(100_000)) for at in range(320)]
         (bucket / "epochs" / f"{shard}.tar").write_bytes(tar_bytes(members))
-    for name, size in (("small", 128 * MIB), ("large", 4096 * MIB)):
-        with open(bucket / "skewed" / name, "wb") as file:
-            file.truncate(size)
+    with open(bucket / "skewed" / "small", "wb") as file:
+        file.truncate(128 * MIB)
+    with open(bucket / "skewed" / "table.safetensors", "wb") as file:  # of zeros, and so a hole
+        size, shape = TABLE_ROWS * RECORD_BYTES, [TABLE_ROWS, RECORD_BYTES]
+        header = json.dumps({"table": {"dtype": "U8", "shape": shape, "data_offsets": [0, size]}})
+        file.write((RECORD_BYTES - 8).to_bytes(8, "little"))
+        file.write(header.ljust(RECORD_BYTES - 8).encode())
+        file.truncate(RECORD_BYTES + size)
     for part in range(3):
         table = pa.table({f"c{at}": dice.random(720_000) for at in range(12)})
         path = bucket / "parquet" / f"{part}.parquet"

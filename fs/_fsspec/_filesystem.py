@@ -149,6 +149,10 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem, Coroutines):
     def _blob(self, path: str) -> RemoteBlob:
         return RemoteBlob.current(self._catalog, path)
 
+    def _at_version(self, path: str, keywords: Mapping[str, object]) -> str | None:
+        first, *others = keywords.items()
+        return None if others else self._backend.at_version(self._strip(path), *first)
+
     @contextmanager
     def _past_the_cache(
         self, path: Any, keywords: Iterable[str]

@@ -1,6 +1,7 @@
 """Keywords that a store's own filesystem takes, and that may choose other content than the path's.
 
-Dropping one would give another version's bytes. So such a call goes to the store, past the cache.
+Dropping one would give another version's bytes. A keyword that names one file's version becomes
+part of the path, where the store can spell it so. Any other call goes to the store, past the cache.
 """
 
 import functools
@@ -22,7 +23,7 @@ _ON_MANY = ("cat", "cat_ranges", "get", "ls", "walk", "find", "glob", "du", "exp
 
 
 def heeding_keywords(filesystem: _Class) -> _Class:
-    """Guards the reading methods. The class supplies `_past_the_cache`."""
+    """Guards the reading methods. The class supplies `_at_version` and `_past_the_cache`."""
     for name in _ON_ONE_FILE + _ON_MANY:
         setattr(filesystem, name, _heeding(getattr(filesystem, name), name))
     return filesystem
@@ -49,6 +50,9 @@ def _heeding(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         if not choices or (name == "_open" and _mode(*args[1:], **options) != "rb"):
             return method(self, *args, **options)
         path, *rest = args or [options.pop(path_name)]
+        if name in _ON_ONE_FILE and (versioned := self._at_version(path, choices)):
+            plain = {keyword: it for keyword, it in options.items() if keyword not in choices}
+            return method(self, versioned, *rest, **plain)
         if name == "cat_file":  # s3fs has `version_id` where fsspec has `start`
             options, rest = dict(zip(("start", "end"), rest, strict=False)) | options, []
         with self._past_the_cache(path, choices) as (store, own_path):

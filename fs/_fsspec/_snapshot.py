@@ -90,6 +90,9 @@ class Snapshot(ReadingFileSystem):
     def _open(self, path: str, mode: str = "rb", *args: Any, **options: Any) -> Any:
         return super()._open(path) if mode == "rb" else self._refuse()
 
+    def _at_version(self, path: str, keywords: Iterable[str]) -> None:
+        return None
+
     def _past_the_cache(self, path: Any, keywords: Iterable[str]) -> NoReturn:
         raise ValueError(
             f"a snapshot has one version of each file, and cannot heed {spelled_out(keywords)}; "

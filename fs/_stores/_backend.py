@@ -196,6 +196,10 @@ class Backend:
         """Whether its folder's listing would show the path. One that names a version is not."""
         return True
 
+    def at_version(self, path: str, keyword: str, version: object) -> str | None:
+        """The path of the version that a keyword of the client names, if a path can name it."""
+        return None
+
     def is_public(self, name: str) -> bool:
         """Whether a listed name may be written to the cache folder."""
         return True

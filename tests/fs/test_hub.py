@@ -171,3 +171,14 @@ def test_the_real_hub():
     assert fs.info(f"{repo}/config.json")["blob_id"] == git_name
     assert fs.cat_file(f"{repo}/model.safetensors", 8, 10) == b'{"'
     assert not fs.exists(f"{repo}/no/such.file")
+
+
+def test_the_revision_keyword_reads_that_revision_through_the_cache(hub):
+    hub.commit("org/m", {"config.json": b"other"}, "v/1")
+    path = "org/m/config.json"
+    for fs in (cached("hf"), cached("hf", offline=True)):
+        assert fs.open(path, revision="v/1").read() == b"other"
+        assert fs.cat_file(path, 1, 3, revision="v/1") == b"th"
+        assert fs.info(path, revision="v/1")["size"] == 5
+        assert not fs.exists("org/m/weights", revision="v/1")
+        assert fs.cat_file(path) == b"{}"

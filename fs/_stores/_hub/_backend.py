@@ -73,6 +73,14 @@ class HubBackend(DirectBackend):
         place = _place_of(path)
         return f"{place.repo_path}@{commit}/{place.inner}".rstrip("/")
 
+    def at_version(self, path: str, keyword: str, version: object) -> str | None:
+        place = parse(path)
+        if not (keyword == "revision" and version and place) or place.is_bucket:
+            return None
+        if path != f"{place.repo_path}/{place.inner}":  # it names a revision of its own
+            return None
+        return f"{place._replace(revision=str(version)).branch}/{place.inner}"
+
     def is_immutable(self, path: str) -> bool:
         place = parse(path)
         return bool(place and place.is_at_commit and not place.is_bucket)

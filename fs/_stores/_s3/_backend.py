@@ -57,6 +57,11 @@ class S3Backend(BucketBackend):
     def describe(self, path: str) -> str:
         return self.url(path)
 
+    def at_version(self, path: str, keyword: str, version: object) -> str | None:
+        if keyword == "version_id" and version and self._lists_ids and _VERSION_MARK not in path:
+            return f"{path}{_VERSION_MARK}{version}"
+        return None
+
     def address(self, path: str) -> tuple[str, str, str | None]:
         path, _, version = path.partition(_VERSION_MARK)
         bucket, _, key = path.partition("/")

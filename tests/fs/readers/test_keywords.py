@@ -7,6 +7,7 @@ import pytest
 
 from millpond.cache import OfflineError
 from millpond.fs import CachedFileSystem
+from tests.support.web import ranged
 
 
 class Archive(fsspec.AbstractFileSystem):
@@ -92,3 +93,19 @@ def test_a_header_reaches_a_web_server_and_its_answer_is_not_kept(site):
     fs, url = fsspec.filesystem("millpond+http"), f"{site.endpoint}/a"
     headers = ({"X-Tenant": "one"}, None, {"X-Tenant": "two"})
     assert [fs.cat_file(url, headers=it) for it in headers] == [b"one", b"all", b"two"]
+
+
+def test_a_version_id_reads_that_version_of_an_s3_object_through_the_cache(site):
+    def answer(request):
+        version = request.query.get("versionId", "v+2")
+        headers = {"ETag": f'"{version}"', "x-amz-version-id": version}
+        return ranged(request, headers, {"v+1": b"old", "v+2": b"newest"}[version])
+
+    site.intercept = answer
+    options = {"endpoint_url": site.endpoint, "version_aware": True}
+    for offline in (False, True):
+        fs = fsspec.filesystem("millpond+s3", offline=offline, **options)
+        assert fs.open("b/a", version_id="v+1").read() == b"old"
+        assert fs.cat_file("b/a", 1, version_id="v+1") == b"ld"
+        assert fs.info("b/a", version_id="v+1")["size"] == 3
+        assert fs.cat_file("b/a") == b"newest"
