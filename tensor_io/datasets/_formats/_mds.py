@@ -16,7 +16,7 @@ import numpy as np
 from ....fs._access import Store
 from ....fs._objects import Blob
 from ..._validation import DamageError, expect, load_json, require
-from .._shards import FREE_EXPANSION_BYTES, Buffer, Damage, Sample, Shard
+from .._shards import FREE_EXPANSION_BYTES, Buffer, Damage, Sample, Shard, Span
 from ._format import DatasetFormat, ShardOptions
 from ._listed import ListedShard
 from ._packing import read_start
@@ -164,9 +164,10 @@ class _PlainShard(ListedShard):
         assert self._parsed
         return self._parsed[1].decode(record)
 
-    def prefetch_header(self) -> None:
+    def header_spans(self) -> list[Span]:
         if self._parsed is None and self.store.recall(self._key("header")) is None:
-            self.blob.prefetch(0, 1)
+            return [(self.blob, 0, 1)]
+        return []
 
 
 _columns = functools.lru_cache(maxsize=16)(_Columns)

@@ -14,7 +14,7 @@ from ....fs._access import Store
 from ....fs._objects import Blob
 from ..._errors import FormatError
 from ..._validation import DamageError
-from .._shards import Buffer, Sample, Shard
+from .._shards import Buffer, Sample, Shard, Span
 from ._format import DatasetFormat, ShardOptions
 from ._listed import ListedShard
 from ._rows import Rows, RowShard, count_tokens
@@ -84,9 +84,10 @@ class _SequenceShard(ListedShard):
     def _decode(self, record: Buffer) -> Sample:
         return {"data": np.frombuffer(record, self._index.header.dtype).copy()}
 
-    def prefetch_header(self) -> None:
+    def header_spans(self) -> list[Span]:
         if not self.known_summary():
-            self._index.blob.prefetch(0, 1)
+            return [(self._index.blob, 0, 1)]
+        return []
 
 
 class _WindowShard(RowShard):

@@ -21,6 +21,7 @@ from .._shards import (
     Recent,
     Sample,
     Shard,
+    Span,
     Summary,
 )
 from ._format import DatasetFormat, ShardOptions
@@ -140,12 +141,10 @@ class RowShard(Shard):
         found = np.ndarray((len(ordinals), *rows.shape), rows.dtype, data)
         return _chunk_of(found).take(list(range(len(ordinals))))
 
-    def prefetch(self, chunk: int) -> None:
+    def spans(self, chunk: int) -> list[Span]:
         if not self._rows.fortran_order:
-            return super().prefetch(chunk)
-        for span in self._column_spans(*self._row_range(chunk)):
-            self.blob.prefetch(*span)
-        return None
+            return super().spans(chunk)
+        return [(self.blob, *span) for span in self._column_spans(*self._row_range(chunk))]
 
     def _summarize(self) -> Summary:
         ranges = map(self._row_range, range(self.chunk_count))
@@ -172,9 +171,10 @@ class _TokenShard(RowShard):
 
 
 class _HeadedShard(RowShard):
-    def prefetch_header(self) -> None:
+    def header_spans(self) -> list[Span]:
         if self._known_rows is None and self.store.recall(self._key("header")) is None:
-            self.blob.prefetch(0, 1)
+            return [(self.blob, 0, 1)]
+        return []
 
 
 class _NpyShard(_HeadedShard):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from .._order import MIN_WINDOW_CHUNKS, Epochs, Place, Position
-from .._shards import CHUNK_BYTES, RENEWALS, ChunkCatalog
+from .._shards import CHUNK_BYTES, ChunkCatalog
 from ._finish import Finisher
 from ._pass import Pass
 from ._stream import SampleRun, stream
@@ -79,7 +79,7 @@ class Loader(Epochs):
         # The window lies in this process's memory, so the cache holds only what is on its way.
         shard = self._catalog.shards[0]
         block = shard.blob.block_size
-        passing = max(ahead, int(self._catalog.weights.max())) + ahead // RENEWALS
+        passing = max(ahead, int(self._catalog.weights.max()))
         if shard.reads_blocks_once and CHUNK_BYTES % block == 0:
             return passing
         return passing + 2 * self._window_bytes() * -(-block // CHUNK_BYTES)

@@ -9,7 +9,7 @@ from ._limits import (
     expansion_limit,
     too_expanded,
 )
-from ._prefetch import RENEWALS, Prefetcher, cache_capacity, prefetch_distance
+from ._prefetch import Prefetcher, cache_capacity, prefetch_distance
 from ._recent import Recent
 from ._shard import (
     CHUNK_BYTES,
@@ -21,6 +21,7 @@ from ._shard import (
     Sample,
     Shard,
     ShardIndex,
+    Span,
     Summary,
     append,
     damage_in,
@@ -33,7 +34,6 @@ __all__ = [
     "FREE_EXPANSION_BYTES",
     "MAX_CHUNK_SAMPLES",
     "MAX_EXPANSION",
-    "RENEWALS",
     "Buffer",
     "Chunk",
     "ChunkCatalog",
@@ -45,6 +45,7 @@ __all__ = [
     "Sample",
     "Shard",
     "ShardIndex",
+    "Span",
     "Summary",
     "append",
     "cache_capacity",

@@ -23,6 +23,7 @@ CHUNK_BYTES = 4 * 2**20
 INDEX_VERSION = 1
 
 Buffer = bytes | bytearray | memoryview
+Span = tuple[Blob, int, int]  # with a start and a stop
 Sample = dict[str, Any]
 Summary = dict[str, Any]  # JSON-able; "counts" holds the number of samples in each chunk
 ShardIndex = tuple[Summary, list[bytes]]
@@ -151,11 +152,13 @@ class Shard(ABC):
                 recent.leave((self, chunk + 1, "cursor"), cursor, weight=CHUNK_BYTES // 16)
         return loaded.take(ordinals)
 
-    def prefetch(self, chunk: int) -> None:
-        self.blob.prefetch(*self.extent(chunk))
+    def spans(self, chunk: int) -> list[Span]:
+        """What `load` will read."""
+        return [(self.blob, *self.extent(chunk))]
 
-    def prefetch_header(self) -> None:  # noqa: B027 - most formats have none
-        """Start fetching whatever `prefetch` and `load` have to read first."""
+    def header_spans(self) -> list[Span]:
+        """What `spans` and `load` have yet to read first. Most formats have no header."""
+        return []
 
     def describe_offset(self, offset: int) -> str:
         return f"offset {offset}"

@@ -15,6 +15,7 @@ from ..._shards import (
     Cursor,
     Damage,
     Shard,
+    Span,
     Summary,
     expansion_limit,
     too_expanded,
@@ -150,21 +151,17 @@ class ParquetShard(Shard):
             for column in columns
         ]
 
-    def prefetch_header(self) -> None:
+    def header_spans(self) -> list[Span]:
         if self._parsed is None and self.store.recall(self._key("footer")) is None:
-            self.blob.prefetch(max(0, self.blob.size - 8), self.blob.size)
+            return [(self.blob, max(0, self.blob.size - 8), self.blob.size)]
+        return []
 
-    def prefetch(self, chunk: int) -> None:
-        spans: list[list[int]] = []
-        for group, step, steps, _ in self._layout.parts[chunk]:
-            for start, size in self._column_spans(group):
-                first, last = start + size * step // steps, start + size * (step + 1) // steps
-                if spans and spans[-1][1] == first:  # so that neighbours can share a request
-                    spans[-1][1] = last
-                else:
-                    spans.append([first, last])
-        for first, last in spans:
-            self.blob.prefetch(first, last)
+    def spans(self, chunk: int) -> list[Span]:
+        return [
+            (self.blob, start + size * step // steps, start + size * (step + 1) // steps)
+            for group, step, steps, _ in self._layout.parts[chunk]
+            for start, size in self._column_spans(group)
+        ]
 
     def _load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
         arrow, layout = load_arrow(), self._layout
