@@ -2,12 +2,14 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.gateways.running import CAN_MOUNT
 from tests.support.servers import free_ports
@@ -34,16 +36,21 @@ class Scene:
         (programs / "millpond").chmod(0o755)
         path = f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.environment = {"PATH": path, "HF_ENDPOINT": hub.endpoint, "HF_HOME": f"{folder}/hf"}
-        self.environment["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+        self.environment |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "XDG_CACHE_HOME": f"{folder}/home"}
 
     def blocks(self, page, heading=""):
         """(language, text) in page order, from the page or from one of its sections."""
         text = (PAGES / page).read_text()
         text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0] if heading else text
+        text = text.replace("//node-cache:", "//127.0.0.1:")
         text = text.replace("7663", str(self.port)).replace("0.0.0.0", "127.0.0.1")
         return FENCE.findall(re.sub(r"(?<![\w.])/(etc|var|mnt|srv)/", rf"{self.folder}/\1/", text))
 
-    def run(self, blocks, **environment):
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+
+    def run(self, blocks):
         """As one script, which waits for each server that it starts. Returns what it printed."""
         script = PRELUDE
         for language, text in blocks:
@@ -51,7 +58,8 @@ class Scene:
                 script += f"python - <<'END'\n{text}END\n"
             elif language == "sh":
                 script += re.sub(r"(?m) &$", " >/dev/null 2>server.log & ready server.log", text)
-        variables = os.environ | self.environment | environment
+        variables = os.environ | self.environment
+        del variables["MILLPOND_CACHE_DIR"]  # the examples name their own
         done = subprocess.run(
             ["bash", "-c", script], cwd=self.folder, env=variables, capture_output=True, text=True
         )
@@ -76,3 +84,44 @@ def test_the_proxy_s_page(scene):
 @pytest.mark.skipif(not CAN_MOUNT, reason="needs fusermount3 and /dev/fuse")
 def test_the_mount_s_page(scene):
     assert scene.run(scene.blocks("mount.md")) == "name,score\n"
+
+
+def test_a_shared_box(scene, origin):
+    (_, settings), (_, unit), admin, user = scene.blocks("deployment.md", "A shared box")
+    scene.write("etc/millpond/config.toml", settings)
+    service = dict(line.split("=", 1) for line in unit.splitlines() if "=" in line)
+    start = ("sh", f"{service['Environment']} {service['ExecStart']} &\n")
+    printed = scene.run([start, admin, user])
+    assert "s3://bucket" in printed and printed.endswith(TABLE)
+    assert origin.stats()["bytes"] == len(TABLE)  # the proxy served the pinned copy
+    assert (scene.folder / "var/cache/millpond").is_dir()
+
+
+def test_a_kubernetes_node(scene):
+    ((_, manifests),) = scene.blocks("deployment.md", "A Kubernetes node")
+    daemons, service, pod = yaml.safe_load_all(manifests)
+    template = daemons["spec"]["template"]
+    (proxy,), (job,) = template["spec"]["containers"], pod["spec"]["containers"]
+    assert service["spec"]["selector"] == template["metadata"]["labels"]
+    scene.write("etc/node-cache/token", "t0ken")
+
+    def command(container):
+        variables = [f"{it['name']}={it.get('value', 't0ken')}" for it in container["env"]]
+        return shlex.join(["env", *variables, *container["command"], *container.get("args", [])])
+
+    probe = "curl -fsS http://127.0.0.1:{port}{path}".format(**proxy["readinessProbe"]["httpGet"])
+    printed = scene.run([("sh", f"{command(proxy)} &\n{probe}\n{command(job)}\n")])
+    assert printed.startswith("ok\n") and printed.endswith(TABLE)
+    assert [it.read_text() for it in scene.folder.glob("hf/hub/*/snapshots/*/*")] == ["{}"]
+
+
+def test_a_fleet_s_second_host_takes_nothing_from_the_store(scene, origin):
+    (_, settings), *commands = scene.blocks("deployment.md", "A fleet")
+    scene.write("etc/millpond/config.toml", settings)
+    for folder in ("srv", "mnt/lustre"):
+        (scene.folder / folder).mkdir(parents=True)
+    for expected in (len(TABLE), 0):
+        origin.reset()
+        assert TABLE in scene.run(commands)
+        assert origin.stats()["bytes"] == expected
+        (scene.folder / "var").rename(scene.folder / f"var-{expected}")
