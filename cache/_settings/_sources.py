@@ -16,6 +16,9 @@ from ._places import config_folders
 FORMAT_VERSION = 1
 FILE_NAME = "millpond.toml"
 _MAX_FILE_BYTES = 2**20
+_MAX_KEY_PARTS = 32  # tomllib's memory grows with the square of their number
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_KEY_PARTS}}}"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 _log = logging.getLogger("millpond.cache")
@@ -104,9 +107,12 @@ def is_pyproject(file: Path, table: Mapping[str, Any]) -> bool:
 
 
 def read_file(file: Path) -> Layer:
+    text = read_text(file)[0]
+    if text.count(".") >= _MAX_KEY_PARTS and re.search(_LONG_KEY, text):
+        raise ValueError(f"{file} has a key of over {_MAX_KEY_PARTS} parts; check its path")
     try:
-        table = tomllib.loads(read_text(file)[0])
-    except (tomllib.TOMLDecodeError, RecursionError) as cause:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as cause:
         raise ValueError(
             f'{file} is not valid TOML: {cause}; write settings as in disk_bytes = "20GB"'
         ) from cause

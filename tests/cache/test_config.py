@@ -223,3 +223,11 @@ def test_a_named_file_must_exist(monkeypatch):
     monkeypatch.setenv("MILLPOND_CONFIG", "absent.toml")
     with pytest.raises(FileNotFoundError, match=r"absent\.toml"):
         CacheConfig.load()
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "[[ {} ]]", "a = {{ b = 1, {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", ' "a.\\"" ', "'a'"])
+def test_a_key_of_countless_parts_is_refused_before_it_is_parsed(tmp_path, form, part):
+    (file := tmp_path / "millpond.toml").write_text(form.format(".".join([part] * 100)))
+    with pytest.raises(ValueError, match="a key of over 32 parts"):
+        CacheConfig.load(file)
