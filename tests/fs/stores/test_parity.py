@@ -1,11 +1,14 @@
 """Whatever a store's own fsspec client reads, millpond reads. Both ask the same server."""
 
 import gzip
+import multiprocessing
+import sys
 import uuid
 from urllib.parse import quote
 
 import fsspec
 import pytest
+from huggingface_hub import HfApi
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -67,6 +70,8 @@ def without_fragments(protocol, tree):
 
 
 def test_any_tree_in_any_store(store):
+    if store.protocol == "hf" and not hasattr(HfApi, "list_bucket_tree"):
+        pytest.skip('this huggingface_hub reads neither buckets nor names with "@"')
     ours, theirs = store.ours(max_staleness=0), store.theirs()
 
     @settings(NO_SHRINKING, max_examples=8)
@@ -190,3 +195,31 @@ def test_any_page_of_links(site):
         assert sorted(ours.ls(folder, detail=False)) == theirs.ls(folder, detail=False)
 
     check()
+
+
+@pytest.mark.parametrize("reason", ["session option", "zonal bucket"])
+def test_gcsfs_itself_reads_what_only_it_can(start, reason):
+    gcs = start("gcs")
+    data = gcs.put("d/a", noise(3 * BLOCK))
+    refusal = gcs.error(400, "invalid", "This operation is not supported in a zonal bucket.")
+    gcs.intercept = lambda it: (
+        "alt" in it.query and "gcsfs" not in it.headers["User-Agent"] and refusal
+    )
+    options = {"session_kwargs": {"headers": {"X-Team": "a"}}} if reason == "session option" else {}
+    fs = gcs.ours(options)
+    assert fs.cat_file("bucket/d/a", BLOCK + 1) == data[BLOCK + 1 :]
+    assert fs.cat("bucket/d/*") == {"bucket/d/a": data} and fs.isdir("bucket/d")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_reads_on(store):
+    first, second = store.put("a", b"first"), store.put("b", b"second")
+    fs = store.ours()
+    assert fs.cat(f"{store.root}/a") == first
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(fs.cat(f"{store.root}/b") != second or len(fs.ls(store.root)) != 2)
+    )
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
