@@ -1,0 +1,132 @@
+"""Saving 1 GB to SeaweedFS beside boto3 and s3torchconnector, and how long a save stalls a loop.
+
+Needs `weed` on PATH: see .ci/install-servers.
+"""
+
+import inspect
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import boto3
+import safetensors.torch
+import torch
+from boto3.s3.transfer import TransferConfig
+
+from benchmarks.harness import medians, parse_arguments, report
+from millpond.tensor_io import CheckpointManager, open_checkpoint, save_checkpoint
+from tests.support.servers import seaweedfs
+from tests.support.store import LOOPBACK_ENVIRONMENT
+
+State = dict[str, torch.Tensor]
+PRIME_BYTES = 3 * 2**30
+
+
+def timed(job: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    job()
+    return time.perf_counter() - started
+
+
+def upload(state: State, data: Path, rounds: int) -> None:
+    from s3torchconnector import S3Checkpoint, S3ClientConfig
+
+    with (
+        contextmanager(inspect.unwrap(seaweedfs))() as options,
+        tempfile.TemporaryDirectory(dir=data) as scratch,
+    ):
+        endpoint = options["endpoint_url"]
+        os.environ.update(AWS_ACCESS_KEY_ID=options["key"], AWS_SECRET_ACCESS_KEY=options["secret"])
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
+        client, url = boto3.client("s3"), "s3://bucket/model.safetensors"
+        safetensors.torch.save_file(state, file := f"{scratch}/model.safetensors")
+
+        def by_millpond(**settings: int) -> float:
+            with tempfile.TemporaryDirectory(dir=data) as cache:
+                seconds = timed(partial(save_checkpoint, url, state, cache_dir=cache, **settings))
+                assert len(open_checkpoint(url, cache_dir=cache)) == len(state)
+            return seconds
+
+        def by_boto3() -> None:
+            parts = TransferConfig(multipart_chunksize=2**24, max_concurrency=8)
+            client.upload_file(file, "bucket", "model.safetensors", Config=parts)
+
+        def by_connector() -> None:
+            config = S3ClientConfig(part_size=2**24, force_path_style=True)
+            store = S3Checkpoint("us-east-1", endpoint=endpoint, s3client_config=config)
+            with store.writer(url) as writer:
+                torch.save(state, writer)
+
+        client.put_object(Bucket="bucket", Key="first", Body=b"first")  # the server makes volumes
+        save_checkpoint("s3://bucket/first", {}, cache_dir=scratch)
+        jobs = {
+            "millpond": by_millpond,
+            "millpond, no cache": partial(by_millpond, disk_bytes=0, memory_bytes=0),
+            "boto3": partial(timed, by_boto3),
+            "s3torchconnector": partial(timed, by_connector),
+        }
+        found = medians(jobs, rounds=rounds, prime_bytes=PRIME_BYTES)
+        best = min(found["boto3"], found["s3torchconnector"])
+        report(
+            "saving 1 GB to S3, times the faster peer's speed", best / found["millpond"], at_least=1
+        )
+        report("the same without filling the cache", best / found["millpond, no cache"])
+
+
+def stall(state: State, data: Path, rounds: int) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory(dir=data) as folder:
+        kept = CheckpointManager(f"{folder}/kept")
+
+        def by_millpond(saves: CheckpointManager | None) -> float:
+            saves = saves or CheckpointManager(f"{folder}/kept")
+            seconds = timed(partial(saves.save, 1, state))
+            saves.wait()
+            return seconds
+
+        def by_dcp() -> float:
+            started = time.perf_counter()
+            future = dcp.async_save(state, checkpoint_id=f"{folder}/dcp", no_dist=True)
+            seconds = time.perf_counter() - started
+            future.result()
+            return seconds
+
+        def by_copy() -> float:
+            copies = []
+            return timed(lambda: copies.extend(tensor.clone() for tensor in state.values()))
+
+        by_millpond(kept)
+        jobs = {
+            "first save": partial(by_millpond, None),
+            "later save": partial(by_millpond, kept),
+            "clone": by_copy,
+            "dcp.async_save": by_dcp,
+        }
+        found = medians(jobs, rounds=rounds, prime_bytes=PRIME_BYTES)
+        worse = max(found["first save"], found["later save"])
+        report(
+            "a background save's stall for 1 GB, over a copy's", worse / found["clone"], at_most=1.5
+        )
+        report("the same, over that of dcp.async_save", worse / found["dcp.async_save"], at_most=1)
+
+
+CASES = {"upload": upload, "stall": stall}
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, list(CASES))
+    os.environ.update(LOOPBACK_ENVIRONMENT)
+    state = {f"layer{number}.weight": torch.rand(2500, 1000) for number in range(100)}
+    for case in arguments.cases:
+        CASES[case](state, arguments.data, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
