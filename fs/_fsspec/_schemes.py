@@ -1,6 +1,7 @@
 """`millpond+s3://` and its kin, for libraries that cannot take `::` in a URL."""
 
 import difflib
+import re
 from typing import Any, ClassVar
 
 from fsspec.utils import stringify_path
@@ -26,9 +27,11 @@ class _Scheme(CachedFileSystem):
         cls.protocol = f"millpond+{cls.store}"
 
     def __init__(self, **options: Any) -> None:
-        for name in ("asynchronous", "fo"):
-            options.pop(name, None)
-        settings = dict(options.pop("millpond", {}))
+        options.pop("fo", None)
+        settings = {
+            "asynchronous": options.pop("asynchronous", None),
+            **options.pop("millpond", {}),
+        }
         store_options = {**options.pop("target_options", {}), **options.pop(self.store, {})}
         for name, value in options.items():
             # A near miss goes to the cache too, which refuses it; a store might ignore it.
@@ -55,7 +58,18 @@ class _Scheme(CachedFileSystem):
         return f"millpond+{self._backend.url(self._strip(name))}"
 
 
-class S3(_Scheme): ...
+class S3(_Scheme):
+    """Reads plain URLs as s3fs does, which takes most of a second to import."""
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return super()._strip_protocol(path)
+        return re.sub("^s3a?://", "", without_prefix(str(stringify_path(path)))).rstrip("/")
+
+    @classmethod
+    def _get_kwargs_from_urls(cls, path: str) -> dict[str, Any]:
+        return super()._get_kwargs_from_urls(path) if "?" in path else {}
 
 
 class Gs(_Scheme): ...

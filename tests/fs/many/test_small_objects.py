@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from millpond.fs import StoreUnreachableError
-from tests.support.reading import BLOCK, cached, noise
+from tests.support.reading import BLOCK, cached, in_new_process, noise
 
 
 def fill(origin, count, name="d/{:04}".format):
@@ -228,3 +228,13 @@ def test_a_cancelled_coroutine_spoils_nothing(site):
         return await fs._cat_file(site.url("b"))
 
     assert asyncio.run(use()) == data
+
+
+def test_the_s3_scheme_has_coroutines_too_and_needs_no_s3fs(origin):
+    origin.put("a", b"bytes")
+    code = """if True:
+        import asyncio, sys, fsspec
+        fs, path = fsspec.url_to_fs("millpond+s3://bucket/a", asynchronous=True)
+        print(fs.async_impl, path, asyncio.run(fs._cat_file(path)), "s3fs" in sys.modules)
+    """
+    assert in_new_process(code) == "True bucket/a b'bytes' False"
