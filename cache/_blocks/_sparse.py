@@ -95,6 +95,11 @@ class SparseReader:
             self._cache.read_into(self._whole, start, out)
 
     def prefetch(self, start: int, stop: int) -> list[PendingFetch]:
+        index, offset = divmod(start, self._whole.block_size)
+        if offset + stop - start <= self._whole.block_size and self._cache.renew(
+            self._whole, index
+        ):
+            return []
         return [fetch for stretch in self._plan(start, stop) for fetch in self._prefetch(stretch)]
 
     def cancel_prefetch(self) -> None:

@@ -35,7 +35,10 @@ class Tiers:
         return self.memory.has(source, index) or self.has_on_disk(source, index)
 
     def has_on_disk(self, source: BlockSource, index: int) -> bool:
-        return any(tier.has(source, index) for tier in self._on_disk)
+        for tier in self._on_disk:  # noqa: SIM110 - a generator doubles the cost
+            if tier.has(source, index):
+                return True
+        return False
 
     def read(self, source: BlockSource, index: int, start: int, stop: int) -> bytes | None:
         """Part of a block, or None on a miss."""

@@ -248,7 +248,7 @@ class ReadingFileSystem(AbstractFileSystem):
         window_bytes = min(_MAX_LOOK_AHEAD_BYTES, self._catalog.cache.prefetch_bytes)
         with ReadAhead(itertools.starmap(spans_of, spans), window_bytes) as ahead:
             for step, (path, start, end) in enumerate(spans):
-                if isinstance(blobs[path], RemoteBlob):
+                if isinstance(blobs[path], RemoteBlob) and not ahead.has_asked_for_all:
                     ahead.reach(step)
                 try:
                     results.append(self._slice_of(blobs[path], start, end))
