@@ -38,8 +38,9 @@ RUNAI_BEST = {"threads": 8, "part_mib": 32}
 FORK = multiprocessing.get_context("fork")
 
 
-def with_millpond(key: str, scratch: Path) -> Tensors:
-    return open_checkpoint(f"s3://bucket/{key}", cache_dir=scratch).load(framework="torch")
+def with_millpond(key: str, scratch: Path, **settings: Any) -> Tensors:
+    checkpoint = open_checkpoint(f"s3://bucket/{key}", cache_dir=scratch, **settings)
+    return checkpoint.load(framework="torch")
 
 
 def with_boto3(key: str, scratch: Path, *, threads: int, part_mib: int) -> Tensors:

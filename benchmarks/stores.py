@@ -50,8 +50,9 @@ PARTITIONED = {
 }
 COLUMN = {"millpond": "column cached=1", "pyarrow": "column cached=0"}
 CHUNKED = {"millpond": "chunked cached=1 tasks=64", "s3fs": "chunked cached=0 tasks=64"}
-BOTO3_OVER_TLS = {"threads": 4, "part_mib": 32}
-RUNAI_OVER_TLS = {"threads": 4, "part_mib": 32}
+FEW_STREAMS = "millpond, concurrency=4"
+BOTO3_OVER_TLS = {"threads": 2, "part_mib": 32}
+RUNAI_OVER_TLS = {"threads": 1, "part_mib": 32}
 
 
 class Bench:
@@ -150,6 +151,9 @@ def partitioned(bench: Bench) -> None:
         seconds = bench.race("partitioned", link, PARTITIONED[link])
         claim = f"300 Parquet files {LINKS[link]}, times the speed of pyarrow's S3 client"
         bench.compare(claim, seconds, 1)
+    if "s3" in bench.links:
+        seconds = bench.race("partitioned", "s3", PARTITIONED["tls"])
+        bench.compare("the same on s3, both with pyarrow's default of 8 threads", seconds, None)
 
 
 def column(bench: Bench) -> None:
@@ -174,6 +178,7 @@ def checkpoint(bench: Bench) -> None:
 
     loaders = {
         "millpond": checkpoints.with_millpond,
+        FEW_STREAMS: partial(checkpoints.with_millpond, concurrency=4),
         "boto3 + safetensors": partial(checkpoints.with_boto3, **BOTO3_OVER_TLS),
         "Run:ai Model Streamer": partial(checkpoints.with_runai, **RUNAI_OVER_TLS),
     }
@@ -186,6 +191,7 @@ def checkpoint(bench: Bench) -> None:
         }
         seconds = loads.medians(runs)
     bench.compare("a checkpoint into torch over TLS, times the faster peer", seconds, 1.3)
+    bench.compare("the same with `concurrency=4`", seconds, None, FEW_STREAMS)
 
 
 CASES = {
