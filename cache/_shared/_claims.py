@@ -7,6 +7,7 @@ No clocks are compared: a holder is dead once its claim has stayed the same for 
 import os
 import threading
 import time
+from collections.abc import Hashable
 from contextlib import suppress
 from enum import Enum, auto
 
@@ -14,7 +15,6 @@ from .._base import call_at_exit, start_afresh_after_forks, start_thread
 from ._guard import GuardedStore, Unavailable
 
 _BEAT_SECONDS, _DEAD_SECONDS = 1.5, 7.0
-_MAX_CLAIM_BYTES = 64
 
 
 class Holder(Enum):
@@ -29,9 +29,9 @@ class Claims:
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
-        self._owner = os.urandom(8).hex()
+        self._owner, self._beats = os.urandom(8).hex(), 0
         self._held: dict[str, threading.Lock] = {}  # so that no beat comes after the release
-        self._dead: set[bytes] = set()  # so that a dead host's many claims cost one wait
+        self._dead: set[Hashable] = set()  # so that a dead host's many claims cost one wait
         self._is_beating = threading.Lock()
 
     def take(self, name: str) -> bool:
@@ -58,12 +58,13 @@ class Claims:
         return Watch(self._store, name, self._dead)
 
     def _beat_text(self) -> bytes:
-        return f"{self._owner} {time.monotonic_ns()}".encode()
+        return f"{self._owner} {self._beats}".encode()
 
     def _beat(self) -> None:
         while True:
             lasting = dict(self._held)
             time.sleep(_BEAT_SECONDS)
+            self._beats += 1
             for name, turn in lasting.items():
                 with turn, suppress(Unavailable):
                     if self._held.get(name) is turn:
@@ -78,19 +79,18 @@ class Claims:
 class Watch:
     """One waiter's view of another host's claim."""
 
-    def __init__(self, store: GuardedStore, name: str, dead: set[bytes]) -> None:
+    def __init__(self, store: GuardedStore, name: str, dead: set[Hashable]) -> None:
         self._store, self._name, self._dead = store, name, dead
-        self._seen: bytes | None = None
+        self._seen: Hashable | None = None
         self._seen_at = 0.0
 
     def look(self) -> Holder:
-        if (text := self._store.get(self._name, _MAX_CLAIM_BYTES)) is None:
+        if (stamp := self._store.stamp(self._name)) is None:
             return Holder.GONE
-        owner = text.partition(b" ")[0]
-        if text != self._seen:
-            self._seen, self._seen_at = text, time.monotonic()
-        if owner not in self._dead and time.monotonic() - self._seen_at <= _DEAD_SECONDS:
+        if stamp != self._seen:
+            self._seen, self._seen_at = stamp, time.monotonic()
+        if stamp not in self._dead and time.monotonic() - self._seen_at <= _DEAD_SECONDS:
             return Holder.ALIVE
-        if owner:  # a claim is empty while it is being written
-            self._dead.add(owner)
+        if stamp:  # a claim is empty while it is being written
+            self._dead.add(stamp)
         return Holder.DEAD

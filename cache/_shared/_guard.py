@@ -3,11 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .._base import Task, Workers, first_done
+from .._base import Task, Workers, first_done, start_afresh_after_forks
 from ._store import SharedStore
 
 _WAIT_SECONDS = 4.0
@@ -24,6 +25,16 @@ class Unavailable(Exception):
     """The shared tier is to be done without."""
 
 
+@dataclass
+class _Direction:
+    """Reading or writing."""
+
+    verb: str
+    set_up: Task[None] | None = None
+    answered_at: float = -math.inf
+    resting_until: float = 0.0
+
+
 class GuardedStore:
     """Each call ends in time or raises `Unavailable`, as all calls then do for a while.
 
@@ -31,53 +42,64 @@ class GuardedStore:
     """
 
     def __init__(self, store: SharedStore, *, concurrency: int) -> None:
-        self._store = store
+        self._store, self._has_warned = store, False
         self._workers = Workers(2 * concurrency + 2)  # a dead mount keeps a thread for ever
-        self._resting_until = {"read": 0.0, "write to": 0.0}
-        self._has_warned = False
-        self._answered_at = {"read": -math.inf, "write to": -math.inf}
+        start_afresh_after_forks(self)
+
+    def start_afresh(self) -> None:
+        self._reads, self._writes = _Direction("read"), _Direction("write to")
 
     def get(self, name: str, limit: int) -> bytes | None:
-        return self._call("read", partial(self._store.get, name, limit), limit)
+        return self._call(self._reads, partial(self._store.get, name, limit), limit)
+
+    def stamp(self, name: str) -> Hashable | None:
+        return self._call(self._reads, partial(self._store.stamp, name), 0)
 
     def put(self, name: str, data: bytes) -> None:
-        self._call("write to", partial(self._store.put, name, data), len(data))
+        self._call(self._writes, partial(self._store.put, name, data), len(data))
 
     def create(self, name: str, data: bytes) -> bool:
-        return self._call("write to", partial(self._store.create, name, data), 0)
+        return self._call(self._writes, partial(self._store.create, name, data), 0)
 
     def delete(self, name: str) -> None:
         """Tried even while writes rest, since others may be waiting on what it takes away."""
-        self._call("write to", partial(self._store.delete, name), 0, rests_with="read")
+        self._call(self._writes, partial(self._store.delete, name), 0, insist=True)
 
     def _call(
-        self, action: str, call: Callable[[], Result], size: int, *, rests_with: str = ""
+        self, direction: _Direction, call: Callable[[], Result], size: int, *, insist: bool = False
     ) -> Result:
-        if time.monotonic() < max(self._resting_until[it] for it in ("read", rests_with or action)):
+        own_rest = 0 if insist else direction.resting_until
+        if time.monotonic() < max(self._reads.resting_until, own_rest):
             raise Unavailable
+        if not direction.set_up:
+            set_up = partial(self._store.set_up, for_writing=direction is self._writes)
+            direction.set_up = self._workers.submit(set_up)
+        first_done([direction.set_up], _LONGEST_WAIT_SECONDS)  # if it fails, so will the call
         started, task = time.monotonic(), self._workers.submit(call)
-        if not self._ends_in_time(task, action, _WAIT_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
+        if not self._ends_in_time(task, size):
             task.cancel()
-            self._rest("read", f"no answer in {time.monotonic() - started:.0f} s")
+            self._reads.resting_until = time.monotonic() + _REST_SECONDS
+            self._rest(direction, f"no answer in {time.monotonic() - started:.0f} s")
         elif error := task.exception():  # a client library may raise anything
-            self._rest(action, str(error))
+            self._rest(direction, str(error))
         else:
-            self._answered_at[action] = time.monotonic()
+            direction.answered_at = time.monotonic()
             return task.result()
         raise Unavailable
 
-    def _ends_in_time(self, task: Task[Result], action: str, seconds: float) -> bool:
-        """It gets longer while other calls are answered, as does a first write, to set up."""
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    def _ends_in_time(self, task: Task[Any], size: int) -> bool:
+        """It gets longer while other calls are answered, and while writing is getting started."""
+        seconds, started = _WAIT_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, time.monotonic()
         while not first_done([task], seconds):
-            now, is_first_write = time.monotonic(), self._answered_at["write to"] < 0
-            is_alive = now - max(self._answered_at.values()) < seconds
-            if now > deadline or not (is_alive or (action == "write to" and is_first_write)):
+            now, writes = time.monotonic(), self._writes
+            is_alive = now - max(self._reads.answered_at, writes.answered_at) < seconds
+            is_starting = writes.set_up and writes.answered_at < 0 and not writes.resting_until
+            if now - started > _LONGEST_WAIT_SECONDS or not (is_alive or is_starting):
                 return False
         return True
 
-    def _rest(self, action: str, cause: str) -> None:
-        self._resting_until[action] = time.monotonic() + _REST_SECONDS
+    def _rest(self, direction: _Direction, cause: str) -> None:
+        direction.resting_until = time.monotonic() + _REST_SECONDS
         level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         message = "cannot %s the shared cache %s (%r); going on without that"
-        _log.log(level, message, action, self._store.place, cause)
+        _log.log(level, message, direction.verb, self._store.place, cause)

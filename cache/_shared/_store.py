@@ -3,11 +3,12 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+_MAX_STAMP_BYTES = 64
 _SPARE_VOLUME_BYTES = 256 * 2**20  # or a twentieth of a small volume
 
 
@@ -22,8 +23,16 @@ class SharedStore(Protocol):
 
     place: str  # for messages, so free of credentials
 
+    def set_up(self, *, for_writing: bool) -> None:
+        """Do the slow first steps that are this host's own, such as loading a client."""
+        ...
+
     def get(self, name: str, limit: int) -> bytes | None:
         """At most `limit` bytes of it, or None if there is no such name."""
+        ...
+
+    def stamp(self, name: str) -> Hashable | None:
+        """Something that changes with the contents of a small file. None if there is none."""
         ...
 
     def put(self, name: str, data: bytes) -> None:
@@ -45,6 +54,9 @@ class FolderStore:
     def __init__(self, root: Path) -> None:
         self._root, self.place = root, str(root)
 
+    def set_up(self, *, for_writing: bool) -> None:
+        pass
+
     def get(self, name: str, limit: int) -> bytes | None:
         path = self._root / name
         with suppress(FileNotFoundError):
@@ -54,6 +66,9 @@ class FolderStore:
             os.close(os.open(path.parent, os.O_RDONLY))
             return _read(path, limit)
         return None
+
+    def stamp(self, name: str) -> Hashable | None:
+        return self.get(name, _MAX_STAMP_BYTES)  # NFS may answer a `stat` from memory
 
     def put(self, name: str, data: bytes) -> None:
         draft = f"{name}.draft{os.urandom(8).hex()}"

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -36,6 +36,10 @@ class _BucketStore:
         """Made inside a guarded call, so that a missing client costs only a warning."""
         return backend_for(self._target, CacheStats())
 
+    def set_up(self, *, for_writing: bool) -> None:
+        if for_writing or not self._backend.get_request(self._path("any"), None, 0, 1):
+            _ = self._backend.target
+
     def get(self, name: str, limit: int) -> bytes | None:
         path = self._path(name)
         if request := self._backend.get_request(path, None, 0, limit):
@@ -50,6 +54,12 @@ class _BucketStore:
                 reply.close()
         with suppress(FileNotFoundError):
             return bytes(self._backend.target.cat_file(path, start=0, end=limit))  # pyright: ignore[reportArgumentType]
+        return None
+
+    def stamp(self, name: str) -> Hashable | None:
+        """Not by reading it: SeaweedFS stalls a read of an object that is deleted meanwhile."""
+        with suppress(FileNotFoundError):
+            return self._backend.stat(self._path(name)).version or ""
         return None
 
     def put(self, name: str, data: bytes) -> None:

@@ -62,6 +62,12 @@ def _is_listening(port):
 
 @pytest.fixture(scope="session")
 def seaweedfs():
+    with running_seaweedfs() as options:
+        yield options
+
+
+@contextmanager
+def running_seaweedfs():
     """s3fs's options for a SeaweedFS that checks signatures, and has a bucket named "bucket"."""
     key, secret = "millpondtests", "s3cret/of+the/tests"
     identity = {
