@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from enum import Enum, auto
 
-from .._base import call_at_exit, start_afresh_after_forks, start_thread
+from .._base import Workers, call_at_exit, start_afresh_after_forks, start_thread
 from ._guard import GuardedStore, Unavailable
 
 _BEAT_SECONDS, _DEAD_SECONDS = 1.5, 7.0
@@ -24,8 +24,8 @@ class Holder(Enum):
 
 
 class Claims:
-    def __init__(self, store: GuardedStore) -> None:
-        self._store = store
+    def __init__(self, store: GuardedStore, *, concurrency: int) -> None:
+        self._store, self._beaters = store, Workers(concurrency)
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -60,15 +60,18 @@ class Claims:
     def _beat_text(self) -> bytes:
         return f"{self._owner} {self._beats}".encode()
 
+    def _renew(self, claim: "tuple[str, threading.Lock]") -> None:
+        name, turn = claim
+        with turn, suppress(Unavailable):
+            if self._held.get(name) is turn:
+                self._store.put(name, self._beat_text())
+
     def _beat(self) -> None:
         while True:
             lasting = dict(self._held)
             time.sleep(_BEAT_SECONDS)
             self._beats += 1
-            for name, turn in lasting.items():
-                with turn, suppress(Unavailable):
-                    if self._held.get(name) is turn:
-                        self._store.put(name, self._beat_text())
+            list(self._beaters.map(self._renew, lasting.items()))
             if not self._held:
                 self._is_beating.release()
                 # A claim made just now saw the beat going, and relies on it.

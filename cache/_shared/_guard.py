@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._base import Task, Workers, first_done, start_afresh_after_forks
+from ._format import ROOT
 from ._store import SharedStore
 
-_WAIT_SECONDS = 4.0
+_QUIET_SECONDS, _PROBE_SECONDS = 1.5, 4.0
 _LONGEST_WAIT_SECONDS = 30.0  # for a tier that is busy, not dead
-_SLOWEST_BYTES_PER_SECOND = 2**20
 _REST_SECONDS = 30.0
+_PROBED_NAME = f"{ROOT}/probe"  # never written
 
 Result = TypeVar("Result")
 
@@ -31,7 +32,6 @@ class _Direction:
 
     verb: str
     set_up: Task[None] | None = None
-    answered_at: float = -math.inf
     resting_until: float = 0.0
 
 
@@ -48,25 +48,26 @@ class GuardedStore:
 
     def start_afresh(self) -> None:
         self._reads, self._writes = _Direction("read"), _Direction("write to")
+        self._answered_at, self._probe = -math.inf, None
 
     def get(self, name: str, limit: int) -> bytes | None:
-        return self._call(self._reads, partial(self._store.get, name, limit), limit)
+        return self._call(self._reads, partial(self._store.get, name, limit))
 
     def stamp(self, name: str) -> Hashable | None:
-        return self._call(self._reads, partial(self._store.stamp, name), 0)
+        return self._call(self._reads, partial(self._store.stamp, name))
 
     def put(self, name: str, data: bytes) -> None:
-        self._call(self._writes, partial(self._store.put, name, data), len(data))
+        self._call(self._writes, partial(self._store.put, name, data))
 
     def create(self, name: str, data: bytes) -> bool:
-        return self._call(self._writes, partial(self._store.create, name, data), 0)
+        return self._call(self._writes, partial(self._store.create, name, data))
 
     def delete(self, name: str) -> None:
         """Tried even while writes rest, since others may be waiting on what it takes away."""
-        self._call(self._writes, partial(self._store.delete, name), 0, insist=True)
+        self._call(self._writes, partial(self._store.delete, name), insist=True)
 
     def _call(
-        self, direction: _Direction, call: Callable[[], Result], size: int, *, insist: bool = False
+        self, direction: _Direction, call: Callable[[], Result], *, insist: bool = False
     ) -> Result:
         own_rest = 0 if insist else direction.resting_until
         if time.monotonic() < max(self._reads.resting_until, own_rest):
@@ -76,27 +77,36 @@ class GuardedStore:
             direction.set_up = self._workers.submit(set_up)
         first_done([direction.set_up], _LONGEST_WAIT_SECONDS)  # if it fails, so will the call
         started, task = time.monotonic(), self._workers.submit(call)
-        if not self._ends_in_time(task, size):
+        if not self._ends_in_time(task):
             task.cancel()
             self._reads.resting_until = time.monotonic() + _REST_SECONDS
             self._rest(direction, f"no answer in {time.monotonic() - started:.0f} s")
         elif error := task.exception():  # a client library may raise anything
             self._rest(direction, str(error))
         else:
-            direction.answered_at = time.monotonic()
+            self._answered_at = time.monotonic()
             return task.result()
         raise Unavailable
 
-    def _ends_in_time(self, task: Task[Any], size: int) -> bool:
-        """It gets longer while other calls are answered, and while writing is getting started."""
-        seconds, started = _WAIT_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, time.monotonic()
-        while not first_done([task], seconds):
-            now, writes = time.monotonic(), self._writes
-            is_alive = now - max(self._reads.answered_at, writes.answered_at) < seconds
-            is_starting = writes.set_up and writes.answered_at < 0 and not writes.resting_until
-            if now - started > _LONGEST_WAIT_SECONDS or not (is_alive or is_starting):
+    def _ends_in_time(self, task: Task[Any]) -> bool:
+        """A slow call is waited for while the tier shows that it is only busy."""
+        started = time.monotonic()
+        while not first_done([task], _QUIET_SECONDS):
+            if time.monotonic() - started > _LONGEST_WAIT_SECONDS:
                 return False
+            if not self._is_lively():
+                probe = self._probe
+                if not probe or probe.done():
+                    probe = self._probe = self._workers.submit(
+                        partial(self._store.stamp, _PROBED_NAME)
+                    )
+                if not (first_done([task, probe], _PROBE_SECONDS) or self._is_lively()):
+                    return False
         return True
+
+    def _is_lively(self) -> bool:
+        is_setting_up = self._writes.set_up and not self._writes.set_up.done()  # which slows all
+        return is_setting_up or time.monotonic() - self._answered_at < _QUIET_SECONDS
 
     def _rest(self, direction: _Direction, cause: str) -> None:
         direction.resting_until = time.monotonic() + _REST_SECONDS

@@ -27,7 +27,7 @@ class SharedCache:
 
     def __init__(self, store: SharedStore, stats: CacheStats, *, concurrency: int) -> None:
         self._store, self._stats = GuardedStore(store, concurrency=concurrency), stats
-        self._claims = Claims(self._store)
+        self._claims = Claims(self._store, concurrency=concurrency)
 
     def open_range(self, source: BlockSource, start: int, stop: int, direct: OpenRange) -> Reader:
         """As `direct` would, which reads from the store."""

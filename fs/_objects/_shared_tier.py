@@ -1,5 +1,6 @@
 """`shared_cache` as a store that the cache's shared tier can use."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -8,14 +9,18 @@ from datetime import datetime
 from pathlib import Path
 from urllib.parse import parse_qsl
 
+from fsspec import AbstractFileSystem
+
 from ...cache._base import ForkSafeLock, on_first_use
 from ...cache._blocks import TieredCache
 from ...cache._counting import CacheStats
+from ...cache._settings import main_scheme
 from ...cache._shared import FolderStore, SharedCache, SharedStore, Stored
 from .._stores import Backend, Target, backend_for
 
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "updated", "created")
 _TAKEN = ("PreconditionFailed", "ConditionalRequestConflict")
+_MAX_CONNECTIONS = 256
 _MAX_ERROR_BYTES = 2**16
 
 _tiers: "weakref.WeakKeyDictionary[TieredCache, dict[Path | str, SharedCache]]" = (
@@ -30,15 +35,30 @@ class _BucketStore:
     def __init__(self, url: str) -> None:
         self.place, _, query = url.partition("?")
         self._target = Target(url.partition("://")[0], dict(parse_qsl(query)))
+        self._building, self._made_in = ForkSafeLock(), 0
+        self._clients: list[AbstractFileSystem] = []  # dropping a parent's would close its sockets
 
     @on_first_use
     def _backend(self) -> Backend:
         """Made inside a guarded call, so that a missing client costs only a warning."""
         return backend_for(self._target, CacheStats())
 
+    @property
+    def _client(self) -> AbstractFileSystem:
+        """With enough connections that no claim queues behind uploads, and seems dead."""
+        with self._building:
+            if self._made_in != os.getpid():
+                is_s3 = main_scheme(self._target.protocol) == "s3"
+                changes = (
+                    {"config_kwargs": {"max_pool_connections": _MAX_CONNECTIONS}} if is_s3 else {}
+                )
+                self._clients.append(self._backend.build_target(**changes))
+                self._made_in = os.getpid()
+            return self._clients[-1]
+
     def set_up(self, *, for_writing: bool) -> None:
         if for_writing or not self._backend.get_request(self._path("any"), None, 0, 1):
-            _ = self._backend.target
+            _ = self._client
 
     def get(self, name: str, limit: int) -> bytes | None:
         path = self._path(name)
@@ -53,7 +73,7 @@ class _BucketStore:
             finally:
                 reply.close()
         with suppress(FileNotFoundError):
-            return bytes(self._backend.target.cat_file(path, start=0, end=limit))  # pyright: ignore[reportArgumentType]
+            return bytes(self._client.cat_file(path, start=0, end=limit))  # pyright: ignore[reportArgumentType]
         return None
 
     def stamp(self, name: str) -> Hashable | None:
@@ -63,11 +83,11 @@ class _BucketStore:
         return None
 
     def put(self, name: str, data: bytes) -> None:
-        self._backend.target.pipe_file(self._path(name), data)
+        self._client.pipe_file(self._path(name), data)
 
     def create(self, name: str, data: bytes) -> bool:
         try:
-            self._backend.target.pipe_file(self._path(name), data, mode="create")
+            self._client.pipe_file(self._path(name), data, mode="create")
         except OSError as error:
             # S3 answers 409 instead of 412 to the loser of two requests that overlap.
             causes = f"{error} {error.__cause__}"
@@ -78,7 +98,7 @@ class _BucketStore:
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._backend.target.rm_file(self._path(name))
+            self._client.rm_file(self._path(name))
 
     def list(self, folder: str) -> Iterator[Stored]:
         with suppress(FileNotFoundError):

@@ -43,7 +43,7 @@ def bucket(seaweedfs, tmp_path, monkeypatch):
     keys = f"aws_access_key_id = {seaweedfs['key']}\naws_secret_access_key = {seaweedfs['secret']}"
     (tmp_path / "credentials").write_text(f"[fleet]\n{keys}\n")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    monkeypatch.setattr(_guard, "_WAIT_SECONDS", 60)  # its first write makes a volume
+    monkeypatch.setattr(_guard, "_PROBE_SECONDS", 60)  # for a busy machine
     root = f"bucket/{uuid.uuid4().hex}"
     setting = f"s3://{root}?endpoint_url={seaweedfs['endpoint_url']}&profile=fleet"
     return Tier(setting, fsspec.filesystem("s3", **seaweedfs), root)
@@ -171,12 +171,22 @@ def test_a_full_tier_still_serves_what_it_has(folder, host, origin, monkeypatch,
 
 def test_a_tier_that_hangs_is_left_alone(folder, host, monkeypatch, caplog):
     calls, never = [], threading.Event()
-    monkeypatch.setattr(_guard, "_WAIT_SECONDS", 0.1)
+    for name in ("_QUIET_SECONDS", "_PROBE_SECONDS"):
+        monkeypatch.setattr(_guard, name, 0.1)
     monkeypatch.setattr(FolderStore, "get", lambda *_: calls.append(time.time()) or never.wait())
     assert host(folder.setting).cat("bucket/a") == DATA
     never.set()
-    assert 1 <= len(calls) <= 4
+    assert 1 <= len(calls) <= 5  # one for each request in flight, and a probe
     assert ["no answer" in it for it in caplog.messages] == [True]
+
+
+def test_a_tier_that_is_only_busy_is_waited_for(folder, host, monkeypatch, caplog):
+    monkeypatch.setattr(_guard, "_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(
+        FolderStore, "put", lambda *it, put=FolderStore.put: time.sleep(0.4) or put(*it)
+    )
+    host(folder.setting).cat_file("bucket/a", 0, BLOCK)
+    assert (len(folder.files()), caplog.messages) == (1, [])
 
 
 @pytest.mark.parametrize("place", ["{file}/below", "s3://b?endpoint_url={closed}", "nosuch://b"])
