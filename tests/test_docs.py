@@ -19,6 +19,7 @@ from tests.support.tiny_models import save_tiny_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES += [ROOT / "docs/sharing" / name for name in ("pins.md", "shared-cache.md")]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"((?:\w+=\S+ )*)millpond (.*)")
 
