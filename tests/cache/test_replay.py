@@ -1,6 +1,7 @@
 """A replay's predictions, against real reruns and against the textbook."""
 
 import functools
+import itertools
 import math
 import random
 import sqlite3
@@ -15,6 +16,7 @@ from millpond.cache import CacheConfig
 from millpond.cache._disk import _eviction
 from millpond.cache._disk._ledger import _SCHEMA, Transaction
 from millpond.cache._records import is_fresh
+from millpond.cache._tuning import _trace_format as form
 from millpond.cache._tuning.analysis import read_trace
 from millpond.cache._tuning.analysis._events import Questions
 from millpond.cache._tuning.analysis._link import ASSUMED
@@ -22,8 +24,9 @@ from millpond.cache._tuning.analysis._optimum import best_possible
 from millpond.cache._tuning.analysis._outcomes import Predictor
 from millpond.cache._tuning.analysis._replay import Replay
 from millpond.cache._tuning.analysis._staleness import replay_questions
-from millpond.cache._tuning.analysis._steps import steps_of
+from millpond.cache._tuning.analysis._steps import Layout, steps_of
 from millpond.tensor_io import open_checkpoint, open_dataset
+from tests.fuzz.documents import cache_files
 from tests.support.caches import KIB, MIB, cached, noise
 from tests.support.shards import tar_bytes
 from tests.support.traces import write_trace
@@ -195,3 +198,27 @@ def test_staleness_is_replayed_by_the_caches_own_rule(questions, limit):
     columns = np.array(questions, float).reshape(-1, 3).T
     (found,) = replay_questions(Questions(*columns, np.zeros(len(questions))), [limit], ASSUMED)
     assert (found.revalidations, found.outdated_answers) == (revalidations, outdated)
+
+
+@pytest.mark.parametrize(
+    ("settings", "events"),
+    [
+        ({"block_size": 1}, [[1, form.READ, 2**30, 10, 0, 0, 1]]),
+        ({}, [[2, form.LOOP, 0, 0, 0, 0, 1], [1, form.READ, 0, 10, 0, 1, 1]]),
+    ],
+    ids=["read-ahead in tiny blocks", "a loop over terabytes"],
+)
+def test_a_few_events_cannot_involve_countless_blocks(monkeypatch, settings, events):
+    made, make = itertools.count(), Layout._make
+
+    def counted(*arguments):
+        assert next(made) < 500_000
+        return make(*arguments)
+
+    monkeypatch.setattr(Layout, "_make", counted)
+    notes = [
+        ["settings", cache_files.SETTINGS | {"disk_bytes": 2**40} | settings],
+        ["object", "a", "s3://bucket/a", 10 * 2**40, None],
+        ["loop", [1], [[2**20, 2**20]]],
+    ]
+    assert "block_size" in cache_files.tune(cache_files.trace_bytes(notes, events))

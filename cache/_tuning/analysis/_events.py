@@ -156,7 +156,7 @@ class _Notes:
         places = [bisect_left(self.offsets, offset + shift) for offset in offsets]
         ahead, window = np.array(windows, np.uint64).T.astype(float).tolist()
         objects = [self.subjects[at] for at in places if self.kinds[at] == form.READ]
-        self.loops.append(TracedLoop(objects, ahead, window))
+        self.loops.append(TracedLoop(list(dict.fromkeys(objects)), ahead, window))
         return len(self.loops) - 1
 
 

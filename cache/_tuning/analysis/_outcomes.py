@@ -12,11 +12,12 @@ from .. import _trace_format as form
 from ._events import Trace
 from ._link import Link
 from ._optimum import best_possible
-from ._replay import Counts, Replay
+from ._replay import Counts, Replay, TooManyBlocksError
 from ._steps import MAX_STEPS, Step, Steps, steps_of
 
 _RECORD_BYTES = record_charge(512, " " * 96)
 _UNLIMITED = 2**62
+_COARSENING = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,7 @@ class Predictor:
         self._record_bytes = len(np.unique(trace.questions.topic)) * _RECORD_BYTES
         self._samples: dict[int, Steps] = {}
         self._counts: dict[tuple[int, int], Counts] = {}
+        self._min_strides: dict[int, int] = {}
         self.is_sampled = False
 
     def keep_only(self, *block_sizes: int) -> None:
@@ -93,7 +95,8 @@ class Predictor:
 
     def _sample(self, block_size: int, disk_bytes: int) -> Steps:
         if block_size not in self._samples:
-            sample = steps_of(self._trace, block_size, max_steps=self._max_steps)
+            stride = self._min_strides.get(block_size, 1)
+            sample = steps_of(self._trace, block_size, max_steps=self._max_steps, min_stride=stride)
             self._samples[block_size] = sample
             self.is_sampled |= sample.stride > 1 or sample.is_thinned
         sample, too_large = self._samples[block_size], set[int]()
@@ -103,14 +106,30 @@ class Predictor:
         return sample.without_room_for(too_large) if too_large else sample
 
     def _replay(self, block_size: int, disk_bytes: int) -> Counts:
-        if (block_size, disk_bytes) not in self._counts:
+        while (block_size, disk_bytes) not in self._counts:
             config = dataclasses.replace(self._config, disk_bytes=disk_bytes)
             sample = self._sample(block_size, disk_bytes)
+            # One step can read far ahead, so their number alone does not bound the work.
             replay = Replay(
-                self._trace, sample, config, self._link, record_bytes=self._record_bytes
+                self._trace,
+                sample,
+                config,
+                self._link,
+                record_bytes=self._record_bytes,
+                spare_blocks=2 * (self._max_steps + len(sample.steps)),
             )
-            self._counts[block_size, disk_bytes] = replay.run()
+            try:
+                counts = replay.run()
+            except TooManyBlocksError:
+                self._sample_fewer(block_size, sample.stride * _COARSENING)
+            else:
+                self._counts[block_size, disk_bytes] = counts
         return self._counts[block_size, disk_bytes]
+
+    def _sample_fewer(self, block_size: int, stride: int) -> None:
+        self._min_strides[block_size] = stride
+        del self._samples[block_size]
+        self._counts = {key: it for key, it in self._counts.items() if key[0] != block_size}
 
     def _uncached(self, block_size: int, disk_bytes: int) -> Outcome:
         """With nowhere to keep a block, each read is one request for its own bytes."""

@@ -7,7 +7,7 @@ This module stands in for the files, threads and store.
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,6 +37,10 @@ from ._steps import END, HINT, IN_ORDER, LOOP, MAP, POINT, RELEASE, Block, Step,
 # Local costs, without which the smallest blocks would seem free: to make a block's file, and to
 # open one in the course of a long read.
 _STORE_SECONDS, _OPEN_SECONDS = 400e-6, 40e-6
+
+
+class TooManyBlocksError(Exception):
+    """Read-ahead has involved more blocks, beyond the steps' own, than were allowed."""
 
 
 class ReplayBook(Book, Protocol):
@@ -95,7 +99,10 @@ class Replay:
         *,
         record_bytes: int,
         book: ReplayBook | None = None,
+        spare_blocks: float = math.inf,
     ) -> None:
+        self._spare_blocks = self._spare_loop_work = spare_blocks
+        self._declared: set[int] = set()
         self._loops, self._sample, self._config, self._link = trace.loops, sample, config, link
         self._layout, self._stride = sample.layout, sample.stride
         self._book = book or MemoryBook()
@@ -254,7 +261,7 @@ class Replay:
         process.renewed = subject, first, stop
         if known == subject and since < first <= until:
             first = until
-        for block in self._layout.followed(subject, first, stop, self._stride):
+        for block in self._followed(subject, first, stop):
             self._renew(process, block)
 
     def _is_passing(self, block: Block) -> bool:
@@ -357,7 +364,7 @@ class Replay:
         first, stop = since // unit, -(-until // unit)
         span, backlog = min(stop - first, stop - step.block.number), stop - step.block.number
         bulk = since - start >= BULK_DISTANCE_BYTES
-        blocks = layout.followed(subject, first, stop, self._stride)
+        blocks = self._followed(subject, first, stop)
         for block in [it for it in blocks if not self._renew(process, it)]:
             weight = self._fetch(process, block, step.weight, in_memory=False)
             self._unread[block.name] = process, weight
@@ -411,6 +418,11 @@ class Replay:
         process.unpriced.clear()
 
     def _declare_loop(self, number: int) -> None:
+        # A loop that is declared again changes little, so past a limit only new ones are replayed.
+        if (is_hurried := self._spare_loop_work < 0) and number in self._declared:
+            return
+        self._declared.add(number)
+        self._spare_loop_work -= len(self._loops[number].objects) + len(self._on_disk)
         loop, layout, disk_bytes = self._loops[number], self._layout, self._config.disk_bytes
         ahead = min(loop.ahead_bytes[-1], loop_prefetch_room(disk_bytes))
         window_bytes = int(np.interp(ahead, loop.ahead_bytes, loop.window_bytes))
@@ -425,9 +437,20 @@ class Replay:
                 self._marks.pop(subject, None)
                 continue
             self._marks[subject] = _Mark(parts[at], window_bytes, ahead, began)
-            for block in layout.followed(subject, 0, int(min(parts[at], counts[at])), self._stride):
+        if is_hurried or not parts:
+            return
+        turns = {subject: at for at, subject in enumerate(loop.objects)}
+        held = (it for it in layout.blocks_named(self._on_disk) if it.subject in turns)
+        for block in sorted(held, key=lambda it: (turns[it.subject], it.number)):
+            if block.number + 1 <= self._marks[block.subject].resident_blocks:
                 self._now += 1
                 self._book.touch([(self._now, False, block.name)])
+
+    def _followed(self, subject: int, first: int, stop: int) -> Iterator[Block]:
+        self._spare_blocks -= max(stop - first, 0) / self._stride
+        if self._spare_blocks < 0:
+            raise TooManyBlocksError
+        return self._layout.followed(subject, first, stop, self._stride)
 
     def _end(self, process: _Process) -> None:
         self._price_prefetches(process)

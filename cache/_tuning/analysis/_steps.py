@@ -6,7 +6,7 @@ of it, and between them each block's last use alone is kept, which leaves an LRU
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -86,6 +86,12 @@ class Layout:
         if size not in self._charges:
             self._charges[size] = disk_charge(file_size(size, _USUAL_LABEL))
         return Block(name, subject, number, size, self._charges[size])
+
+    def blocks_named(self, names: Iterable[str]) -> Iterator[Block]:
+        """Without the pages among them."""
+        for subject, _, number in (name.partition("-") for name in names):
+            if number.isdecimal():
+                yield self.block(int(subject), int(number))
 
     def followed(self, subject: int, first: int, stop: int, stride: int) -> Iterator[Block]:
         first += -(int(self.bases[subject]) + first) % stride
@@ -230,7 +236,9 @@ def _stride_near(ratio: float, *, direction: int) -> int:
     return max(1, stride)
 
 
-def steps_of(trace: Trace, block_size: int, *, max_steps: float = MAX_STEPS) -> Steps:
+def steps_of(
+    trace: Trace, block_size: int, *, max_steps: float = MAX_STEPS, min_stride: int = 1
+) -> Steps:
     layout = Layout(trace, block_size)
     expander = _Expander(trace, layout)
     # A first look, which shows how many rows there are and how many different blocks.
@@ -243,6 +251,7 @@ def steps_of(trace: Trace, block_size: int, *, max_steps: float = MAX_STEPS) -> 
     )
     if not len(rows.block):  # the look missed every block, so there are few
         total, wanted = expander.spans, 1
+    wanted = max(wanted, _stride_near(min_stride, direction=1))
     stride, is_same = wanted, wanted == stride
     weights = None
     if total / stride <= 1.5 * max_steps:
