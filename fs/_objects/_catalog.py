@@ -138,7 +138,8 @@ class Catalog:
         stem = stem if self.backend.lists_deeply and path.strip("/") else ""
         for wider in dict.fromkeys([(None, ""), (depth, "")]) if as_of is None else ():
             known = self.recall.own(search_kind(*wider), pinned)
-            if known and (self._serves("find", path, known) or not self.may_ask(path)):
+            is_fallback = wider[0] == depth and self.config_for(path).stale_on_error
+            if known and (is_fallback or self._serves("find", path, known)):
                 depth, stem = wider
                 break
         self.recall.note_search(kind := search_kind(depth, stem), pinned)

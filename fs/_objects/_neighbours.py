@@ -32,7 +32,11 @@ class Page(NamedTuple):
     def lacks(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
         is_inside = folder == self.folder or (self.is_deep and folder.startswith(f"{self.folder}/"))
-        is_covered = self.after < path and (self.last is None or path <= self.last)
+        # Some stores sort keys whole, and others folder by folder.
+        is_covered = all(
+            key(self.after) < key(path) and (self.last is None or key(path) <= key(self.last))
+            for key in (str, lambda name: name.replace("/", "\0"))
+        )
         return bool(name) and is_inside and is_covered and path not in self.entries
 
 

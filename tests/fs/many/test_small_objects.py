@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from millpond.fs import StoreUnreachableError
+from millpond.fs._objects._neighbours import Page
 from tests.support.reading import BLOCK, cached, in_new_process, noise
 
 
@@ -123,6 +124,13 @@ def test_a_write_outranks_the_listing_that_confirmed_its_neighbours(origin, wait
     origin.put("d/0035", b"new")
     cached("s3", memory_bytes=1).invalidate_cache("bucket/d/0035")  # shares only the folder
     assert fs.cat_file("bucket/d/0035") == b"new"
+
+
+def test_a_page_shows_absence_only_where_every_store_would_have_listed_the_name():
+    page = Page("b/d", True, "b/d/", "b/d/m/x", {}, 0)
+    assert page.lacks("b/d/a") and page.lacks("b/d/m/a")
+    assert not page.lacks("b/d/m-1")  # after "m/x" for a store that lists folder by folder
+    assert not page.lacks("b/d/z") and not page.lacks("b/c/a")
 
 
 def test_a_search_answers_for_the_files_that_it_found(origin):
