@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -12,7 +12,7 @@ from time import monotonic
 from ._forks import ForkSafeLock, start_afresh_after_forks
 from ._tasks import Task, first_done, this_thread
 
-_STUCK_SECONDS = 2.0
+_STUCK_SECONDS, _STUCK_BYTES_FACTOR = 2.0, 1.25
 _NOTABLE_SECONDS = 0.1
 # A thread that computes keeps the GIL for this long after each of our system calls. Python's usual
 # 5 ms halves a download's speed, so it is shortened while requests are in flight.
@@ -50,15 +50,17 @@ class _Gate:
             (self._urgent if urgent else self._background).append(ticket)
             self._admit_those_that_fit()
 
-    def wait(self, ticket: _Ticket) -> None:
+    def wait(self, ticket: _Ticket, is_urgent: Callable[[], bool] = lambda: True) -> None:
         if ticket.admitted.done():
             return
         started = monotonic()
         while not first_done([ticket.admitted], _STUCK_SECONDS / 4):
             with self._lock:
-                # Those inside may hang, or wait for this very reader, as a client of a proxy does.
-                if self._urgent and monotonic() - self._moved_at > _STUCK_SECONDS:
-                    self._admit(self._urgent.popleft())
+                if is_urgent() and ticket in self._background:
+                    self._background.remove(ticket)
+                    self._urgent.append(ticket)
+                if monotonic() - self._moved_at > _STUCK_SECONDS:
+                    self._let_one_past()
         if (waited := monotonic() - started) > _NOTABLE_SECONDS:
             _log.debug("a request waited %.1f s for its turn; see concurrency", waited)
 
@@ -84,6 +86,14 @@ class _Gate:
     @property
     def has_queue(self) -> bool:
         return bool(self._urgent or self._background)
+
+    def _let_one_past(self) -> None:
+        """Those inside may hang, or wait for this very reader, as a client of a proxy does."""
+        for ticket in self._urgent:
+            if self._bytes + ticket.size <= ticket.max_bytes * _STUCK_BYTES_FACTOR:
+                self._urgent.remove(ticket)
+                self._admit(ticket)
+                return
 
     def _admit_those_that_fit(self) -> None:
         while (queue := self._urgent or self._background) and self._fits(queue[0]):
@@ -116,7 +126,7 @@ def in_flight(
     requests: int = 1,
     size: int = 0,
     max_bytes: float = math.inf,
-    urgent: bool = True,
+    is_urgent: Callable[[], bool] = lambda: True,
 ) -> Iterator[None]:
     """Wait for a turn for requests whose replies hold `size` bytes. Use it in `shielded` work.
 
@@ -127,8 +137,8 @@ def in_flight(
         return
     ticket = _Ticket(requests, concurrency, size, max_bytes)
     try:
-        _gate.queue(ticket, urgent=urgent)
-        _gate.wait(ticket)
+        _gate.queue(ticket, urgent=is_urgent())
+        _gate.wait(ticket, is_urgent)
         this_thread.is_in_flight = True
         yield
     finally:

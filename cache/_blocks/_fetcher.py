@@ -219,7 +219,7 @@ class Fetcher:
             self._workers.limit,
             size=size if job.source.holds_replies else min(size, CHUNK_BYTES),
             max_bytes=self._max_bytes,
-            urgent=job.urgent,
+            is_urgent=lambda: job.urgent,
         )
 
     def _claim_blocks(self, job: _Job, drafts: dict[int, Draft | None], stalled: set[int]) -> None:

@@ -122,7 +122,7 @@ class Maintenance:
             size=facts.get("size"),
             is_copy=is_tree(rows[0].name),
             disk_bytes=sum(row.bytes for row in rows),
-            last_used=max(row.used_at for row in rows),
+            last_used=min(max(row.used_at for row in rows), time.time()),  # a lease lies ahead
             held_by=held_by,
             names=[row.name for row in rows],
         )

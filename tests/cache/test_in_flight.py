@@ -9,6 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from millpond.cache import BlockCache, CacheConfig
 from millpond.fs import CachedFileSystem
+from millpond.fs._access import open_store
 from tests.support.caches import KIB, MIB, noise
 
 
@@ -83,14 +84,20 @@ def test_a_store_may_read_another_through_the_cache_with_one_request_at_a_time(m
     assert BlockCache(inner.read, config).read("a", 1, 6) == b"123456"
 
 
-def test_a_reader_is_not_kept_waiting_by_requests_that_hang(monkeypatch):
+@pytest.mark.parametrize("is_prefetched", [False, True])
+def test_a_reader_is_not_kept_waiting_by_requests_that_hang(tmp_path, monkeypatch, is_prefetched):
     monkeypatch.setattr("millpond.cache._base._in_flight._STUCK_SECONDS", 0.05)
-    config, entered = CacheConfig.load(block_size=4, concurrency=1), threading.Event()
-    released = threading.Event()
-    hanging = BlockCache(lambda *_: (entered.set(), released.wait(60), b"data")[2], config)
+    (tmp_path / "a").write_bytes(b"more")
+    store, path = open_store(f"millpond::{tmp_path}/a", concurrency=1)
+    blob, entered, released = store.open(path), threading.Event(), threading.Event()
+    hanging = BlockCache(lambda *_: (entered.set(), released.wait(60), b"data")[2], store.config)
     with ThreadPoolExecutor(1) as pool:
         stuck = pool.submit(hanging.read, "a", 0, 4)
         assert entered.wait(20)
-        assert BlockCache(lambda *_: b"more", config).read("a", 0, 4) == b"more"
+        if is_prefetched:
+            blob.prefetch(0, 4)
+            time.sleep(0.2)
+            assert blob.cache.stats.misses == 0
+        assert blob.read(0, 4) == b"more"
         assert not stuck.done()
         released.set()

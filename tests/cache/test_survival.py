@@ -1,6 +1,5 @@
 """Every call ends and leaves the process usable: interrupts, handlers, stalls, clocks and logs."""
 
-import gc
 import json
 import logging
 import os
@@ -58,14 +57,10 @@ def test_a_finalizer_that_reads_on_a_fetching_thread_gets_an_error(monkeypatch):
                 errors.append(error)
 
     def fetch(path, offset, count):
-        garbage = Garbage()
-        garbage.cycle = garbage
-        del garbage
-        gc.collect(0)
+        Garbage()
         return b"data"
 
     cache = BlockCache(fetch, CacheConfig.load(block_size=8))
-    gc.collect(0)
     assert cache.read("a", 0, 4) == b"data"
     assert "finalizer" in str(*errors)
 
