@@ -16,8 +16,10 @@ if TYPE_CHECKING:
         Dataset,
         DatasetChangedError,
         Loader,
+        Pipeline,
         RandomAccessWarning,
         collate_samples,
+        mix,
         open_dataset,
     )
 
@@ -30,10 +32,12 @@ __all__ = [
     "DatasetChangedError",
     "FormatError",
     "Loader",
+    "Pipeline",
     "Placeholder",
     "RandomAccessWarning",
     "TensorSpec",
     "collate_samples",
+    "mix",
     "open_checkpoint",
     "open_dataset",
     "save_checkpoint",

@@ -19,6 +19,7 @@ from tests.support.tiny_models import save_tiny_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES += sorted(ROOT.glob("docs/training/*.md"))
 PAGES += [ROOT / "docs/sharing" / name for name in ("pins.md", "shared-cache.md")]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"((?:\w+=\S+ )*)millpond (.*)")
@@ -96,7 +97,7 @@ def test_the_examples_run(steps, samples, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, *sorted(ROOT.glob("docs/*/*.md"))], ids=lambda page: page.name
+    "page", sorted({*PAGES, *ROOT.glob("docs/*/*.md")}), ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))

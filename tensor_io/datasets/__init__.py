@@ -3,6 +3,7 @@
 from ._dataset import Dataset, open_dataset
 from ._errors import DamagedRecordError, DatasetChangedError, RandomAccessWarning
 from ._pipeline import BatchSampler, Loader, collate_samples
+from ._pipelines import Pipeline, mix
 
 __all__ = [
     "BatchSampler",
@@ -10,7 +11,9 @@ __all__ = [
     "Dataset",
     "DatasetChangedError",
     "Loader",
+    "Pipeline",
     "RandomAccessWarning",
     "collate_samples",
+    "mix",
     "open_dataset",
 ]

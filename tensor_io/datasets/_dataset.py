@@ -12,6 +12,7 @@ from ...cache._base import parse_size
 from ...cache._settings import ConfigLike, resolve_config
 from ...fs._access import Store, open_store
 from ._arguments import whole_number
+from ._composing import Node, Source
 from ._finding import Request, find_shards
 from ._formats import TOKENS, Kind, ShardOptions, parse_format
 from ._order import MAX_WINDOW_BYTES
@@ -23,26 +24,30 @@ from ._pipeline import (
     Loader,
     LocalityWatch,
     PlannedBatch,
+    Step,
     collate_samples,
-    group_by,
     index_on_cluster,
+    make_step,
+    read_at,
     to_bag,
 )
+from ._pipelines import OnError, Samples
 from ._shards import (
     ChunkCatalog,
-    Damage,
     IndexFile,
     Recent,
     Sample,
+    SelectedShard,
     ShardIndex,
     damage_in,
     publish_index,
+    select,
 )
 
 Url = str | os.PathLike[str]
 
 
-class Dataset:
+class Dataset(Samples):
     """The samples of some shards, at the versions they had when `open_dataset` found them.
 
     It is safe across threads and forks, and picklable if its transform is.
@@ -69,7 +74,7 @@ class Dataset:
 
     @property
     def skipped(self) -> int:
-        """How many damaged records have been skipped, here and in a batch sampler's workers."""
+        """How many damaged records and failed samples have been skipped, here and in workers."""
         return self._finish.skipped.value
 
     def __repr__(self) -> str:
@@ -81,12 +86,13 @@ class Dataset:
         return int(self._catalog.first_samples()[-1])
 
     def __getitem__(self, index: int) -> Any:
-        return self._finish(self._read([index]), may_skip=False)[0]
+        return self._finish(self._catalog, *self._read([index]), may_skip=False)[0]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
         """Several samples, less any that are skipped. PyTorch's DataLoader calls this."""
         try:
-            return self._finish(self._read(indexes))
+            epoch = indexes.epoch if isinstance(indexes, PlannedBatch) else (0, 0)
+            return self._finish(self._catalog, *self._read(indexes), epoch)
         except BaseException:
             if isinstance(indexes, PlannedBatch):
                 self._failures.post(indexes.label)
@@ -97,24 +103,52 @@ class Dataset:
         batches = self.loader(batch_size=16, shuffle=False, collate=list, epoch_aware=False)
         return itertools.chain.from_iterable(batches)
 
-    def _read(self, indexes: Sequence[int]) -> list[Sample | Broken]:
-        catalog, length = self._catalog, len(self)
-        numbers = [operator.index(index) for index in indexes]
+    def _checked_indexes(self, indexes: Iterable[int]) -> np.ndarray:
+        numbers, length = [operator.index(index) for index in indexes], len(self)
         for number in numbers:
             if not -length <= number < length:
                 raise IndexError(f"sample {number} is out of range; the dataset has {length:,}")
-        wanted = np.array(numbers, np.int64) % max(1, length)
+        return np.array(numbers, np.int64) % max(1, length)
+
+    def _read(self, indexes: Sequence[int]) -> tuple[list[Sample | Broken], list[int]]:
+        wanted = self._checked_indexes(indexes)
         if not isinstance(indexes, PlannedBatch):
             self._locality.observe(wanted)
-        firsts = catalog.first_samples()
-        owners = firsts.searchsorted(wanted, "right") - 1
-        found: list[Any] = [None] * len(wanted)
-        for owner, slots, ordinals in group_by(owners, wanted - firsts[owners]):
-            shard = catalog.shards[catalog.shard_of[owner]]
-            samples = shard.read(int(catalog.chunk_of[owner]), ordinals, self._recent)
-            for slot, sample in zip(slots, samples, strict=True):
-                found[slot] = Broken(shard, sample) if isinstance(sample, Damage) else sample
-        return found
+        return read_at(self._catalog, wanted, self._recent)
+
+    def _node(self) -> Node:
+        return Source(self._catalog, self._finish)
+
+    def _derived(self, catalog: ChunkCatalog, finish: Finisher) -> "Dataset":
+        derived = Dataset(catalog, finish, self._storage_options)
+        derived._classes = self._classes
+        return derived
+
+    def select(self, indexes: slice | Iterable[int]) -> "Dataset":
+        """A dataset of these samples, in this order. It needs `len`, which may read every shard."""
+        if isinstance(indexes, slice):
+            chosen = range(len(self))[indexes]
+        elif isinstance(indexes, range) and all(
+            0 <= it < len(self) for it in (*indexes[:1], *indexes[-1:])
+        ):
+            chosen = indexes
+        else:
+            listed = indexes.tolist() if isinstance(indexes, np.ndarray) else list(indexes)
+            if listed and isinstance(listed[0], bool):
+                raise TypeError("select takes indexes, not a mask; pass numpy.flatnonzero(mask)")
+            chosen = self._checked_indexes(listed)
+        return self._derived(select(self._catalog, chosen), self._finish)
+
+    def map(
+        self, function: Callable[..., Any], *, with_seed: bool = False, on_error: OnError = "raise"
+    ) -> "Dataset":
+        """A dataset of `function(sample)` or, `with_seed`, of `function(sample, seed)`.
+
+        The seed depends only on the loader's seed, the epoch and the sample. With
+        `on_error="skip"`, a sample on which the function raises is logged and counted in `skipped`.
+        """
+        step = make_step(function, is_filter=False, with_seed=with_seed, on_error=on_error)
+        return self._derived(self._catalog, self._finish.followed_by(step))
 
     def loader(
         self,
@@ -128,13 +162,14 @@ class Dataset:
         collate: Callable[[list[Any]], Any] | None = None,
         shuffle_bytes: int | str | None = None,
         epoch_aware: bool = True,
+        workers: int = 0,
     ) -> Loader:
         """Batches in an order that the seed and the epoch decide.
 
         Ranks get disjoint samples and equal numbers of batches. `collate` makes a batch from a list
         of samples, in place of `collate_samples`. `shuffle_bytes` is how much data is shuffled
         together, up to 64 MiB by default. `epoch_aware` keeps a fixed share of the data cached
-        when not all of it fits.
+        when not all of it fits. `workers` processes run the transforms and `collate`.
         """
         return Loader(
             self._catalog,
@@ -148,6 +183,7 @@ class Dataset:
             drop_last=drop_last,
             shuffle_bytes=shuffle_bytes,
             epoch_aware=epoch_aware,
+            workers=workers,
         )
 
     def batch_sampler(
@@ -198,6 +234,8 @@ class Dataset:
         dataset's. `progress` is called with the bytes read and the bytes to read.
         """
         catalog = self._catalog
+        if isinstance(catalog.shards[0], SelectedShard):
+            raise ValueError("an index describes whole shards; save it before select")
         options = self._storage_options if storage_options is None else storage_options
         store, path = open_store(url, config=catalog.store.config, storage_options=options)
         if store.describe(path) in self.shards:
@@ -215,7 +253,8 @@ class Dataset:
         """Keep each shard's summary, and apply `on_damage` to what its scan found."""
         for shard, (summary, tables) in zip(self._catalog.shards, indexes, strict=True):
             shard.keep_summary(summary)
-            self._finish(Broken(shard, damage) for damage in damage_in(summary))
+            for damage in damage_in(summary):
+                self._finish.admits(Broken(shard, damage))
             yield summary, tables
 
     def to_dask(self, *, partition_bytes: int | str = "64MiB") -> Any:
@@ -286,7 +325,8 @@ def open_dataset(
     if index_file:
         index_file.give_to(found.shards)
     selection = None if found.format.selects_columns else columns
-    finish = Finisher(skips=on_damage == "skip", columns=selection, transform=transform)
+    steps = (Step(transform),) if transform else ()
+    finish = Finisher(skips=on_damage == "skip", columns=selection, steps=steps)
     dataset = Dataset(ChunkCatalog(found.shards, found.names), finish, storage_options)
     dataset._classes = found.classes
     return dataset

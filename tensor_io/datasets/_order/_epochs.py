@@ -1,6 +1,5 @@
 """What the loader and the batch sampler share: epochs, ranks, batch sizes and saved states."""
 
-import dataclasses
 import itertools
 import logging
 import os
@@ -8,16 +7,14 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ....cache._base import parse_size
 from ..._validation import DamageError, require
-from .._arguments import whole_number
+from .._arguments import LoaderOptions
 from .._shards import ChunkCatalog, Prefetcher, prefetch_distance
 from ._fingerprint import Fingerprint
+from ._passes import Passes
 from ._state import (
-    MAX_RANKS,
     Place,
     Position,
-    Stage,
     check_reach,
     check_state_version,
     damaged_state,
@@ -54,61 +51,19 @@ class Plan(NamedTuple):
             skip = 0
 
 
-class Epochs:
-    def __init__(
-        self,
-        catalog: ChunkCatalog,
-        *,
-        batch_size: int,
-        shuffle: bool,
-        seed: int,
-        rank: int,
-        world_size: int,
-        drop_last: bool,
-        shuffle_bytes: int | str | None,
-        epoch_aware: bool,
-    ) -> None:
-        self._catalog = catalog
-        self._batch_size = whole_number("batch_size", batch_size, at_least=1)
-        self._world_size = whole_number("world_size", world_size, at_least=1)
-        if self._world_size > MAX_RANKS:
-            raise ValueError(f"world_size is {world_size}; set it to {MAX_RANKS:,} or less")
-        self._rank = whole_number("rank", rank, at_least=0)
-        if self._rank >= self._world_size:
-            raise ValueError(f"rank is {rank}; set it below world_size, which is {world_size}")
-        if shuffle_bytes is not None:
-            size = parse_size(shuffle_bytes, name="shuffle_bytes")
-            shuffle_bytes = whole_number("shuffle_bytes", size, at_least=1)
-        self._drop_last, self._epoch_aware = bool(drop_last), bool(epoch_aware)
-        self._position = Position(
-            seed=whole_number("seed", seed, at_least=0),
-            shuffle=bool(shuffle),
-            shuffle_bytes=shuffle_bytes,
-        )
-        self._begun = False  # an iteration has started from _position
-        self._began_at: tuple[Stage, ...] = ()
-        self._iteration = 0  # only the latest may move _position
-        self._fingerprint: Fingerprint | None = None
+class Epochs(Passes[Position]):
+    def __init__(self, catalog: ChunkCatalog, **given: Any) -> None:
+        options = LoaderOptions.checked(**given)
+        seed, shuffle, shuffle_bytes = options.seed, options.shuffle, options.shuffle_bytes
+        super().__init__(Position(seed=seed, shuffle=shuffle, shuffle_bytes=shuffle_bytes))
+        self._catalog, self._batch_size = catalog, options.batch_size
+        self._rank, self._world_size = options.rank, options.world_size
+        self._drop_last, self._epoch_aware = options.drop_last, options.epoch_aware
         self._declare_loop()
-
-    @property
-    def epoch(self) -> int:
-        """The epoch under way or, between epochs, the next one. The first is 0."""
-        position = self._current()
-        return position.epoch + position.finished
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch. A state just loaded for that epoch keeps its place."""
-        epoch = whole_number("epoch", epoch, at_least=0)
-        position = self._position
-        if self._begun or epoch != position.epoch:
-            self._move_to(position.at_start_of(epoch))
-        else:
-            self._move_to(dataclasses.replace(position, finished=False))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out: small, JSON-able, and valid for every rank."""
-        return write_state(self._current(), self._describe_dataset().saved)
+        return self._saved(self._current())
 
     def load_state_dict(self, state: Mapping[str, Any], *, check_versions: bool = True) -> None:
         """Make the next iteration go on from a saved place, with the seed and shuffle saved there.
@@ -116,6 +71,13 @@ class Epochs:
         The batch size and the number of ranks may differ. With `check_versions=False`, shards need
         only have kept their names and sizes, as copies do.
         """
+        self._resume_at(self._parsed(state, check_versions=check_versions))
+        self._declare_loop()
+
+    def _saved(self, position: Position) -> dict[str, Any]:
+        return write_state(position, self._describe_dataset().saved)
+
+    def _parsed(self, state: Mapping[str, Any], *, check_versions: bool) -> Position:
         check_state_version(state)
         try:
             position = read_state(state)
@@ -125,8 +87,7 @@ class Epochs:
             self._check_place(position)
         except DamageError as cause:
             raise damaged_state(cause) from cause
-        self._move_to(position)
-        self._declare_loop()
+        return position
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on each rank."""
@@ -144,30 +105,13 @@ class Epochs:
             if shard >= len(catalog.shards) or not catalog.shards[shard].may_resume(chunk, offset):
                 raise DamageError(f"shard {shard} has no chunk {chunk} that starts at {offset}")
 
-    def _current(self) -> Position:
-        return self._position
-
-    def _move_to(self, position: Position) -> None:
-        self._position, self._begun = position, False
-        self._iteration += 1
-
-    def _keep_place(self, iteration: int) -> None:
-        """An error has struck this iteration, so the next one finishes its epoch."""
-        if iteration == self._iteration:
-            self._begun = False
-
     def _describe_dataset(self) -> Fingerprint:
-        self._fingerprint = self._fingerprint or Fingerprint(self._catalog)
-        return self._fingerprint
+        catalog = self._catalog  # it keeps the fingerprint, for all of a dataset's loaders
+        catalog.fingerprint = catalog.fingerprint or Fingerprint(catalog)
+        return catalog.fingerprint
 
-    def _begin(self) -> tuple[Position, int]:
-        """Where a new iteration starts, and its number."""
-        position = self._position
-        if position.finished or (self._begun and position.stages != self._began_at):
-            position = position.at_start_of(position.epoch + 1)
-        self._move_to(position.for_ranks(self._world_size))
-        self._begun, self._began_at = True, self._position.stages
-        return self._position, self._iteration
+    def _prepared(self, position: Position) -> Position:
+        return position.for_ranks(self._world_size)
 
     def _order(self, position: Position) -> Order:
         return Order(

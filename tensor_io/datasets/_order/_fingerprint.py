@@ -35,6 +35,8 @@ class Fingerprint:
         self._catalog = catalog
         pairs = list(zip(catalog.names, catalog.shards, strict=True))
         layouts = b"".join(_digest(name, shard.blob.size, shard.layout) for name, shard in pairs)
+        if catalog.given_index is not None:
+            layouts += catalog.given_index.tobytes()
         versions = b"".join(_digest(name, s.blob.size, s.blob.version) for name, s in pairs)
         hashes = np.frombuffer(versions, "<u2").reshape(-1, 4)
         self._cells = np.frombuffer(versions, np.uint8).reshape(-1, 8)[:, :_ROWS] % _CELLS

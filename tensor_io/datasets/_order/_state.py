@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..._validation import DamageError, expect, require
+from .._arguments import MAX_RANKS
 
-STATE_FORMAT = "millpond.loader"
+STATE_FORMAT, PIPELINE_FORMAT = "millpond.loader", "millpond.pipeline"
 STATE_VERSION = 1
 MAX_STAGES = 10_000
-MAX_RANKS = 2**20  # summed over an epoch's stages, since resuming retraces every rank of each
 
 # Each is a shard, its next chunk, and where that chunk's data starts.
 Anchors = tuple[tuple[int, int, int], ...]
@@ -40,6 +40,10 @@ class Position:
     stages: tuple[Stage, ...] = ()
     place: Place | None = None
     finished: bool = False
+
+    @property
+    def progress(self) -> object:
+        return self.stages
 
     def at_start_of(self, epoch: int) -> "Position":
         return replace(self, epoch=epoch, stages=(), place=None, finished=False)
@@ -87,19 +91,19 @@ def read_state(state: Mapping[str, Any]) -> Position:
     if (saved := require(state, "place")) is not None:
         window, skip, anchors = _triple(saved)
         triples = map(_triple, expect(anchors, list | tuple, "the list of anchors"))
-        counted = tuple((_count(a), _count(b), _count(c)) for a, b, c in triples)
-        place = Place(_count(window), _count(skip), counted)
+        counted = tuple((count_in(a), count_in(b), count_in(c)) for a, b, c in triples)
+        place = Place(count_in(window), count_in(skip), counted)
     listed = require(state, "stages", list | tuple)
-    stages = tuple(Stage(*map(_count, _triple(stage))) for stage in listed)
+    stages = tuple(Stage(*map(count_in, _triple(stage))) for stage in listed)
     _check_stages(stages)
     if place and [stage.world_size for stage in stages] != [1]:
         raise DamageError("it has a single rank's place, and not a single rank")
     shuffle_bytes = require(state, "shuffle_bytes")
     return Position(
-        seed=_count(require(state, "seed")),
+        seed=count_in(require(state, "seed")),
         shuffle=bool(require(state, "shuffle")),
-        shuffle_bytes=None if shuffle_bytes is None else _count(shuffle_bytes),
-        epoch=_count(require(state, "epoch")),
+        shuffle_bytes=None if shuffle_bytes is None else count_in(shuffle_bytes),
+        epoch=count_in(require(state, "epoch")),
         stages=stages,
         place=place,
         finished=bool(require(state, "finished")),
@@ -107,6 +111,7 @@ def read_state(state: Mapping[str, Any]) -> Position:
 
 
 def _check_stages(stages: Sequence[Stage]) -> None:
+    # Resuming retraces every rank of every stage.
     if len(stages) > MAX_STAGES or sum(stage.world_size for stage in stages) > MAX_RANKS:
         raise DamageError(f"it has over {MAX_STAGES:,} stages, or over {MAX_RANKS:,} ranks in them")
     for world_size, long, short in stages:
@@ -131,8 +136,14 @@ def damaged_state(cause: object) -> ValueError:
     return ValueError(f"the loader's state is damaged ({cause}); pass what state_dict() returned")
 
 
-def check_state_version(state: object) -> None:
-    if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
+def check_state_version(state: object, format: str = STATE_FORMAT) -> None:
+    found = state.get("format") if isinstance(state, Mapping) else None
+    if found != format and found in (STATE_FORMAT, PIPELINE_FORMAT):
+        raise ValueError(
+            "a dataset's state and a filtered, packed or mixed one's do not fit each other; "
+            "build the same pipeline, or start the epoch anew with set_epoch"
+        )
+    if not isinstance(state, Mapping) or found != format:
         raise ValueError("this is not a millpond loader's state; pass what state_dict() returned")
     if state.get("version") != STATE_VERSION:
         raise ValueError(
@@ -147,7 +158,7 @@ def _triple(value: object) -> Sequence[Any]:
     return value
 
 
-def _count(value: object) -> int:
+def count_in(value: object) -> int:
     if type(value) is not int or value < 0:
         raise DamageError(f"{value!r:.60} is not a count")
     return value

@@ -1,5 +1,6 @@
 """Bulk work on a Dask cluster."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from .._shards import (
     prefetch_distance,
 )
 from ._finish import Finisher
+from ._steps import origins_of
 from ._stream import Broken
 
 Progress = Callable[[int, int], None]  # done, and in all
@@ -125,8 +127,13 @@ class _Partition:
                 prefetcher.advance()
                 loaded, cursor = shard.load(chunk, cursor if chunk else None)
                 found = loaded.take(list(range(loaded.length))) if loaded.length else []
+                found = [Broken(shard, it) if isinstance(it, Damage) else it for it in found]
+                origins = origins_of(np.full(len(found), chunk), np.arange(len(found)))
                 samples += self._finish(
-                    Broken(shard, each) if isinstance(each, Damage) else each for each in found
+                    ChunkCatalog([shard], [""]),
+                    found,
+                    origins,
+                    (0, zlib.crc32(shard.blob.url.encode())),
                 )
         return samples
 

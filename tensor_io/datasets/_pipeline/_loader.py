@@ -1,18 +1,20 @@
 """Batches of samples, an epoch at a time."""
 
-import contextlib
-import dataclasses
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-from .._order import MIN_WINDOW_CHUNKS, Epochs, Place, Position
+from .._arguments import whole_number
+from .._order import MIN_WINDOW_CHUNKS, Epochs, Place, Plan, Position
 from .._shards import CHUNK_BYTES, ChunkCatalog
+from ._batches import NO_BATCH, Batches
 from ._finish import Finisher
-from ._pass import Pass
-from ._stream import SampleRun, stream
+from ._pool import Pool
+from ._stream import SampleRun, stream, stream_as_given
 
 
-class Loader(Epochs):
+class Loader(Epochs, Batches):
     """Made by `Dataset.loader`. Each iteration is one epoch, and the next is the next epoch.
 
     After an error, the same iterator or the next one goes on where it struck.
@@ -23,10 +25,13 @@ class Loader(Epochs):
         catalog: ChunkCatalog,
         finish: Finisher,
         collate: Callable[[list], Any],
+        *,
+        workers: int = 0,
         **options: Any,
     ) -> None:
         super().__init__(catalog, **options)
         self._finish, self._collate = finish, collate
+        self._workers = whole_number("workers", workers, at_least=0)
 
     def __len__(self) -> int:
         # list() and progress bars ask for a length unbidden, and take TypeError for "unknown".
@@ -38,42 +43,53 @@ class Loader(Epochs):
             )
         return super().__len__()
 
-    def __bool__(self) -> bool:
-        return True
+    def _runs(self, plan: Plan) -> Generator[SampleRun]:
+        if self._catalog.given_index is not None and not plan.order.shuffle:
+            return stream_as_given(self._catalog, plan)
+        return stream(self._catalog, plan, self._prefetcher(plan, self._prefetch_bytes()))
 
-    def __iter__(self) -> Iterator[Any]:
-        progress = _Progress()
-        return Pass(lambda: self._batches(progress), lambda: self._keep_place(progress.iteration))
+    def _batches_from(self, position: Position) -> Generator[tuple[Any, Position]]:
+        plan, make = self._plan(position), partial(self._make, (position.seed, position.epoch))
+        with Pool(make, self._workers) as pool, closing(self._runs(plan)) as runs:
+            for after, (batch, errors) in pool.map(self._jobs(position, plan, runs)):
+                self._finish.note_skipped(errors)
+                yield batch[0] if batch else NO_BATCH, after
 
-    def _batches(self, progress: "_Progress") -> Generator[Any]:
-        if progress.position is None:
-            progress.position, progress.iteration = self._begin()
-        position, iteration = progress.position, progress.iteration
-        if iteration == self._iteration:
-            self._begun = True
-        plan = self._plan(position)
-        runs = stream(self._catalog.shards, plan, self._prefetcher(plan, self._prefetch_bytes()))
-        with contextlib.closing(runs):
-            feed = _Feed(runs, plan.place)
-            for own, long, short in plan.steps:
-                found = feed.take(own)
-                if len(found) < own:  # only a rank that did not know its length gets here
-                    if self._drop_last or not found:
-                        break
-                    long = short = len(found)
-                samples = self._finish(found)
-                # Several ranks must stay in step, even if damage has emptied one's batch.
-                is_due = bool(samples) or self._world_size > 1
-                batch = self._collate(samples) if is_due else None
-                position = position.after(long, short, position.place and feed.place)
-                # No call stands between here and the yield, so Ctrl-C cannot lose the batch.
-                progress.position = position
-                if iteration == self._iteration:
-                    self._position = position
-                if is_due:
-                    yield batch
-        if iteration == self._iteration:
-            self._position = dataclasses.replace(position, finished=True)
+    def _jobs(
+        self, position: Position, plan: Plan, runs: Iterator[SampleRun]
+    ) -> Iterator[tuple[Position, tuple[list, list[int]]]]:
+        feed = _Feed(runs, plan.place)
+        for own, long, short in plan.steps:
+            found, origins = feed.take(own)
+            if len(found) < own:  # only a rank that did not know its length gets here
+                if self._drop_last or not found:
+                    return
+                long = short = len(found)
+            position = position.after(long, short, position.place and feed.place)
+            yield position, self._finish.sound(found, origins)
+
+    def _make(self, epoch: tuple[int, int], job: tuple[list, list[int]]) -> tuple[list, list[str]]:
+        """The batch, if there is one, and the errors that were skipped."""
+        samples, errors = self._finish.transform(self._catalog, *job, epoch)
+        # Several ranks must stay in step, even if damage has emptied one's batch.
+        return [self._collate(samples)] if samples or self._world_size > 1 else [], errors
+
+    def _start_of(self, order: Any) -> Position:
+        """For a pipeline, as are the samples below: a single rank's start of an epoch."""
+        return Position(**order._asdict()).for_ranks(1)
+
+    def _samples_from(
+        self, position: Position
+    ) -> Generator[tuple[Any, int, Callable[[], Position]]]:
+        """Each sample with its origin, and a function that gives the position after it."""
+        taken = 0
+        with closing(self._runs(self._plan(position))) as runs:
+            for run in runs:
+                bare = run._replace(samples=range(len(run.samples)), origins=[])
+                after = partial(_position_after, position, taken, bare)
+                for used, (sample, origin) in enumerate(zip(*run[:2], strict=True), 1):
+                    yield sample, origin, partial(after, used)
+                taken += len(run.samples)
 
     def _working_bytes(self, ahead: int) -> int:
         # The window lies in this process's memory, so the cache holds only what is on its way.
@@ -85,31 +101,26 @@ class Loader(Epochs):
         return passing + 2 * self._window_bytes() * -(-block // CHUNK_BYTES)
 
 
-@dataclasses.dataclass(slots=True)
-class _Progress:
-    """How far one iteration has come. The loader's own position follows only the latest."""
-
-    position: Position | None = None
-    iteration: int = -1
+def _position_after(start: Position, taken: int, run: SampleRun, used: int) -> Position:
+    return start.after(taken + used, taken + used, run.place_after(used))
 
 
 class _Feed:
     """Cuts runs into batches, and knows the place after the last sample taken."""
 
     def __init__(self, runs: Iterator[SampleRun], place: Place) -> None:
-        self._runs, self._run, self._used = runs, SampleRun([], place, place), 0
+        self._runs, self._run, self._used = runs, SampleRun([], [], place, place), 0
 
-    def take(self, count: int) -> list:
-        found = self._run.samples[self._used : self._used + count]
+    def take(self, count: int) -> tuple[list, list[int]]:
+        span = slice(self._used, self._used + count)
+        found, origins = self._run.samples[span], self._run.origins[span]
         self._used += len(found)
         while len(found) < count and (run := next(self._runs, None)):
             self._run, self._used = run, min(len(run.samples), count - len(found))
             found += run.samples[: self._used]
-        return found
+            origins += run.origins[: self._used]
+        return found, origins
 
     @property
     def place(self) -> Place:
-        samples, start, end = self._run
-        if self._used == len(samples):
-            return end
-        return Place(start.window, start.skip + self._used, start.anchors)
+        return self._run.place_after(self._used)

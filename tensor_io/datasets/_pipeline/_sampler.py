@@ -5,14 +5,20 @@ import itertools
 import multiprocessing
 import multiprocessing.context
 import secrets
-import sys
+import warnings
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from .._arguments import whole_number
-from .._order import Epochs, Plan, Position, write_state
+from .._frameworks import (
+    Callers,
+    distributed_place,
+    find_callers,
+    lightning_epoch,
+    require_undivided,
+)
+from .._order import Epochs, Plan, Position
 from .._shards import CHUNK_BYTES, ChunkCatalog, Prefetcher
 
 MAX_BATCHES_AHEAD = 2**14  # that a DataLoader may have drawn and not delivered
@@ -22,6 +28,7 @@ class PlannedBatch(list[int]):
     """Indexes that come in an order which is known to be kind to the cache."""
 
     label: tuple[int, int]  # a token for the sampler's iteration, and the batch's number in it
+    epoch: tuple[int, int]  # the seed and the epoch, for the samples' seeds
 
 
 class FailureNotice:
@@ -57,14 +64,50 @@ class BatchSampler(Epochs):
         self._drawn = 0
         self._consumer: dict[str, Any] | None = None
         self._failures, self._token = failures, -1
+        self._draws_per_step: int | None = None  # under Accelerate
+
+    @property
+    def batch_size(self) -> int:
+        """With `drop_last`, how Accelerate evens out its processes' last batches."""
+        return self._batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._drop_last
+
+    @property
+    def sampler(self) -> "BatchSampler":
+        """Itself. Frameworks call `set_epoch` on a batch sampler's `sampler`."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
-        self._return_to_failure()
-        super().set_epoch(epoch)
+        """Choose the next iteration's epoch. A state just loaded for that epoch keeps its place."""
+        # Lightning may call this after its pass has started, which has asked for the epoch itself.
+        if not find_callers().lightning_loop:
+            self._return_to_failure()
+            super().set_epoch(epoch)
+
+    def _follow(self, callers: Callers) -> None:
+        require_undivided(callers, self._world_size)
+        iterator = getattr(callers.data_loader, "__dict__", {})
+        # torchdata asks for the state as it draws each batch, and keeps it until that is delivered.
+        is_ahead = iterator.get("_num_workers") and not callers.is_torchdata
+        # Holding the attributes and not the iterator lets that stop its workers after a `break`.
+        self._consumer = iterator if is_ahead else None
+        self._draws_per_step = callers.draws_per_step if callers.is_accelerate else None
+        has_state = self._is_steered or callers.is_torchdata
+        epoch = lightning_epoch(callers, has_state=has_state)
+        if epoch is not None and (self._begun or epoch != self.epoch):
+            self._choose_epoch(epoch)
+        if callers.lightning_loop and self._world_size == 1 and distributed_place()[1] > 1:
+            warnings.warn(
+                "all ranks read the same batches; give batch_sampler its rank and world_size",
+                stacklevel=2,
+            )
 
     def __iter__(self) -> Iterator[list[int]]:
         self._return_to_failure()
-        self._consumer = _read_ahead_consumer(sys._getframe(1))
+        self._follow(find_callers())
         position, iteration = self._begin()
         self._token = token = secrets.randbits(62) + 1
         self._position = position = dataclasses.replace(position, place=None)
@@ -86,7 +129,7 @@ class BatchSampler(Epochs):
                 except BaseException:
                     self._failures.post((token, number))
                     raise
-                batch.label = token, number
+                batch.label, batch.epoch = (token, number), (position.seed, position.epoch)
                 position = position.after(long, short, None)
                 if iteration == self._iteration:
                     self._position, self._drawn = position, self._drawn + 1
@@ -105,7 +148,10 @@ class BatchSampler(Epochs):
             bases = catalog.first_samples()[catalog.first_chunk[pieces["shard"]] + pieces["chunk"]]
             step = max(1, length // len(pieces))
             for owners, ordinals in plan.order.positions(window, pieces["stop"] - pieces["first"]):
-                indexes = (bases[owners] + ordinals).tolist()
+                stored, given = bases[owners] + ordinals, catalog.given_index
+                indexes = (
+                    stored if given is None or not plan.order.shuffle else given[stored]
+                ).tolist()
                 for start in range(0, len(indexes), step):
                     yield (part := indexes[start : start + step])
                     done += len(part)
@@ -121,9 +167,16 @@ class BatchSampler(Epochs):
         If anything else reads ahead, pass the number of batches `consumed` in this iteration.
         """
         if consumed is None:
+            if self._begun and self._draws_per_step and not find_callers().is_torchdata:
+                raise RuntimeError(
+                    "Accelerate reads ahead of the training loop; pass the number of batches "
+                    "received in this pass as state_dict(consumed=...)"
+                )
             return super().state_dict()
-        position = self._after(whole_number("consumed", consumed, at_least=0))
-        return write_state(position, self._describe_dataset().saved)
+        drawn = whole_number("consumed", consumed, at_least=0) * (
+            draws := self._draws_per_step or 1
+        )
+        return self._saved(self._after(self._drawn if 0 < drawn - self._drawn < draws else drawn))
 
     def _current(self) -> Position:
         if not self._begun or (self._consumer is None and not self._has_failed()):
@@ -131,6 +184,7 @@ class BatchSampler(Epochs):
         return self._after(self._delivered())
 
     def _delivered(self) -> int:
+        """PyTorch never tells a sampler which batches have reached the user, but it counts them."""
         if self._consumer is None:
             return self._drawn - (self._failures.failed_batch(self._token) == self._drawn - 1)
         if "_num_yielded" not in self._consumer:
@@ -167,16 +221,3 @@ class BatchSampler(Epochs):
         crossing = len(catalog.weights) > len(catalog.shards)
         rounding = max(1, catalog.shards[0].blob.block_size / CHUNK_BYTES)
         return int(self._window_bytes() * (2.5 + crossing * 0.9) * rounding)
-
-
-def _read_ahead_consumer(caller: FrameType) -> dict[str, Any] | None:
-    """The attributes of the multi-process DataLoader iterator that is asking for a batch, if any.
-
-    PyTorch never tells a sampler which batches have reached the user, so a state taken from the
-    batches drawn would silently lose those still in its queues. Holding the attributes and not
-    the iterator lets that shut its workers down after a `break`.
-    """
-    if caller.f_globals.get("__name__") != "torch.utils.data.dataloader":
-        return None
-    attributes = getattr(caller.f_locals.get("self"), "__dict__", {})
-    return attributes if attributes.get("_num_workers") else None

@@ -11,19 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....cache._base import Workers, call_at_exit
-from .._order import UNKNOWN, Anchors, Place, Plan, Window, damaged_state
+from .._order import MAX_WINDOW_BYTES, UNKNOWN, Anchors, Place, Plan, Window, damaged_state
 from .._shards import (
     FREE_EXPANSION_BYTES,
     Chunk,
+    ChunkCatalog,
     Cursor,
     Damage,
     Prefetcher,
+    Recent,
     Sample,
     Shard,
     expansion_limit,
     too_expanded,
 )
 from ._pass import StreamEndedError
+from ._steps import origins_of
 
 _RUN_BYTES = 2**20  # decoded at a time: enough to spread the overhead, and still in the CPU's cache
 _MAX_RUN_BYTES = 2**24  # once expanded
@@ -40,8 +43,13 @@ class SampleRun(NamedTuple):
     """Samples in their final order, with the places before and after them."""
 
     samples: list[Sample | Broken]
+    origins: list[int]
     start: Place
     end: Place
+
+    def place_after(self, used: int) -> Place:
+        start = self.start
+        return self.end if used == len(self.samples) else start._replace(skip=start.skip + used)
 
 
 class _Loaded(NamedTuple):
@@ -122,12 +130,12 @@ def _stop_loaders() -> None:
         time.sleep(0.005)
 
 
-def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Generator[SampleRun]:
-    loader, place = _WindowLoader(shards, plan, prefetcher), plan.place
+def stream(catalog: ChunkCatalog, plan: Plan, prefetcher: Prefetcher) -> Generator[SampleRun]:
+    loader, place = _WindowLoader(catalog.shards, plan, prefetcher), plan.place
     try:
         while loaded := loader.take():
             following = Place(place.window + 1, 0, loaded.anchors)
-            yield from _runs(shards, plan, loaded, place, following)
+            yield from _runs(catalog, plan, loaded, place, following)
             place = following
             del loaded
     finally:
@@ -135,7 +143,7 @@ def stream(shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> Gener
 
 
 def _runs(
-    shards: Sequence[Shard], plan: Plan, loaded: _Loaded, place: Place, following: Place
+    catalog: ChunkCatalog, plan: Plan, loaded: _Loaded, place: Place, following: Place
 ) -> Iterator[SampleRun]:
     window, pieces = loaded.window, loaded.window.pieces
     lengths = np.array([chunk.length for chunk in loaded.chunks])
@@ -148,7 +156,8 @@ def _runs(
     per_run = min(_MAX_RUN_SAMPLES, max(2 * len(pieces), _RUN_BYTES * count // stored))
     sample_bytes = max(held // max(1, count), *(chunk.sample_bytes for chunk in loaded.chunks))
     per_run = max(1, min(per_run, _MAX_RUN_BYTES // max(1, sample_bytes)))
-    owner_shards = [shards[number] for number in pieces["shard"].tolist()]
+    owner_shards = [catalog.shards[number] for number in pieces["shard"].tolist()]
+    owner_chunks = catalog.first_chunk[pieces["shard"]] + pieces["chunk"]
     for owners, ordinals in plan.order.positions(window, sizes):
         for start in range(0, len(owners), per_run):
             span = slice(start, start + per_run)
@@ -159,8 +168,42 @@ def _runs(
                     samples[slot] = Broken(owner_shards[owner], sample) if is_damage else sample
             left -= len(samples)
             end = place._replace(skip=place.skip + len(samples)) if left else following
-            yield SampleRun(samples, place, end)
+            yield SampleRun(
+                samples, origins_of(owner_chunks[owners[span]], ordinals[span]), place, end
+            )
             place = end
+
+
+def stream_as_given(catalog: ChunkCatalog, plan: Plan) -> Generator[SampleRun]:
+    """An unshuffled selection in its own order, which only random access can follow."""
+    place, recent, firsts = plan.place, Recent(MAX_WINDOW_BYTES), catalog.first_samples()
+    for window in plan.remaining_windows():
+        chunks = catalog.first_chunk[window.pieces["shard"]] + window.pieces["chunk"]
+        stops = window.pieces["stop"]
+        sizes = np.where(stops == UNKNOWN, np.diff(firsts)[chunks], stops) - window.pieces["first"]
+        for owners, ordinals in plan.order.positions(window, sizes):
+            indexes = firsts[chunks[owners]] + ordinals
+            for start in range(0, len(indexes), 16):
+                samples, origins = read_at(catalog, indexes[start : start + 16], recent)
+                end = place._replace(skip=place.skip + len(samples))
+                yield SampleRun(samples, origins, place, place := end)
+        place = Place(place.window + 1)
+
+
+def read_at(
+    catalog: ChunkCatalog, indexes: np.ndarray, recent: Recent
+) -> tuple[list[Sample | Broken], list[int]]:
+    """Random access. Gives the samples and their origins."""
+    stored = indexes if catalog.stored_index is None else catalog.stored_index[indexes]
+    firsts = catalog.first_samples()
+    owners = firsts.searchsorted(stored, "right") - 1
+    found: list[Any] = [None] * len(stored)
+    for owner, slots, ordinals in group_by(owners, stored - firsts[owners]):
+        shard = catalog.shards[catalog.shard_of[owner]]
+        samples = shard.read(int(catalog.chunk_of[owner]), ordinals, recent)
+        for slot, sample in zip(slots, samples, strict=True):
+            found[slot] = Broken(shard, sample) if isinstance(sample, Damage) else sample
+    return found, origins_of(owners, stored - firsts[owners])
 
 
 def group_by(owners: np.ndarray, values: np.ndarray) -> Iterator[tuple[int, list[int], list[int]]]:

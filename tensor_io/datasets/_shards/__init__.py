@@ -11,6 +11,7 @@ from ._limits import (
 )
 from ._prefetch import Prefetcher, cache_capacity, prefetch_distance
 from ._recent import Recent
+from ._selection import SelectedShard, select
 from ._shard import (
     CHUNK_BYTES,
     EMPTY_CHUNK,
@@ -43,6 +44,7 @@ __all__ = [
     "Prefetcher",
     "Recent",
     "Sample",
+    "SelectedShard",
     "Shard",
     "ShardIndex",
     "Span",
@@ -54,6 +56,7 @@ __all__ = [
     "expansion_limit",
     "prefetch_distance",
     "publish_index",
+    "select",
     "sizes_in",
     "too_expanded",
 ]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,17 @@ def each_header(shards: Sequence[Shard], ask: Callable[[Shard], Result]) -> list
 
 
 class ChunkCatalog:
-    def __init__(self, shards: Sequence[Shard], names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        names: Sequence[str],
+        *,
+        given_index: np.ndarray | None = None,
+    ) -> None:
+        # Only for a selection that is not in stored order: its own number for each stored sample.
+        self.given_index = given_index
+        self.stored_index = None if given_index is None else np.argsort(given_index)
+        self.fingerprint: Any = None
         self.shards, self.names = shards, names
         self.store = shards[0].store
         chunk_counts = np.array([shard.chunk_count for shard in shards])

@@ -77,8 +77,9 @@ class Shard(ABC):
     """One file of a dataset. Safe across threads and forks, and picklable."""
 
     is_scanned: ClassVar[bool] = False  # counting its samples means reading all of it
-    reads_blocks_once: ClassVar[bool] = True  # loading a chunk needs no other chunk's bytes
-    min_chunk_weight: ClassVar[int] = 1
+    reads_blocks_once: bool = True  # loading a chunk needs no other chunk's bytes
+    min_chunk_weight: int = 1
+    needs_earlier_chunks: ClassVar[bool] = False  # even with an index
 
     def __init__(
         self, store: Store, blob: Blob, *, layout: str, companion: Blob | None = None
@@ -162,6 +163,11 @@ class Shard(ABC):
 
     def describe_offset(self, offset: int) -> str:
         return f"offset {offset}"
+
+    def describe_sample(self, chunk: int, ordinal: int) -> str:
+        if not (summary := self.known_summary() or {}) and chunk:
+            return f"sample {ordinal} of those that end after byte {self.extent(chunk)[0]}"
+        return f"sample {ordinal + sum(summary.get('counts', [])[:chunk])}"
 
     def known_summary(self) -> Summary | None:
         """The summary, if it can be had without reading the shard."""

@@ -114,3 +114,79 @@ def test_the_example_learns_under_torchrun_and_resumes_alone(origin, tmp_path):
     first, second = map(json.loads, lines)
     assert (first["samples"], second["samples"]) == (4000 - 10 * 2 * 32, 4000)
     assert second["accuracy"] > 0.9
+
+
+def batches_of(dataset, workers, kind=None, **options):
+    from torch.utils.data import DataLoader
+
+    return (kind or DataLoader)(dataset, batch_size=None, num_workers=workers, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"workers": 0},
+        {"workers": 2},
+        {"workers": 2, "persistent_workers": True},
+        {"workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True},
+    ],
+    ids=["here", "forked", "persistent", "spawned"],
+)
+def test_to_torch_has_the_loaders_epochs_under_any_workers(data, monkeypatch, options):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    reference = data.loader(10, rank=1, world_size=3, collate=numbers)
+    epochs = [list(reference) for _ in range(4)]
+    batches = batches_of(dataset := data.to_torch(10, collate=numbers), **options)
+    assert len(batches) == len(epochs[0])
+    assert [list(batches), list(batches)] == epochs[:2]
+    assert next(iter(batches)) == epochs[2][0]
+    assert list(batches) == epochs[3]
+    dataset.set_epoch(1)
+    assert list(batches) == epochs[1]
+
+
+def test_to_torch_needs_to_be_told_what_its_workers_have_delivered(data):
+    kept = data.filter(lambda sample: number(sample) % 3)
+    first, second = (kept.to_torch(10, collate=numbers) for _ in range(2))
+    seen = list(itertools.islice(batches_of(first, 2), 4))
+    with pytest.raises(RuntimeError, match="consumed="):
+        first.state_dict()
+    second.load_state_dict(first.state_dict(consumed=4))
+    assert seen + list(batches_of(second, 0)) == list(kept.loader(10, collate=numbers))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_to_torch_goes_on_after_an_error(data, tmp_path, workers):
+    def fail_once(sample):
+        if number(sample) == 77 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise OSError
+        return number(sample)
+
+    batches, seen = batches_of(data.map(fail_once).to_torch(10, collate=list), workers), []
+    with pytest.raises(OSError, match=r"sample 27 of .*shard-001"):
+        for batch in batches:
+            seen.append(batch)
+    assert seen + list(batches) == list(data.loader(10, collate=numbers))
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("done", [7, 20, "after the loop"])
+@pytest.mark.parametrize("way", ["to_torch", "batch_sampler"])
+def test_a_stateful_data_loader_resumes_exactly(data, way, done, workers):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def new():
+        if way == "to_torch":
+            return batches_of(data.to_torch(10, collate=numbers), workers, kind)
+        return kind(
+            data, batch_sampler=data.batch_sampler(10), num_workers=workers, collate_fn=numbers
+        )
+
+    reference, first, second = data.batch_sampler(10), new(), new()
+    seen = list(itertools.islice(first, done if isinstance(done, int) else None))
+    second.load_state_dict(first.state_dict())
+    seen += [*second, *second] if isinstance(done, int) else second
+    assert seen == [*reference, *reference]

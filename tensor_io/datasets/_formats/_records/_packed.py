@@ -28,6 +28,8 @@ _CHUNKS_KEPT_IN_PASSING = 16  # a window holds no more of one shard
 
 
 class PackedRecordShard(RecordShard):
+    needs_earlier_chunks = True
+
     def entry_chunks(self) -> Sequence[int]:
         return (0,)
 
