@@ -1,4 +1,5 @@
-"""Saving 1 GB to SeaweedFS beside boto3 and s3torchconnector, and how long a save stalls a loop.
+"""Saving 1 GB to SeaweedFS beside boto3 and s3torchconnector, how long a save stalls a loop,
+and loading through torch.distributed.checkpoint.
 
 Needs `weed` on PATH: see .ci/install-servers.
 """
@@ -21,7 +22,7 @@ from boto3.s3.transfer import TransferConfig
 from benchmarks.harness import medians, parse_arguments, report
 from millpond.tensor_io import CheckpointManager, open_checkpoint, save_checkpoint
 from tests.support.servers import seaweedfs
-from tests.support.store import LOOPBACK_ENVIRONMENT
+from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 
 State = dict[str, torch.Tensor]
 PRIME_BYTES = 3 * 2**30
@@ -117,7 +118,43 @@ def stall(state: State, data: Path, rounds: int) -> None:
         report("the same, over that of dcp.async_save", worse / found["dcp.async_save"], at_most=1)
 
 
-CASES = {"upload": upload, "stall": stall}
+def load(state: State, data: Path, rounds: int) -> None:
+    import torch.distributed.checkpoint as dcp
+    from s3torchconnector import S3ClientConfig
+    from s3torchconnector.dcp import S3StorageReader
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+    from millpond.tensor_io.pytorch import StorageReader
+
+    warnings.simplefilter("ignore")
+    url, target = "s3://bucket/dcp", {name: torch.zeros_like(it) for name, it in state.items()}
+    with tempfile.TemporaryDirectory(dir=data) as root, serve(root, profile="s3") as store:
+        dcp.save(state, checkpoint_id=store.bucket / "dcp")
+        os.environ.update(store.environment)
+        config = S3ClientConfig(force_path_style=True, throughput_target_gbps=25)
+        readers = {
+            "millpond": lambda cache: StorageReader(url, cache_dir=cache),
+            "fsspec": lambda _: FsspecReader(
+                url, default_block_size=2**26, skip_instance_cache=True
+            ),
+            "s3torchconnector": lambda _: S3StorageReader("us-east-1", url, s3client_config=config),
+        }
+
+        def measure(name: str) -> float:
+            for tensor in target.values():
+                tensor.zero_()
+            with tempfile.TemporaryDirectory(dir=data) as cache:
+                seconds = timed(lambda: dcp.load(target, storage_reader=readers[name](cache)))
+            assert all(torch.equal(target[name], tensor) for name, tensor in state.items())
+            return seconds
+
+        jobs = {name: partial(measure, name) for name in readers}
+        found = medians(jobs, rounds=rounds, prime_bytes=PRIME_BYTES)
+        ratio = min(found["fsspec"], found["s3torchconnector"]) / found["millpond"]
+        report("a cold dcp.load of 1 GB on s3, times the faster peer's speed", ratio, at_least=1.3)
+
+
+CASES = {"upload": upload, "stall": stall, "load": load}
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """An open checkpoint, and the one loader that fetches, maps and converts its tensors."""
 
 from ._checkpoint import ByteProgress, Checkpoint, CheckpointInternals, Framework
-from ._frameworks import as_array, describe_tensor, floating_dtype, read_only
+from ._frameworks import as_array, describe_tensor, exporter, floating_dtype, read_only, torch_dtype
 from ._slicing import read_indexed
 
 __all__ = [
@@ -11,7 +11,9 @@ __all__ = [
     "Framework",
     "as_array",
     "describe_tensor",
+    "exporter",
     "floating_dtype",
     "read_indexed",
     "read_only",
+    "torch_dtype",
 ]

@@ -292,6 +292,10 @@ class CheckpointInternals:
         """The name of the format that holds the tensors, such as "gguf"."""
         return self._checkpoint._contents.format
 
+    @property
+    def contents(self) -> Contents:
+        return self._checkpoint._contents
+
     def entry(self, name: str) -> TensorEntry:
         """Where the tensor's bytes are, for reading it in parts."""
         return self._checkpoint._entries([name])[name].packed()

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -87,6 +87,10 @@ class Destination:
             self._discard([self._draft_name(name)])
             raise
         commit()
+
+    def add(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        """Write a file under a new name, which nothing refers to yet."""
+        self._write(name, _File(sum(map(len, chunks)), chunks, lambda: chunks))
 
     def clear_litter(self, names: Iterable[str], is_over: Callable[[str], bool]) -> None:
         """Remove what killed writers left of the files for whose names `is_over` holds."""

@@ -49,6 +49,13 @@ _ARCHIVE_SLACK = 2**12  # bounds the bytes before the data in an archive of one 
 _Places = dict[tuple[str, tuple[int, ...] | None], dict[str, Any]]
 
 
+class DistributedContents(Contents):
+    """With what torch's own planners need."""
+
+    values: Mapping[str, ByteSource | Placeholder]  # the archive of each value that is no tensor
+    paths: object  # the keys that lead to each name
+
+
 def read_distributed(source: ByteSource, name: str) -> Manifest:
     with parsing(source.url, _KIND):
         state = _attributes(Unpickled(io.BytesIO(read_index_file(source))).value)
@@ -119,7 +126,9 @@ def _assemble(
                 plain_spec(dtype, require(fields, "size"), name=name), pieces, name=name
             )
     nest = partial(_nest, url, list(items), paths, entries, values)
-    return Contents(entries, partial(_read_values, values), nest)
+    contents = DistributedContents(entries, partial(_read_values, values), nest)
+    contents.values, contents.paths = values, paths
+    return contents
 
 
 def _nest(
