@@ -52,6 +52,8 @@ class PendingFetch(Task[bytes | None]):
 
 
 class Fetcher:
+    """A process's pending fetches, and the workers that claim, download and store their blocks."""
+
     def __init__(self, tiers: Tiers, config: CacheConfig, *, room_bytes: int) -> None:
         self._tiers, self._workers = tiers, Workers(config.concurrency)
         self._max_bytes = bytes_in_flight(config.memory_bytes, config.concurrency)

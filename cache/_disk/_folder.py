@@ -109,6 +109,8 @@ class Claim:
 
 
 class Folder:
+    """One cache folder's paths, claims and ledger, which it makes again if they are lost."""
+
     _shared: ClassVar["weakref.WeakValueDictionary[str, Folder]"] = weakref.WeakValueDictionary()
     _sharing = ForkSafeLock()
 

@@ -145,6 +145,8 @@ class Transaction:
 
 
 class Ledger:
+    """The SQLite database of entries' sizes and recency, used one transaction at a time."""
+
     def __init__(self, path: str, locks: Locks) -> None:
         self.path, self._locks = path, locks
         self._connection: sqlite3.Connection | None = None

@@ -49,6 +49,8 @@ class Removal:
 
 
 class Maintenance:
+    """The work of the `cache` commands on one folder."""
+
     def __init__(self, config: CacheConfig) -> None:
         self._disk = DiskTier(config.cache_dir, config.disk_bytes, CacheStats())
         self._folder = self._disk.folder

@@ -41,6 +41,8 @@ class _Request:
 
 
 class Space:
+    """Reserves room for entries before they are written, and evicts others to make it."""
+
     def __init__(self, folder: Folder, limit: int, stats: CacheStats) -> None:
         self._folder, self._limit, self._stats = folder, limit, stats
         self.tally = Tally(folder, stats)

@@ -107,6 +107,8 @@ class Draft:
 
 
 class DiskTier:
+    """Reads and verifies entry files, and writes new ones as drafts under a claim."""
+
     def __init__(self, cache_dir: Path, limit: int, stats: CacheStats) -> None:
         self.folder, self.disk_bytes, self.stats = Folder.at(cache_dir), limit, stats
         self.space = Space(self.folder, limit, stats)

@@ -28,6 +28,8 @@ _MAX_BUFFER_BYTES = 2**18
 
 
 class CachedFile(io.BufferedIOBase):
+    """A seekable, read-only file over one version of an object. For one thread at a time."""
+
     # An io class keeps other attributes in a plain dict, which is slow for those of every read.
     __slots__ = ("_ahead", "_buffer", "_buffer_start", "_held", "_position", "_run_start")
     __slots__ += ("_stats", "_trace", "blocksize", "size")

@@ -31,6 +31,8 @@ _copying: ContextVar[tuple[ReadAhead, dict[str, int]] | None] = ContextVar("copy
 
 
 class ReadingFileSystem(AbstractFileSystem):
+    """fsspec's reading methods, for a subclass that can find a path's blob."""
+
     cachable = False  # what is worth sharing lives outside the instance, and settings may change
 
     def __init__(self, catalog: Catalog) -> None:

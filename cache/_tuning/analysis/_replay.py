@@ -90,6 +90,8 @@ class _Mark:
 
 
 class Replay:
+    """One pass over a trace's steps under one config, which counts what they would cost."""
+
     def __init__(
         self,
         trace: Trace,

@@ -29,6 +29,8 @@ MAX_FILE_BYTES = 256 * 2**20
 
 
 class ModelFolder:
+    """An open checkpoint, with the config and tokenizer files of the same version."""
+
     def __init__(
         self,
         url: str | os.PathLike[str],

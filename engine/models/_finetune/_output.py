@@ -46,6 +46,8 @@ class RunPosition(NamedTuple):
 
 
 class Output:
+    """Saves a run's state and result in its folder, and resumes the run from there."""
+
     def __init__(
         self, url: str | os.PathLike[str], model: Model, recipe: Recipe, *, config: ConfigLike
     ) -> None:

@@ -19,6 +19,8 @@ KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64, ADDRESS])
 
 
 class Code:
+    """The LLVM function that an emitter is writing: its arguments, loops and branches."""
+
     def __init__(self, name: str, target: Target) -> None:
         self.target, self.lanes = target, target.lanes
         self.module = ir.Module(name)
