@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import numpy as np
 
 from benchmarks.harness import medians, parse_arguments, report, run_python
@@ -137,6 +138,8 @@ def fleet_s3(store: LoopbackStore, total: int, rounds: int) -> None:
     from tests.support.servers import running_seaweedfs
 
     with running_seaweedfs() as server, tempfile.NamedTemporaryFile("w") as keys:
+        # A new server takes some 15 s to accept its first data.
+        fsspec.filesystem("s3", **server).pipe_file("bucket/first", bytes(2**20))
         keys.write(f"[fleet]\naws_access_key_id = {server['key']}\n")
         print(f"aws_secret_access_key = {server['secret']}", file=keys, flush=True)
         options = f"endpoint_url={server['endpoint_url']}&profile=fleet"

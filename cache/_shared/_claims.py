@@ -10,11 +10,13 @@ import time
 from collections.abc import Hashable
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 
 from .._base import Workers, call_at_exit, start_afresh_after_forks, start_thread
 from ._guard import GuardedStore, Unavailable
 
 _BEAT_SECONDS, _DEAD_SECONDS = 1.5, 7.0
+_CALLS_A_BEAT = 8  # a write behind the holder's uploads may take as long as this many looks
 
 
 class Holder(Enum):
@@ -35,7 +37,8 @@ class Claims:
         self._is_beating = threading.Lock()
 
     def take(self, name: str) -> bool:
-        if not self._store.create(name, self._beat_text()):
+        # Looking first spares most contests, which cost seconds on some servers.
+        if self._store.stamp(name) is not None or not self._store.create(name, self._beat_text()):
             return False
         self._held[name] = threading.Lock()
         call_at_exit(self.release_all)
@@ -60,8 +63,7 @@ class Claims:
     def _beat_text(self) -> bytes:
         return f"{self._owner} {self._beats}".encode()
 
-    def _renew(self, claim: "tuple[str, threading.Lock]") -> None:
-        name, turn = claim
+    def _renew(self, name: str, turn: "threading.Lock") -> None:
         with turn, suppress(Unavailable):
             if self._held.get(name) is turn:
                 self._store.put(name, self._beat_text())
@@ -71,7 +73,9 @@ class Claims:
             lasting = dict(self._held)
             time.sleep(_BEAT_SECONDS)
             self._beats += 1
-            list(self._beaters.map(self._renew, lasting.items()))
+            for name, turn in lasting.items():
+                if not turn.locked():  # else its last beat is still on its way
+                    self._beaters.run(partial(self._renew, name, turn))
             if not self._held:
                 self._is_beating.release()
                 # A claim made just now saw the beat going, and relies on it.
@@ -92,7 +96,9 @@ class Watch:
             return Holder.GONE
         if stamp != self._seen:
             self._seen, self._seen_at = stamp, time.monotonic()
-        if stamp not in self._dead and time.monotonic() - self._seen_at <= _DEAD_SECONDS:
+        # Where our own calls are slow, so are the holder's beats.
+        allowed = _DEAD_SECONDS + _CALLS_A_BEAT * self._store.slowest_lately()
+        if stamp not in self._dead and time.monotonic() - self._seen_at <= allowed:
             return Holder.ALIVE
         if stamp:  # a claim is empty while it is being written
             self._dead.add(stamp)

@@ -49,6 +49,7 @@ class GuardedStore:
     def start_afresh(self) -> None:
         self._reads, self._writes = _Direction("read"), _Direction("write to")
         self._answered_at, self._probe = -math.inf, None
+        self._slowest = -math.inf, 0.0  # when it ended, and how long it took
 
     def get(self, name: str, limit: int) -> bytes | None:
         return self._call(self._reads, partial(self._store.get, name, limit))
@@ -65,6 +66,11 @@ class GuardedStore:
     def delete(self, name: str) -> None:
         """Tried even while writes rest, since others may be waiting on what it takes away."""
         self._call(self._writes, partial(self._store.delete, name), insist=True)
+
+    def slowest_lately(self) -> float:
+        """The seconds that a call has taken."""
+        ended, seconds = self._slowest
+        return seconds if time.monotonic() - ended < _LONGEST_WAIT_SECONDS else 0.0
 
     def _call(
         self, direction: _Direction, call: Callable[[], Result], *, insist: bool = False
@@ -84,7 +90,9 @@ class GuardedStore:
         elif error := task.exception():  # a client library may raise anything
             self._rest(direction, str(error))
         else:
-            self._answered_at = time.monotonic()
+            self._answered_at = now = time.monotonic()
+            if now - started > self.slowest_lately():
+                self._slowest = now, now - started
             return task.result()
         raise Unavailable
 
