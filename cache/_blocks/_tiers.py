@@ -5,7 +5,17 @@ from contextlib import contextmanager
 from functools import partial
 
 from .._counting import CacheStats
-from .._disk import DiskTier
+from .._disk import (
+    DiskTier,
+    Hold,
+    Room,
+    Tree,
+    TreePlan,
+    disk_charge,
+    file_size,
+    provide_tree,
+    room_beside,
+)
 from .._settings import CacheConfig
 from ._memory import MemoryTier
 from ._source import BlockSource
@@ -89,6 +99,28 @@ class Tiers:
         indexes = list(indexes)
         for tier in self._all:
             tier.discard(source, indexes)
+
+    def holds(self) -> Iterable[Hold]:
+        """The pins and leases in force."""
+        return self.disk.folder.holds if self.disk else ()
+
+    def provide_tree(self, plan: TreePlan) -> Tree | None:
+        """None without a cache folder that can be used."""
+        return provide_tree(self.disk, plan) if self.disk else None
+
+    def room_for(self, sources: Iterable[BlockSource]) -> tuple[int, Room]:
+        """The disk that all their blocks would take, and the room that there is for them."""
+        assert self.disk
+        charges = {
+            source.block_name(index): disk_charge(
+                file_size(source.block_length(index), source.label)
+            )
+            for source in sources
+            if not (source.whole_file and self.disk.has(source.whole_file))
+            for index in source.blocks_of(0, source.size or 0)
+        }
+        needed = sum(charges.values())
+        return needed, room_beside(self.disk, charges, wanted=needed)
 
     def touch(self, source: BlockSource, index: int) -> None:
         if self.disk:

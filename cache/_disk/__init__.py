@@ -29,7 +29,7 @@ from ._holds import Hold
 from ._ledger import Row, Totals
 from ._maintenance import Holding, Maintenance, Removal
 from ._recency import Awaited, is_awaited
-from ._room import room_beside
+from ._room import Room, room_beside
 from ._tier import DiskTier, Draft
 from ._whole_files import DATA, SUMS, is_tree, is_whole_file, reaches, read_sums, whole_file_name
 
@@ -51,6 +51,7 @@ __all__ = [
     "Loop",
     "Maintenance",
     "Removal",
+    "Room",
     "Row",
     "TemporaryTree",
     "Totals",

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from ...cache._base import format_size
 from ...cache._blocks import PendingFetch, RunningTotal
-from ...cache._disk import disk_charge, file_size, room_beside
 from ...cache._records import OfflineError
 from ...cache._settings import CacheConfig, ConfigLike, resolve_config
 from .._objects import Progress, RemoteBlob, Selection, Url, file_keep
@@ -115,18 +114,11 @@ def _fetch(requests: list[Request], config: CacheConfig, progress: Report | None
 
 def _require_room(blobs: list[RemoteBlob], config: CacheConfig) -> None:
     """Refuse before the download what would only evict itself."""
-    disk, what = blobs[0].cache.tiers.disk, blobs[0].url + " and the rest" * (len(blobs) > 1)
-    if not disk or not all(blob.source.config.block_size for blob in blobs):
+    cache, what = blobs[0].cache, blobs[0].url + " and the rest" * (len(blobs) > 1)
+    if not cache.disk_bytes or not all(blob.source.config.block_size for blob in blobs):
         raise OSError(f"cannot keep {what} while disk_bytes or block_size is 0; raise them")
-    charges = {
-        source.block_name(index): disk_charge(file_size(source.block_length(index), source.label))
-        for source in (blob.source for blob in blobs)
-        if not (source.whole_file and disk.has(source.whole_file))
-        for index in source.blocks_of(0, source.size or 0)
-    }
-    needed = sum(charges.values())
     try:
-        room = room_beside(disk, charges, wanted=needed)
+        needed, room = cache.tiers.room_for(blob.source for blob in blobs)
     except OSError as error:
         raise OSError(f"cannot keep {what} in {config.cache_dir}: {error}; check it") from error
     if needed > room.bytes:

@@ -16,7 +16,6 @@ from ...cache._disk import (
     TreePlan,
     check_names,
     is_file_name,
-    provide_tree,
 )
 from .._objects import Catalog, Progress, RemoteBlob, contents_of
 from ._requests import Version
@@ -106,8 +105,7 @@ def build_to_hold(catalog: Catalog, plan: TreePlan) -> Tree:
 
 
 def _in_cache_folder(catalog: Catalog, plan: TreePlan) -> Tree | None:
-    disk = catalog.cache.tiers.disk
-    tree = disk and provide_tree(disk, plan)
+    tree = catalog.cache.tiers.provide_tree(plan)
     if tree and catalog.recorder:
         _traced[tree.lock] = charges = plan.charges
         overhead = sum(charges.values()) - sum(it.size for it in plan.files.values())

@@ -172,10 +172,9 @@ def filed_under(catalog: Catalog, subject: str) -> list[Keep]:
 
 def held_under(catalog: Catalog, subject: str) -> list[tuple[Keep, bool]]:
     """Those of leases and pins, each with whether it is a pin's."""
-    disk = catalog.cache.tiers.disk
     return [
         (keep, hold.is_pin)
-        for hold in (disk.folder.holds if disk else ())
+        for hold in catalog.cache.tiers.holds()
         if subject in hold.subjects
         for keep in _decoded([json.loads(hold.attachment)])
     ]
@@ -183,7 +182,7 @@ def held_under(catalog: Catalog, subject: str) -> list[tuple[Keep, bool]]:
 
 def file_keep(catalog: Catalog, keep: Keep) -> None:
     """Call it once all the files are on disk."""
-    for subject in keep.subjects if catalog.cache.tiers.disk else ():
+    for subject in keep.subjects if catalog.cache.disk_bytes else ():
         filed = filed_under(catalog, subject)
         is_same = filed and (filed[-1].request, filed[-1].contents) == (keep.request, keep.contents)
         if is_same and not held_under(catalog, subject):  # else it must be dated after those

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import fsspec.config
-from cachetools import LRUCache
 from fsspec import AbstractFileSystem
 from fsspec.utils import get_protocol
 
-from ...cache._base import ForkSafeLock
+from ...cache._base import ForkSafeLock, Lru
 from ...cache._counting import CacheStats
 from ._backend import Backend, Target
 from ._table import STORES, kind_of
@@ -18,7 +17,7 @@ from ._table import STORES, kind_of
 _READING_METHODS = {"cat_file", "_cat_file", "info", "_info", "open", "_open"}
 _STORE_VARIABLES = ("AWS_", "HF_", "AZURE_", "STORAGE_EMULATOR", "GOOGLE_", "SSL_CERT")
 
-_shared: LRUCache[object, Backend] = LRUCache(32)
+_shared: Lru[object, Backend] = Lru(32)
 _sharing = ForkSafeLock()
 
 
@@ -38,9 +37,9 @@ def backend_for(spec: Target, stats: CacheStats) -> Backend:
     place = os.getcwd() if kind_of(spec.protocol).is_archive else None
     key = (spec.protocol, _hashable(spec.options), tuple(variables), place, id(stats))
     with _sharing:
-        if key not in _shared:
-            _shared[key] = _make(spec, stats)
-        return _shared[key]
+        if not (backend := _shared.get(key)):
+            _shared.put(key, backend := _make(spec, stats))
+        return backend
 
 
 def _hashable(value: object) -> object:

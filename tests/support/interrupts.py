@@ -12,8 +12,10 @@ def at_every_step(call, strike, *, stride=1):
     for step in itertools.count(1, stride):
         left = step
 
-        def count(frame, event, _):
+        def count(frame, event, called):
             nonlocal left
+            if getattr(called, "__name__", "") == "__enter__":
+                return  # newer Pythons report it as a call, but look for no signal after it
             if event in ("call", "c_return") and frame.f_code is not at_every_step.__code__:
                 left -= 1
                 if not left:
