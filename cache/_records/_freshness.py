@@ -108,7 +108,7 @@ class Freshness:
         known = recall()
         if known and (immutable or (as_of is None and self.is_usable(known))):
             return known
-        if as_of is not None or not self._config.max_staleness:
+        if as_of is not None or self._config.offline or not self._config.max_staleness:
             return self._confirm(topic, ask, recall, known, url, as_of)
         while True:
             if record := self._confirm_once(topic, ask, recall, url):
