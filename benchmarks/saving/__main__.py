@@ -25,7 +25,7 @@ from tests.support.servers import seaweedfs
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 
 State = dict[str, torch.Tensor]
-PRIME_BYTES = 3 * 2**30
+PRIME_BYTES = 3 * 2**29
 
 
 def timed(job: Callable[[], object]) -> float:
@@ -121,23 +121,33 @@ def stall(state: State, data: Path, rounds: int) -> None:
 def load(state: State, data: Path, rounds: int) -> None:
     import torch.distributed.checkpoint as dcp
     from s3torchconnector import S3ClientConfig
+    from s3torchconnector._s3client import S3Client
     from s3torchconnector.dcp import S3StorageReader
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
     from millpond.tensor_io.pytorch import StorageReader
 
     warnings.simplefilter("ignore")
+    state = dict(list(state.items())[:40])
     url, target = "s3://bucket/dcp", {name: torch.zeros_like(it) for name, it in state.items()}
     with tempfile.TemporaryDirectory(dir=data) as root, serve(root, profile="s3") as store:
         dcp.save(state, checkpoint_id=store.bucket / "dcp")
         os.environ.update(store.environment)
         config = S3ClientConfig(force_path_style=True, throughput_target_gbps=25)
+
+        def connector(_: str) -> S3StorageReader:
+            reader = S3StorageReader("us-east-1", url)  # which has no option for an endpoint
+            reader.fs._client = S3Client(
+                "us-east-1", endpoint=store.endpoint, s3client_config=config
+            )
+            return reader
+
         readers = {
             "millpond": lambda cache: StorageReader(url, cache_dir=cache),
             "fsspec": lambda _: FsspecReader(
-                url, default_block_size=2**26, skip_instance_cache=True
+                url, default_cache_type="blockcache", skip_instance_cache=True
             ),
-            "s3torchconnector": lambda _: S3StorageReader("us-east-1", url, s3client_config=config),
+            "s3torchconnector": connector,
         }
 
         def measure(name: str) -> float:
@@ -151,7 +161,9 @@ def load(state: State, data: Path, rounds: int) -> None:
         jobs = {name: partial(measure, name) for name in readers}
         found = medians(jobs, rounds=rounds, prime_bytes=PRIME_BYTES)
         ratio = min(found["fsspec"], found["s3torchconnector"]) / found["millpond"]
-        report("a cold dcp.load of 1 GB on s3, times the faster peer's speed", ratio, at_least=1.3)
+        report(
+            "a cold dcp.load of 400 MB on s3, times the faster peer's speed", ratio, at_least=1.3
+        )
 
 
 CASES = {"upload": upload, "stall": stall, "load": load}

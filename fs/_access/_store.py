@@ -159,8 +159,22 @@ def open_store(
 
     A Hub branch is resolved here, so that all paths made from the result name one commit.
     """
+    store, path = open_store_to_write(
+        url, config=config, storage_options=storage_options, **settings
+    )
+    return store, store._catalog.pin(path) if isinstance(store, _CachedStore) else path
+
+
+def open_store_to_write(
+    url: Url,
+    *,
+    config: ConfigLike = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **settings: object,
+) -> tuple[Store, str]:
+    """Like `open_store`, but a branch stays a branch, since nothing can be added to a commit."""
     resolved, url = resolve_config(config, settings), clean_url(url)
     if is_plain_local(url):
         return Store(resolved), str(LocalFileSystem._strip_protocol(url))
     catalog, path = locate(url, for_long_work(resolved), storage_options)
-    return _CachedStore(catalog), catalog.pin(path)
+    return _CachedStore(catalog), path

@@ -5,8 +5,9 @@ import dataclasses
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.utils import stringify_path
 
-from ...cache._base import digest
+from ...cache._base import digest, on_first_use
 from ...cache._counting import CacheStats
 from ...cache._records import OfflineError
 from ...cache._settings import (
@@ -35,6 +36,8 @@ from ._written_file import WrittenFile
 
 # Not on the class: callers would then rebuild a filesystem from its JSON, without live options.
 _AS_COROUTINES = {"async_impl": True, "asynchronous": True, "loop": None}
+
+_REMEMBERED_ABSENCES = 16
 
 
 @heeding_keywords
@@ -224,7 +227,23 @@ class CachedFileSystem(ReadingFileSystem, ChainedFileSystem, Coroutines):
             file = store._open(path, mode=mode, **options)
         return WrittenFile(file, partial(self._note_written, path, mode))
 
+    def exists(self, path: str, **options: Any) -> bool:
+        if not (is_there := super().exists(path, **options)):
+            self._found_absent.append(self._strip(path))
+        return is_there
+
+    @on_first_use
+    def _found_absent(self) -> deque[str]:
+        return deque(maxlen=_REMEMBERED_ABSENCES)
+
     def _note_written(self, path: str, mode: str) -> None:
+        # One rank of a job checks for a file and writes beside it, and another rank then makes it.
+        folder = self._backend.split(path)[0]
+        for absent in set(self._found_absent.copy()):
+            if self._backend.split(absent)[0] == folder:
+                with suppress(ValueError):  # another thread was quicker
+                    self._found_absent.remove(absent)
+                self._catalog.invalidate(absent, below=False)
         if "+" in mode:
             self._backend.note_edit(path)
         self._catalog.invalidate(path, below=False)

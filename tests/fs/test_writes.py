@@ -100,3 +100,15 @@ def test_offline_refuses_to_write(tmp_path):
     with pytest.raises(OSError, match="offline"):
         cached("file", offline=True).pipe(str(tmp_path / "a"), b"a")
     assert not contents(tmp_path)
+
+
+def test_writing_beside_a_file_found_absent_has_that_absence_confirmed_again(tmp_path):
+    fs = fsspec.filesystem("millpond", target_protocol="file", skip_instance_cache=True)
+    beside, elsewhere = tmp_path / ".metadata", tmp_path / "other" / ".metadata"
+    assert not fs.exists(beside) and not fs.exists(elsewhere)
+    with fs.open(tmp_path / "rank-1", "wb") as file:
+        file.write(b"part")
+    elsewhere.parent.mkdir()
+    for path in (beside, elsewhere):  # as another host would
+        path.write_bytes(b"whole")
+    assert (fs.exists(beside), fs.exists(elsewhere)) == (True, False)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Self
 
 from ....cache._settings import ConfigLike
-from ....fs._access import open_store
+from ....fs._access import open_store_to_write
 from ....fs._stores.transport import ObjectChangedError
 from .._loading import Framework
 from .._opening import open_with_companions
@@ -46,7 +46,7 @@ class CheckpointManager:
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep is {keep!r}; set it to 1 or more, or to None to keep all steps")
-        self._store, self._folder = open_store(
+        self._store, self._folder = open_store_to_write(
             url, config=config, storage_options=storage_options, **settings
         )
         self._keep, self._snapshots, self._background = keep, Snapshots(), Background()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ....cache._base import parse_size
 from ....cache._settings import ConfigLike
-from ....fs._access import open_store
+from ....fs._access import open_store_to_write
 from .._layout import NEST_KEY
 from .._loading import Checkpoint, CheckpointInternals, describe_tensor
 from ._publish import Destination
@@ -45,7 +45,9 @@ def save_checkpoint(
         shards = planned_shards(*_plan(tensors), max_bytes=max_bytes, can_repeat=can_repeat)
     else:
         shards = spooled_shards(tensors, max_bytes=max_bytes)
-    store, path = open_store(url, config=config, storage_options=storage_options, **settings)
+    store, path = open_store_to_write(
+        url, config=config, storage_options=storage_options, **settings
+    )
     Destination(store, path).publish(shards, text)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....cache._settings import CacheConfig
-from ....fs._access import open_store
+from ....fs._access import open_store, open_store_to_write
 from .._layout import NEST_KEY, Placeholder, is_floating, is_tensor_recipe
 from .._loading import ByteProgress, Checkpoint, CheckpointInternals, floating_dtype
 from .._opening import open_with_companions
@@ -52,7 +52,7 @@ def convert_checkpoint(
 ) -> Converted:
     max_bytes = shard_limit(max_shard_bytes)
     floats = None if dtype is None else floating_dtype(dtype)
-    target_store, target_path = open_store(target, config=config)
+    target_store, target_path = open_store_to_write(target, config=config)
     destination = Destination(target_store, target_path)
     companions = MODEL_FILES if destination.is_folder else ()
     checkpoint, files = open_with_companions(*open_store(source, config=config), companions)

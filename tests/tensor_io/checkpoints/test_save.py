@@ -25,6 +25,7 @@ from tests.support.checkpoint_files import (
     write_sharded,
     write_torch,
 )
+from tests.support.web import Hub, Site, running
 
 OLD, NEW = random_tensors(seed=1), random_tensors(seed=2)
 TWO_SHARDS = 2 * OLD["layer00.weight"].nbytes
@@ -250,3 +251,21 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, name, tensors, opti
     with pytest.raises(ValueError, match=culprit):
         save_checkpoint(tmp_path / name, tensors, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_save_to_the_hub_goes_to_the_branch_and_not_to_its_commit(monkeypatch):
+    from huggingface_hub import HfFileSystem
+
+    def refuse(_, path, **__):
+        written.append(path)
+        raise PermissionError
+
+    written = []
+    monkeypatch.setattr(HfFileSystem, "_open", refuse)
+    monkeypatch.setattr(HfFileSystem, "rm_file", lambda *_, **__: None)
+    with running(Site()) as storage, running(Hub(storage)) as hub:
+        hub.commit("team/model", {"README.md": b""})
+        monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        with pytest.raises(PermissionError):
+            save_checkpoint("hf://team/model", OLD, storage_options={"endpoint": hub.endpoint})
+    assert [path.rpartition("/")[0] for path in written] == ["team/model"]
