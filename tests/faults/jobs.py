@@ -62,7 +62,7 @@ class Load(Job):
 
 
 class Epoch(Job):
-    SHARDS, SHARD_SAMPLES, SAMPLE_BYTES = 6, 2, 12 * KIB  # in two windows
+    SHARDS, SHARD_SAMPLES, SAMPLE_BYTES = 2, 3, 12 * KIB
 
     def __init__(self, url, settings):
         super().__init__(url, settings)
@@ -76,7 +76,7 @@ class Epoch(Job):
     def run(self):
         if self.loader is None:
             dataset = open_dataset(f"{self.url}/{{0..{self.SHARDS - 1}}}.tar", **self.settings)
-            self.loader = dataset.loader(3, shuffle_bytes=1, collate=list)
+            self.loader = dataset.loader(2, shuffle_bytes=1, collate=list)
         count = self.SHARDS * self.SHARD_SAMPLES
         if len(self.samples) < count:
             for batch in self.loader:
@@ -92,4 +92,10 @@ class Epoch(Job):
             self.loader.load_state_dict(self.loader.state_dict())
 
 
-JOBS = {"read": Read, "load": Load, "epoch": Epoch}
+class LongEpoch(Epoch):
+    """In two windows, so that a request can fail after some batches have been handed out."""
+
+    SHARDS = 6
+
+
+JOBS = {"read": Read, "load": Load, "epoch": Epoch, "long-epoch": LongEpoch}

@@ -5,16 +5,19 @@ import sys
 _SYSTEM_MODULES = {"posix", "fcntl", "sqlite3", "mmap", "_io"}
 
 
+def _module_of(frame):
+    return frame.f_globals.get("__name__", "") if frame else ""
+
+
 def _is_ours(frame):
-    return frame is not None and frame.f_globals.get("__name__", "").startswith("millpond.")
+    return _module_of(frame).startswith("millpond.")
 
 
 def is_signal_check(frame, event, _):
     """Python runs signal handlers as a function begins, and after a call into C."""
-    is_near = (
-        _is_ours(frame) or _is_ours(frame.f_back) or frame.f_globals["__name__"] == "threading"
-    )
-    return event in ("call", "c_return") and is_near
+    if event != "call" and event != "c_return":
+        return False
+    return _is_ours(frame) or _is_ours(frame.f_back) or _module_of(frame) == "threading"
 
 
 def is_system_call(frame, event, function):
@@ -25,21 +28,21 @@ def is_system_call(frame, event, function):
 
 
 def step_of(frame, depth):
-    """The instruction, and the innermost `depth` of ours that led to it. Empty if none did."""
-    ours, here = [], _place(frame)
-    while frame and len(ours) < depth:
+    """The instruction, and the innermost `depth` of ours that led to it. None if none did."""
+    step = [(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)]
+    while frame and len(step) <= depth:
         if _is_ours(frame):
-            ours.append(_place(frame))
+            step.append((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti))
         frame = frame.f_back
-    return " < ".join(dict.fromkeys([here, *ours])) if ours else ""
+    return tuple(step) if step[1:] else None
 
 
-def _place(frame):
-    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}+{frame.f_lasti}"
+def describe(step):
+    return " < ".join(f"{file}:{line}+{offset}" for file, line, offset in dict.fromkeys(step))
 
 
 class Aim:
-    """A profile function that calls `strike(step)` once.
+    """`watch` is a profile function that calls `strike(step)` once.
 
     It does so at the first step that is not in `struck`, after letting `delay` such steps pass.
     """
@@ -49,7 +52,7 @@ class Aim:
         self._struck, self._depth, self._delay = struck, depth, delay
         self.step = None
 
-    def __call__(self, frame, event, argument):
+    def watch(self, frame, event, argument):
         if self.step or not self._is_step(frame, event, argument):
             return
         if not (step := step_of(frame, self._depth)) or step in self._struck:

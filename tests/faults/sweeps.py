@@ -1,6 +1,6 @@
 """Strikes a job at each of its steps in turn, and checks what is left every time.
 
-    python -m tests.faults.sweeps {interrupt,kill,cut,deny} {read,load,epoch}... [--depth N]
+    python -m tests.faults.sweeps {interrupt,kill,cut,deny} {read,load,epoch,long-epoch}...
 
 Every trial is cold, and all share one process and one small cache folder, so what one fault leaves
 behind also meets the later trials. After each fault the job must finish with the right bytes, be
@@ -16,6 +16,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import signal
@@ -30,7 +31,7 @@ from typing import NamedTuple
 import fsspec
 
 from tests.faults.jobs import BLOCK_SIZE, JOBS
-from tests.faults.steps import Aim, is_signal_check, is_system_call
+from tests.faults.steps import Aim, describe, is_signal_check, is_system_call
 from tests.support.caches import MIB, allocated_bytes
 from tests.support.store import serve
 
@@ -44,7 +45,7 @@ _RANDOM_TRIALS = 20
 class Search(NamedTuple):
     depth: int
     dice: random.Random
-    struck: set[str]
+    struck: set[tuple]
 
 
 class Trials:
@@ -67,7 +68,9 @@ class Trials:
 
     def cold_job(self):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        name = f"{self._kind.__name__}-{next(self._numbers)}"
+        name = f"{self._kind.__name__}-{(number := next(self._numbers))}"
+        # The store's listings would otherwise get slower with every trial.
+        (self.store.bucket / f"{self._kind.__name__}-{number - 2}").unlink(missing_ok=True)
         (self.store.bucket / name).symlink_to(self._kind.__name__)
         return self._kind(self.store.s3(name), self._settings)
 
@@ -113,11 +116,11 @@ def _sweep_steps(trials, attempt, search):
     while unstruck < _UNSTRUCK_TRIALS:
         if step := attempt(job := trials.cold_job(), struck, 0):
             struck.add(step)
-            trials.check(job, f"at {step}")
+            trials.check(job, f"at {describe(step)}")
         unstruck = 0 if step else unstruck + 1
     for delay in (search.dice.randrange(2 * len(struck)) for _ in range(_RANDOM_TRIALS)):
         if step := attempt(job := trials.cold_job(), (), delay):
-            trials.check(job, f"after {delay} steps, at {step}")
+            trials.check(job, f"after {delay} steps, at {describe(step)}")
 
 
 def interrupt(trials, search):
@@ -129,7 +132,7 @@ def interrupt(trials, search):
     def attempt(job, struck, delay):
         aim = Aim(is_signal_check, raise_interrupt, struck=struck, depth=search.depth, delay=delay)
         try:
-            with _profiling(aim):
+            with _profiling(aim.watch):
                 job.run()
         except (KeyboardInterrupt, RuntimeError) as error:
             # An interrupted `Condition.wait` fails again, as it releases a lock that it had let go.
@@ -159,7 +162,7 @@ def kill(trials, search):
         reader, writer = os.pipe()
 
         def die(step):
-            os.write(writer, f"{step}\n".encode())
+            os.write(writer, pickle.dumps(step))
             os.kill(os.getpid(), signal.SIGKILL)
 
         if not (child := os.fork()):
@@ -169,8 +172,8 @@ def kill(trials, search):
         os.close(writer)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status in (0, -signal.SIGKILL), f"a forked process failed with status {status}"
-        with open(reader) as steps:
-            return steps.readline().strip()
+        with open(reader, "rb") as steps:
+            return pickle.load(steps) if steps.peek() else None
 
     _sweep_steps(trials, attempt, search)
 
@@ -179,8 +182,8 @@ def _run_as_child(job, aim):
     status = 1
     try:
         signal.alarm(HANG_SECONDS)
-        threading.setprofile(aim)
-        sys.setprofile(aim)
+        threading.setprofile(aim.watch)
+        sys.setprofile(aim.watch)
         job.run()
         status = 0
     except BaseException as error:

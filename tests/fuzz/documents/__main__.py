@@ -14,8 +14,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["millpond"]):
-    from tests.fuzz.documents import TARGETS
     from tests.fuzz.documents.damage import damaged
+    from tests.fuzz.documents.targets import TARGETS
 
 # Inputs that reach new code are kept here, so each run goes on from the last.
 CORPUS = Path(tempfile.gettempdir(), "millpond-fuzz-documents")

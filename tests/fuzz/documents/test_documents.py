@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.fuzz.documents import TARGETS
 from tests.fuzz.documents.damage import damaged
+from tests.fuzz.documents.targets import TARGETS
 
 TRIALS = {"graph": 400, "graph_def": 300, "tokenizer": 200, "config": 200, "model": 60}
 
