@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import logging
+import math
 import mmap
 import weakref
 from collections import deque
@@ -26,6 +27,8 @@ from ._tiers import Tiers
 MIN_MAPPED_BYTES = 2**16
 _PIECE_EDGE = max(PIECE_BYTES, mmap.PAGESIZE)
 _STALL_SECONDS = 5.0
+_USABLE_SHARE = 0.9  # of the disk's cap; the rest is for records and whatever else is being read
+_COPY_WARNING_SECONDS = 600.0
 
 _log = logging.getLogger("millpond.cache")
 
@@ -63,6 +66,8 @@ class TieredCache:
         self._memory_bytes, self._concurrency = config.memory_bytes, config.concurrency
         self._fetcher = Fetcher(self.tiers, config, room_bytes=self.prefetch_bytes)
         self._regions: weakref.WeakValueDictionary[object, Region] = weakref.WeakValueDictionary()
+        self._mapped_bytes = 0  # a lost update only misjudges how far to fetch ahead
+        self._next_copy_warning = 0.0
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -72,6 +77,11 @@ class TieredCache:
     def prefetch_bytes(self) -> int:
         """How far fetching may run ahead of its reader without displacing itself."""
         return prefetch_room(self._memory_bytes if self.tiers.is_bypassing else self.capacity_bytes)
+
+    @property
+    def unmapped_bytes(self) -> float:
+        """How much more the disk can hold, beside the blocks that this process's views pin."""
+        return self.disk_bytes * _USABLE_SHARE - self._mapped_bytes if self.tiers.disk else math.inf
 
     def snapshot_stats(self) -> CacheStats:
         disk = self.tiers.disk
@@ -257,6 +267,9 @@ class TieredCache:
         stop = min(stop + -stop % _PIECE_EDGE, source.size)  # only whole pieces can be verified
         indexes, region = source.blocks_of(base, stop), Region(stop - base, offset=base)
         mappable = source.block_size % mmap.PAGESIZE == 0 and Region.can_map(len(indexes))
+        if self.tiers.disk and not Region.can_map(len(indexes)):
+            why = "this process maps too many blocks; raise block_size or vm.max_map_count"
+            self._warn_of_copies(source, why)
         for index, block in self._arrivals(source, indexes):
             first, last = source.part_of(index, base, stop)
             at = index * source.block_size + first - base
@@ -268,9 +281,26 @@ class TieredCache:
                     block = self._fetch(source, index)
                     if place(is_hit=False):
                         continue
+                if not self.tiers.has_on_disk(source, index):
+                    why = "the disk cache has no room for them; raise disk_bytes, or free its disk"
+                    self._warn_of_copies(source, why)
             with region.view()[at : at + last - first] as out:
                 self._copy(source, index, block, first, out)
+        self._count_mapped(region.file_bytes)
+        weakref.finalize(region, self._count_mapped, -region.file_bytes).atexit = False
         return region
+
+    def _count_mapped(self, count: int) -> None:
+        self._mapped_bytes += count
+
+    def _warn_of_copies(self, source: BlockSource, why: str) -> None:
+        if monotonic() >= self._next_copy_warning:
+            self._next_copy_warning = monotonic() + _COPY_WARNING_SECONDS
+            _log.warning(
+                "parts of %s are copied into this process's own memory, and not shared: %s",
+                source,
+                why,
+            )
 
     def _place(
         self,

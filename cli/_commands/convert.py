@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .._options import ConfigOption, JsonOption
+from .._options import ConfigOption, JsonOption, VariantOption
 from .._terminal import byte_progress, one_line
 
 
@@ -19,7 +19,7 @@ def convert(
     target: Annotated[
         str,
         typer.Argument(
-            help="A .safetensors file, or a folder, which also gets the config and tokenizer."
+            help="A .safetensors file, or a folder, which also gets the model's other files."
         ),
     ],
     prefix: Annotated[
@@ -35,6 +35,7 @@ def convert(
     max_shard_bytes: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Write shards of at most this, such as 5GB.")
     ] = None,
+    variant: VariantOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -53,10 +54,11 @@ def convert(
             dtype=dtype,
             max_shard_bytes=max_shard_bytes,
             progress=progress,
+            variant=variant,
         )
-    if result.left_out:
-        note = f"left out {len(result.left_out)} sparse, quantized or other special tensors"
-        print(one_line(f"millpond: {note}: {', '.join(result.left_out):.300}"), file=sys.stderr)
+    if result.left_behind:
+        note = f"did not copy {', '.join(result.left_behind):.500}"
+        print(one_line(f"millpond: {note}; copy what you need of them"), file=sys.stderr)
     if as_json:
         print(json.dumps(result._asdict()))
         return

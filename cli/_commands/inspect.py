@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._options import ConfigOption, JsonOption
+from .._options import ConfigOption, JsonOption, VariantOption
 from .._terminal import one_line, print_table
 
 _VALUE_WIDTH = 80
@@ -18,6 +18,7 @@ def register(app: typer.Typer) -> None:
 
 def inspect(
     url: Annotated[str, typer.Argument(help="A checkpoint file, index, prefix or folder.")],
+    variant: VariantOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -25,7 +26,7 @@ def inspect(
     from ...tensor_io import open_checkpoint
     from ...tensor_io.checkpoints._tools import summarize
 
-    with open_checkpoint(url, config=config) as checkpoint:
+    with open_checkpoint(url, config=config, variant=variant) as checkpoint:
         summary = summarize(checkpoint)
     if as_json:
         print(json.dumps(summary))

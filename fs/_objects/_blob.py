@@ -1,5 +1,6 @@
 """The interface through which formats read: one version of one object."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -41,6 +42,11 @@ class Blob(ABC):
         Use `ReadAhead` for more than a little. Errors are left for the read to raise.
         `progress` is called, from any thread, with byte counts that add up to the range's length.
         """
+
+    @property
+    def unmapped_bytes(self) -> float:
+        """How much more its cache can hold, beside what is mapped. Prefetches past it are lost."""
+        return math.inf
 
     def block_name(self, index: int) -> str:
         """Equal for the blocks that one fetch serves."""

@@ -132,6 +132,10 @@ class RemoteBlob(Blob):
             progress(max(0, stop - start))
         return []
 
+    @property
+    def unmapped_bytes(self) -> float:
+        return self.cache.unmapped_bytes
+
     def block_name(self, index: int) -> str:
         return self.source.block_name(index)
 

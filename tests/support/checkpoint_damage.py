@@ -8,21 +8,28 @@ import argparse
 import collections
 import io
 import json
+import warnings
 import zipfile
 from contextlib import suppress
 
+import google_crc32c
 import numpy as np
 
 from millpond.fs._objects import Blob
-from millpond.tensor_io import Checkpoint
-from millpond.tensor_io.checkpoints._formats import read_file
+from millpond.tensor_io import Checkpoint, FormatError
+from millpond.tensor_io.checkpoints._formats import read_file, read_manifest, sniff
+from millpond.tensor_io.checkpoints._formats._onnx import read_model
+from millpond.tensor_io.checkpoints._formats._orbax._codecs import decompress
+from millpond.tensor_io.checkpoints._formats._orbax._ocdbt import read_store
 from millpond.tensor_io.checkpoints._formats._sharded import read_json_index
 from millpond.tensor_io.checkpoints._formats._tensorflow import read_bundle
 from millpond.tensor_io.checkpoints._formats._torch import read_distributed
+from millpond.tensor_io.checkpoints._layout import Folder, MissingFileError
 from millpond.tensor_io.checkpoints._layout._byte_sources import ByteRange
 from millpond.tensor_io.checkpoints._tools import summarize
 from tests.support import checkpoint_files as files
 from tests.support import tensor_bundle
+from tests.support.checkpoint_samples import files_of
 
 SEPARATOR = b"<next part>"
 SMALL_BYTES = 2**20
@@ -104,6 +111,76 @@ def bundle_entries(data):
     return bundle(tensor_bundle.table(items) + SEPARATOR + shard)
 
 
+def snappy_index(data):
+    """Its data block is the bytes given, and the blocks after it are sound."""
+    block, _, shard = data.partition(SEPARATOR)
+    given = iter([block])
+    index = tensor_bundle.table([(b"z", b"")], compress=lambda it: next(given, literal(it)))
+    return bundle(index + SEPARATOR + shard)
+
+
+def literal(data):
+    return bytes([len(data), 4 * len(data) - 4]) + data
+
+
+def onnx(data):
+    model, _, outside = data.partition(SEPARATOR)
+    return assemble(read_model(source(model), "a.onnx"), outside)
+
+
+def folder_of(blobs):
+    def look_up(names, are_required):
+        if are_required and not blobs.keys() >= set(names):
+            raise FormatError("a file is missing")
+        return {name: blobs[name] for name in names if name in blobs}
+
+    return Folder(look_up)
+
+
+def several_files(data):
+    """Names and contents in turn, starting with the file to open."""
+    parts = data.split(SEPARATOR)
+    pairs = zip(parts[::2], parts[1::2], strict=False)
+    blobs = {name.decode("latin-1"): BytesBlob(content) for name, content in pairs}
+    name, folder = next(iter(blobs), ""), folder_of(blobs)
+    root = ByteRange(blobs.get(name, BytesBlob(b"")))
+    try:
+        manifest = read_manifest(sniff(root), root, name, folder)
+    except MissingFileError as cause:
+        raise FormatError("a file is missing") from cause
+    return use(manifest.assemble(folder.open(manifest.files)) if manifest else read_file(root))
+
+
+def ocdbt_record(magic, body):
+    record = bytes.fromhex(magic) + (len(body) + 18).to_bytes(8, "little") + b"\0\0" + body
+    return record + google_crc32c.value(record).to_bytes(4, "little")
+
+
+def ocdbt_node(data):
+    """A store whose only version has this body in its root, at the height that the body gives."""
+    node = ocdbt_record("0cdb20de", data)
+    version = b"\1\1" + data[:1] + b"\0\0" + tensor_bundle.varint(len(node)) + b"\1"
+    return ocdbt_store(bytes(21) + b"\1\1\0n" + version, node)
+
+
+def ocdbt_manifest(data):
+    body, _, node = data.partition(SEPARATOR)
+    return ocdbt_store(body, node)
+
+
+def ocdbt_store(manifest_body, others):
+    manifest = BytesBlob(ocdbt_record("0cdb3a2a", manifest_body))
+    blobs = collections.defaultdict(lambda: BytesBlob(others + bytes(2**14)))
+    blobs["manifest.ocdbt"] = manifest
+    store = read_store(Folder(lambda names, _: {name: blobs[name] for name in names}))
+    return [value.read(0, value.size) for value in store.values()]
+
+
+def joined_files(first, files):
+    files = {first: files[first]} | files
+    return SEPARATOR.join(part for name, it in files.items() for part in (name.encode(), it))
+
+
 TARGETS = {
     "safetensors": single_file,
     "index": json_index,
@@ -116,6 +193,14 @@ TARGETS = {
     "npy": single_file,
     "npz": single_file,
     "gguf": single_file,
+    "tar_torch": single_file,
+    "snappy": snappy_index,
+    "onnx": onnx,
+    "flax": single_file,
+    "orbax": several_files,
+    "ocdbt_manifest": ocdbt_manifest,
+    "ocdbt_node": ocdbt_node,
+    "pipeline": several_files,
 }
 
 
@@ -154,7 +239,37 @@ def make_seeds(folder):
         tensors | {"text": b"abc"}, row_parts={"layer00.weight": [(0, 1), (1, 3)]}
     )
     quantized = tensors | {"q": np.arange(68, dtype=np.uint8).reshape(2, 34)}
+    with warnings.catch_warnings(action="ignore"):  # that typed storages are deprecated
+        tar = written(files.write_tar_torch).rstrip(b"\0") + bytes(1024)
+    inline, external = (files_of("onnx", sample) for sample in ("inline", "external"))
+    store = files_of("orbax", "ocdbt")
+    (node,) = (data for name, data in store.items() if name.startswith("d/"))
+    part = {"a/model.safetensors": written(files.write_safetensors)}
+    pipeline = {"model_index.json": b'{"_class_name": "A", "a": ["b", "C"], "d": [null, null]}'}
+
+    def body(record):
+        return decompress("zstd", record[14:-4], SMALL_BYTES)
+
+    def orbax(root, sample):
+        stored = files_of("orbax", sample).items()
+        unread = ("_sharding", "ocdbt.process_0/manifest", "commit")
+        return joined_files(root, {k: it for k, it in stored if not k.startswith(unread)})
+
     return {
+        "tar_torch": [tar],
+        "snappy": [tensor_bundle.snappy(tensor_bundle.block(items)) + SEPARATOR + shard],
+        "onnx": [
+            inline["model.onnx"],
+            external["model.onnx"] + SEPARATOR + external["model.onnx_data"],
+        ],
+        "flax": [files_of("flax", sample)["flax_model.msgpack"] for sample in ("plain", "chunked")],
+        "orbax": [
+            *(orbax("_METADATA", sample) for sample in ("files", "files_zarr3")),
+            orbax("_CHECKPOINT_METADATA", "items/5"),
+        ],
+        "ocdbt_manifest": [body(store["manifest.ocdbt"]) + SEPARATOR + node],
+        "ocdbt_node": [body(node)],
+        "pipeline": [joined_files("model_index.json", pipeline | part)],
         "safetensors": [written(files.write_safetensors)],
         "index": [index + SEPARATOR + written(files.write_safetensors)],
         "torch": [saved(rich)],

@@ -1,6 +1,10 @@
 """Checkpoints from each format's own writer, and a strict comparison of tensors."""
 
+import io
 import json
+import pickle
+import struct
+import tarfile
 import warnings
 
 import numpy as np
@@ -66,6 +70,40 @@ def write_legacy_torch(folder, tensors):
     return write_torch(folder, tensors, _use_new_zipfile_serialization=False)
 
 
+def write_tar_torch(folder, tensors):
+    """PyTorch's first format, which it still reads but no longer writes. Storages are views."""
+    import torch
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return str(numbers[id(value)]) if isinstance(value, np.ndarray) else None
+
+    numbers = {id(array): 1000 + n for n, array in enumerate(tensors.values())}
+    storages = records = pickle.dumps(len(tensors), 2)
+    for n, array in enumerate(tensors.values()):
+        kind = torch.from_numpy(array).storage_type()
+        storages += pickle.dumps((n, "cpu", kind), 2) + struct.pack("<q", array.size + 1)
+        storages += bytes(array.itemsize) + array.tobytes()
+        layout = [array.ndim, *array.shape, *(it // array.itemsize for it in array.strides), 0]
+        records += pickle.dumps((1000 + n, 500 + n, None), 2) + np.array(layout, "<i8").tobytes()
+    storages += pickle.dumps([(500 + n, n, 1, it.size) for n, it in enumerate(tensors.values())], 2)
+    Pickler(top := io.BytesIO(), 2).dump(tensors)
+    members = {"pickle": top.getvalue(), "tensors": records, "storages": storages}
+    with tarfile.open(folder / "net.pth", "w", format=tarfile.PAX_FORMAT) as archive:
+        for name, data in members.items():
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return folder / "net.pth"
+
+
+def write_hdf5(folder, tensors):
+    import h5py
+
+    with h5py.File(folder / "tf_model.h5", "w") as file:
+        file.update(tensors)
+    return folder / "tf_model.h5"
+
+
 def write_distributed(folder, tensors, **values):
     import torch.distributed.checkpoint as dcp
 
@@ -116,4 +154,5 @@ WRITERS = {
     "npz": write_npz,
     "compressed_npz": write_compressed_npz,
     "gguf": write_gguf,
+    "hdf5": write_hdf5,
 }

@@ -39,13 +39,14 @@ def block(items):
     return body + struct.pack("<II", 0, 1)
 
 
-def table(items, per_block=3):
+def table(items, per_block=3, compress=None):
     file, handles = b"", []
 
     def append(body):
         nonlocal file
-        handle = varint(len(file)) + varint(len(body))
-        file += body + b"\0" + struct.pack("<I", masked_crc(body + b"\0"))
+        stored = compress(body) + b"\1" if compress else body + b"\0"
+        handle = varint(len(file)) + varint(len(stored) - 1)
+        file += stored + struct.pack("<I", masked_crc(stored))
         return handle
 
     for first in range(0, len(items), per_block):
@@ -97,3 +98,9 @@ def write_bundle(prefix, tensors, **options):
     for number, payload in enumerate(data):
         prefix.with_name(f"{prefix.name}.data-{number:05}-of-{len(data):05}").write_bytes(payload)
     return prefix
+
+
+def snappy(data):
+    import pyarrow
+
+    return pyarrow.compress(data, "snappy", asbytes=True)

@@ -28,6 +28,7 @@ _QUANTIZED_TYPES = {
     6: Quantization("Q5_0", 32, 22),
     7: Quantization("Q5_1", 32, 24),
     8: Quantization("Q8_0", 32, 34),
+    9: Quantization("Q8_1", 32, 36),
     10: Quantization("Q2_K", 256, 84),
     11: Quantization("Q3_K", 256, 110),
     12: Quantization("Q4_K", 256, 144),
@@ -48,6 +49,8 @@ _QUANTIZED_TYPES = {
     39: Quantization("MXFP4", 32, 17),
     40: Quantization("NVFP4", 64, 36),
     41: Quantization("Q1_0", 128, 18),
+    42: Quantization("Q2_0", 64, 18),
+    43: Quantization("F8_E4M3", 1, 1),
 }
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

@@ -15,6 +15,7 @@ from .._layout import (
     TensorEntry,
     parsing,
     row_major_strides,
+    warn_left_out,
     whole,
 )
 
@@ -39,6 +40,8 @@ def read_npz(url: str, members: Mapping[str, ByteSource]) -> Contents:
             others[name] = Placeholder("numpy.object_")
         else:
             (others if entry.spec.dtype.kind in "SU" else entries)[name] = entry
+    pickled = [name for name, value in others.items() if isinstance(value, Placeholder)]
+    warn_left_out(url, pickled, "they are pickled objects; save their arrays by name")
     return Contents(entries, partial(_read_others, url, others))
 
 

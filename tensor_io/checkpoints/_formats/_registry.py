@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..._npy import NPY_MAGIC
-from .._layout import ByteSource, Contents, Manifest
+from .._layout import ByteSource, Contents, Folder, Manifest
 
 MARKER_REACH_BYTES = 128
 
@@ -26,13 +26,16 @@ class CheckpointFormat(NamedTuple):
     # asked for first, in the order of the records.
     model_names: tuple[str, ...] = ()  # asked for in the first round of requests
     other_names: tuple[str, ...] = ()
+    folder_names: tuple[str, ...] = ()  # next: these make a listed folder one checkpoint
+    last_names: tuple[str, ...] = ()  # asked for, after those, if a listing gives no choice
     suffixes: Mapping[str, int] = {}  # each with its rank; in a listing the lowest rank wins
     first_part_opens_all: bool = False  # NAME-00001-of-0000N stands for all N files
 
-    # A format has one of these.
+    # A format has one of these. `read_folder` may also come before `read_contents`.
     read_contents: Callable[[ByteSource], Contents] | None = None  # the file holds the tensors
     read_members: Callable[[str, Mapping[str, ByteSource]], Contents] | None = None  # a zip does
     read_manifest: Callable[[ByteSource, str], Manifest] | None = None  # it names files that do
+    read_folder: Callable[[ByteSource, str, Folder], Manifest | None] | None = None  # in rounds
     read_pointer: Callable[[ByteSource], str] | None = None  # it names the file to open instead
 
 
@@ -47,6 +50,7 @@ def _with_index(name: str) -> tuple[str, str]:
 
 
 _PICKLE = rb"\x80[\x02-\x05]"
+_JSON = rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{"
 
 FORMATS = (
     CheckpointFormat(
@@ -81,6 +85,13 @@ FORMATS = (
         read_members=_lazy("._torch", "read_archive"),
     ),
     CheckpointFormat(
+        "keras",
+        zip_member=r"model\.weights\.h5",
+        last_names=("model.keras",),
+        suffixes={".keras": 8},
+        read_members=_lazy("._hdf5", "read_keras"),
+    ),
+    CheckpointFormat(
         "npz",
         zip_member=r".*\.npy|",  # or no member at all, which numpy.savez writes for no arrays
         suffixes={".npz": 6},
@@ -91,12 +102,63 @@ FORMATS = (
         magic=_PICKLE,
         marker=b"torch.distributed.checkpoint.metadata",
         other_names=(".metadata",),
-        read_manifest=_lazy("._torch", "read_distributed"),
+        folder_names=("__0.metadata",),
+        read_folder=_lazy("._torch", "read_ranks"),
     ),
-    CheckpointFormat("pytorch", magic=_PICKLE, read_contents=_lazy("._torch", "read_legacy")),
+    CheckpointFormat(
+        "pytorch",
+        magic=_PICKLE + rb"|L119547037146038801333356L",  # its first value, in protocols 0 and 1
+        read_contents=_lazy("._torch", "read_legacy"),
+    ),
+    CheckpointFormat(
+        "hdf5",
+        magic=rb"\x89HDF\r\n\x1a\n",
+        last_names=(
+            *_with_index("tf_model.h5"),
+            "model.weights.h5",
+            "model.weights.json",
+            "model.h5",
+        ),
+        suffixes={".weights.json": 7, ".h5": 8, ".hdf5": 8},
+        read_contents=_lazy("._hdf5", "read_contents"),
+    ),
+    CheckpointFormat(
+        "flax",
+        magic=rb"([\x81-\x8f]|\xde..|\xdf\0...)[\xa1-\xbf\xd9]",  # a map whose first key is text
+        last_names=(*_with_index("flax_model.msgpack"), "diffusion_flax_model.msgpack"),
+        suffixes={".msgpack": 8},
+        read_folder=_lazy("._orbax", "read_aggregate"),
+        read_contents=_lazy("._flax", "read_contents"),
+    ),
+    CheckpointFormat(
+        "onnx",
+        magic=rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]",  # its version, then a field
+        last_names=("model.onnx",),
+        suffixes={".onnx": 9},
+        read_manifest=_lazy("._onnx", "read_model"),
+    ),
+    CheckpointFormat(
+        "diffusers pipeline",
+        magic=_JSON,
+        marker=b'"_class_name"',
+        folder_names=("model_index.json",),
+        read_folder=_lazy("._diffusers", "read_pipeline"),
+    ),
+    CheckpointFormat(
+        "orbax",
+        magic=_JSON + rb'\s*"tree_metadata"',
+        folder_names=("_METADATA",),
+        read_folder=_lazy("._orbax", "read_tree_folder"),
+    ),
+    CheckpointFormat(
+        "orbax",
+        magic=_JSON + rb'\s*"(item_handlers|init_timestamp_nsecs)"',
+        folder_names=("_CHECKPOINT_METADATA",),
+        read_folder=_lazy("._orbax", "read_step"),
+    ),
     CheckpointFormat(
         "JSON index",
-        magic=rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{",
+        magic=_JSON,
         suffixes={".index.json": 3},
         read_manifest=_lazy("._sharded", "read_json_index"),
     ),
@@ -112,6 +174,11 @@ FORMATS = (
         magic=rb"(\xef\xbb\xbf)?\s*model_checkpoint_path\s*:",
         other_names=("checkpoint",),
         read_pointer=_lazy("._tensorflow", "latest_index_name"),
+    ),
+    CheckpointFormat(
+        "pytorch",
+        magic=rb"(\./\./@PaxHeader|sys_info|pickle|tensors|storages)\0",  # a tar's first member
+        read_contents=_lazy("._torch", "read_tar"),
     ),
 )
 

@@ -1,6 +1,5 @@
 """Checkpoints of several files: what names the files, and how their contents combine."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from ....fs._objects import Blob
 from ..._errors import FormatError
 from ..._validation import DamageError, expect, load_json, require
 from .._layout import (
+    MAX_SHARDS,
     ByteRange,
     ByteSource,
     Contents,
@@ -16,14 +16,14 @@ from .._layout import (
     TensorEntry,
     parsing,
     read_index_file,
+    warn_left_out,
 )
+from ._names import NumberedShard
 from ._registry import FORMATS
 from ._sniff import read_file
 
-NUMBERED_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
-SAVED_SHARD = re.compile(r"(.*)-[0-9a-f]{12}-\d{5,}\.safetensors")  # means nothing without an index
-
 _ZIP_SUFFIXES = tuple(suffix for each in FORMATS if each.zip_member for suffix in each.suffixes)
+_NAMED_OTHERWISE = (".h5", ".msgpack")  # their indexes name layers, or spell names differently
 
 
 def read_json_index(source: ByteSource, name: str) -> Manifest:
@@ -36,11 +36,27 @@ def read_json_index(source: ByteSource, name: str) -> Manifest:
                 "open the weights file or its folder"
             )
         homes = require(index, "weight_map", dict)
-        if not all(isinstance(file, str) for file in homes.values()):
+        files = [it for home in homes.values() for it in (home if type(home) is list else [home])]
+        if not all(isinstance(file, str) for file in files):
             raise DamageError("its weight_map holds something other than file names")
+        _warn_of_unlisted_shards(source.url, set(files))
+        if files and all(file.endswith(_NAMED_OTHERWISE) for file in files):
+            return Manifest(sorted({file.removeprefix("./") for file in files}), merge_files)
+        if any(type(home) is list for home in homes.values()):
+            raise DamageError("its weight_map puts a tensor in several files")
         homes = {tensor: file.removeprefix("./") for tensor, file in homes.items()}
         metadata = expect(index.get("metadata") or {}, dict, "its metadata")
     return Manifest(sorted(set(homes.values())), partial(Sharded, source.url, homes, metadata))
+
+
+def _warn_of_unlisted_shards(url: str, files: Collection[str]) -> None:
+    shards = [shard for shard in map(NumberedShard.parse, sorted(files)) if shard]
+    numbers = {shard.number for shard in shards}
+    if len({shard._replace(digits="") for shard in shards}) == 1:
+        first = 0 if 0 in numbers else 1
+        expected = range(first, first + min(shards[0].total, MAX_SHARDS))
+        unlisted = [shards[0].sibling(number) for number in expected if number not in numbers]
+        warn_left_out(url, unlisted, "the index does not list them; check that it is the right one")
 
 
 class Sharded(Contents):
@@ -86,7 +102,10 @@ class Sharded(Contents):
 
     def _read_headers(self, files: Iterable[str]) -> None:
         unread = {file: self._blobs[file] for file in files if file not in self._shards}
-        self._shards |= read_headers(unread)
+        for file, shard in read_headers(unread).items():
+            self._shards[file] = shard
+            unlisted = [name for name in shard.names if name not in self._homes]
+            warn_left_out(self._url, unlisted, f"{file} has them, but the index does not list them")
 
 
 def read_headers(blobs: Mapping[str, Blob]) -> dict[str, Contents]:

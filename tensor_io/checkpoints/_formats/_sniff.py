@@ -3,7 +3,7 @@
 import re
 
 from ..._errors import FormatError
-from .._layout import ByteSource, Contents, Manifest, parsing
+from .._layout import ByteSource, Contents, Folder, Manifest, parsing
 from ._registry import FORMATS, MARKER_REACH_BYTES, CheckpointFormat
 
 _HEAD_BYTES = 512
@@ -28,10 +28,9 @@ _IMPOSTORS = {
     rb"\xfd7zXZ": f"xz-compressed; {_UNPACK}",
     rb"BZh\d": f"bzip2-compressed; {_UNPACK}",
     rb".{257}ustar": f"a tar archive; {_UNPACK}",
-    rb"\x89HDF": f"an HDF5 (Keras .h5) file, which millpond does not read; {_EXPORT}",
     rb"lmgg|fmgg|tjgg": "a GGML file, older than GGUF; convert it with llama.cpp",
     rb"PAR1": "a Parquet file, not a checkpoint; use open_dataset",
-    rb"\x08.\x12": f"a protocol buffer, such as an ONNX model or saved_model.pb; {_EXPORT}",
+    rb"\x08.\x12": f"a protocol buffer, such as saved_model.pb; {_EXPORT}",
     rb"\x00{16}": "zeros where its header should be, as after a failed copy; download it again",
     rb".{8}\{\"": "a damaged safetensors file: its header length is absurd; download it again",
     rb"[\t\n\r -~]+\Z": "text, not a checkpoint; check the URL",
@@ -73,27 +72,31 @@ def read_file(source: ByteSource) -> Contents:
     return format.read_contents(source).in_format(format.name)
 
 
-def read_manifest(format: CheckpointFormat, source: ByteSource, name: str) -> Manifest | None:
-    """The other files that the file called `name` needs, or None if its format has no others."""
-    if not format.read_manifest:
+def read_manifest(
+    format: CheckpointFormat, source: ByteSource, name: str, folder: Folder
+) -> Manifest | None:
+    """The other files that the file called `name` needs, or None if it needs no others."""
+    if format.read_folder:
+        manifest = format.read_folder(source, name, folder)
+    else:
+        manifest = format.read_manifest(source, name) if format.read_manifest else None
+    if manifest is None:
         return None
-    files, assemble = format.read_manifest(source, name)
-    return Manifest(files, lambda blobs: assemble(blobs).in_format(format.name))
+    return Manifest(manifest.files, lambda blobs: manifest.assemble(blobs).in_format(format.name))
 
 
 def _read_zip(source: ByteSource) -> Contents:
     from ._zip import read_members
 
-    with parsing(source.url, "PyTorch or .npz archive"):
+    with parsing(source.url, "PyTorch, Keras or .npz archive"):
         members = read_members(source)
     for format in FORMATS:
         pattern, read = format.zip_member, format.read_members
         if pattern and read and any(re.fullmatch(pattern, it, re.DOTALL) for it in members or [""]):
             return read(source.url, members).in_format(format.name)
-    kind = "a Keras archive" if "model.weights.h5" in members else "a zip archive"
     raise FormatError(
-        f"{source.url} is {kind} holding {', '.join(list(members)[:3]):.200}, not a PyTorch or "
-        ".npz file; unpack it, or export its weights as safetensors"
+        f"{source.url} is a zip archive holding {', '.join(list(members)[:3]):.200}, not a "
+        "PyTorch, Keras or .npz file; unpack it, or export its weights as safetensors"
     )
 
 

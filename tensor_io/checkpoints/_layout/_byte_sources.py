@@ -55,7 +55,25 @@ class ByteRange(ByteSource):
         return Span(self._outer, *self._range(start, stop))
 
 
-def part_of(blob: Blob, start: int, size: int, *, name: str) -> ByteRange:
+class InMemory(ByteSource):
+    """Bytes that came with a header in `home`, such as those inside a pickle."""
+
+    def __init__(self, data: bytes, home: ByteSource) -> None:
+        self._data, self._blob = data, home.locate(0, 0).blob
+        self.url, self.size, self.block_size = home.url, len(data), home.block_size
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self._data[start:stop]
+
+    def map(self, start: int, stop: int, access: Access) -> memoryview:
+        part = memoryview(self._data)[start:stop]
+        return memoryview(bytearray(part)) if access.writable else part
+
+    def locate(self, start: int, stop: int) -> Span:
+        return Span(self._blob, 0, 0)
+
+
+def part_of(blob: Blob | ByteSource, start: int, size: int, *, name: str) -> ByteRange:
     """The bytes at which an index places `name`, once they are known to lie inside the file."""
     if start + size > blob.size:
         raise FormatError(

@@ -1,6 +1,7 @@
 """What a format reader returns, and how its complaints become one kind of error."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +18,8 @@ from ._nests import NEST_KEY, Leaf, decode_nest
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit, used for every format
 MAX_DEPTH = 200
 MAX_SHARDS = 100_000
+
+_log = logging.getLogger("millpond.tensor_io")
 
 
 class Contents:
@@ -80,6 +83,17 @@ def parsing(url: str, kind: str) -> Iterator[None]:
         raise FormatError(
             f"{url} is a {state} {kind}: {cause!s:.300}; download or save it again"
         ) from cause
+
+
+def first_few(names: Sequence[str]) -> str:
+    shown = ", ".join(name[:200] for name in names[:6])
+    return shown + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")
+
+
+def warn_left_out(url: str, names: Sequence[str], why: str) -> None:
+    """A checkpoint never loads in part without saying so."""
+    if names:
+        _log.warning("%s loads without %s: %s", url, first_few(names), why)
 
 
 def read_index_file(source: ByteSource) -> bytes:

@@ -84,8 +84,9 @@ class Strided(TensorEntry):
         if len(strides) != len(shape):
             raise DamageError(f"{name!r} has {len(strides)} strides for {len(shape)} axes")
         self._source, self._offset, self._stored_dtype = source, offset, dtype
+        # An axis of one element may have any stride, and PyTorch's `view` looks at it.
         self._strides = tuple(
-            stride * dtype.itemsize if size > 1 else 0
+            stride * dtype.itemsize if size > 1 or stride * dtype.itemsize <= source.size else 0
             for stride, size in zip(strides, shape, strict=True)
         )
         if self.spec.size and (stop := self._extent(whole(shape))[1]) > source.size:
@@ -126,7 +127,8 @@ class Strided(TensorEntry):
         data = self._source.map(*self._extent(box), access)
         # frombuffer holds the view, which holds the pin; ndarray() alone would let it go.
         flat = np.frombuffer(data, np.uint8)
-        return np.ndarray(box_shape(box), self._stored_dtype, flat, strides=self._steps(box))
+        steps = [step or own for step, own in zip(self._steps(box), self._strides, strict=True)]
+        return np.ndarray(box_shape(box), self._stored_dtype, flat, strides=steps)
 
     def _pieces(
         self, box: Box, place: tuple[slice, ...]

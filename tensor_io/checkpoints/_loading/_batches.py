@@ -50,21 +50,25 @@ def read_all(
     reading: Reading,
     *,
     window_bytes: int,
-    finish: Callable[[str, np.ndarray], Any] = lambda name, array: array,
+    finish: Callable[[str, np.ndarray], Any] | None = None,
 ) -> dict[str, Any]:
     """Every part, in no particular order, or what `finish` makes of it on the reading thread."""
     spans = spans_of(parts)
-    ahead, steps = ReadAhead(spans.values(), window_bytes), {it: n for n, it in enumerate(spans)}
+    steps = {name: step for step, name in enumerate(spans)}
+    windows = _windows(parts, spans, reading if finish is None else None, window_bytes)
+    ahead = ReadAhead(spans.values(), next(iter(windows.values()), 0))
     ahead.reach(0)
     is_in_order = not ahead.has_asked_for_all
 
     def read_batch(names: list[str]) -> dict[str, Any]:
         if is_in_order:
+            ahead.window_bytes = min(ahead.window_bytes, windows[names[0]])
             ahead.reach(steps[names[0]])
         in_place = [name for name in names if reading.keeps_bytes(parts[name], spans[name])]
         access = BatchAccess(reading.access, (span for name in in_place for span in spans[name]))
         together = Reading(access, reading.floats)
-        return {name: finish(name, together.read(parts[name])) for name in names}
+        arrays = ((name, together.read(parts[name])) for name in names)
+        return {name: finish(name, array) if finish else array for name, array in arrays}
 
     batches = list(_batches(spans))
     if len(batches) == 1:
@@ -78,6 +82,25 @@ def read_all(
     finally:
         for future in futures:
             future.cancel()
+
+
+def _windows(
+    parts: Mapping[str, Part],
+    spans: Mapping[str, list[Span]],
+    kept: Reading | None,
+    window_bytes: int,
+) -> dict[str, int]:
+    """How far to fetch ahead from each part, given the reading whose arrays are kept.
+
+    Mapped arrays pin their blocks, and a block that is fetched ahead with no room is fetched again.
+    """
+    room = next((span.blob.unmapped_bytes for its in spans.values() for span in its), math.inf)
+    windows = {}
+    for name, its_spans in spans.items():
+        windows[name] = int(max(0, min(window_bytes, room)))
+        is_mapped = kept and not kept.access.copy and kept.keeps_bytes(parts[name], its_spans)
+        room -= sum(span.stop - span.start for span in its_spans) if is_mapped else 0
+    return windows
 
 
 def _batches(spans: Mapping[str, list[Span]]) -> Iterator[list[str]]:

@@ -124,6 +124,8 @@ class Checkpoint(Mapping[str, np.ndarray]):
                 ahead = ReadAhead((entry.spans(box) for entry, box in parts.values()), window_bytes)
                 for step, (name, part) in enumerate(parts.items()):
                     self._require_open()
+                    room = self._blobs[0].unmapped_bytes if self._blobs else window_bytes
+                    ahead.window_bytes = int(min(window_bytes, room))  # less what the caller keeps
                     ahead.reach(step)
                     if loader:
                         yield name, loader.load({name: part}, window_bytes=window_bytes)[name]

@@ -120,6 +120,8 @@ def torch_for_gpus() -> ModuleType:
 
 def _to_torch(array: np.ndarray, name: str) -> Any:
     torch, dtype = _import("torch"), torch_dtype(array.dtype, name)
+    if not array.size:  # NumPy gives it strides of 0
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
     # Kernels load real numbers from any address, but may assume that complex ones are aligned.
     if array.dtype.kind == "c" and array.ctypes.data % array.itemsize:
         array = array.copy()

@@ -8,28 +8,29 @@ from ....fs._objects import Blob
 from .._formats import (
     CHECKPOINT_SUFFIXES,
     FORMATS,
-    NUMBERED_SHARD,
     SAVED_SHARD,
+    NumberedShard,
     UnknownFormatError,
+    has_variant,
     sniff,
+    weights_names,
 )
-from .._layout import ByteRange
+from .._layout import ByteRange, MissingFileError, first_few
 
 _MODEL_NAMES = [name for each in FORMATS for name in each.model_names]
 _OTHER_NAMES = [name for each in FORMATS for name in each.other_names]
+_FOLDER_NAMES = [name for each in FORMATS for name in each.folder_names]
+_LAST_NAMES = [*_FOLDER_NAMES, *(name for each in FORMATS for name in each.last_names)]
+_VARIANT_MARKERS = ["model_index.json"]
 _SUFFIX_RANKS = {suffix: rank for each in FORMATS for suffix, rank in each.suffixes.items()}
 _TRAINER_FILES = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth")
-
-
-class MissingFileError(FileNotFoundError):
-    """A file that an index or a listing calls for is gone, perhaps removed by a newer save."""
 
 
 class Locator:
     """Asks for companion files in the same rounds of requests as for the checkpoint."""
 
-    def __init__(self, store: Store, companions: Sequence[str]) -> None:
-        self._store, self._companions = store, companions
+    def __init__(self, store: Store, companions: Sequence[str], variant: str | None = None) -> None:
+        self._store, self._companions, self._variant = store, companions, variant
         self._refusal: OSError | UnknownFormatError | None = None
         self._unknown: OfflineError | None = None
         self.opened: dict[str, Blob] = {}  # by the last round, at versions that belong together
@@ -37,6 +38,10 @@ class Locator:
 
     def find(self, path: str) -> str:
         store = self._store
+        if self._variant:
+            names = [name for group in weights_names(self._variant) for name in group]
+            found = self._first([store.join(path, name) for name in names], folder=path)
+            return found or self._find_listed(path, _VARIANT_MARKERS)
         parent, name = store.split(path)
         # Those who want companions nearly always name a folder, and so save a round.
         file_first = bool(name) and (
@@ -54,9 +59,18 @@ class Locator:
             return found
         if found := self._first([store.join(path, file) for file in _OTHER_NAMES], folder=path):
             return found
-        if self._refusal:
-            raise self._refusal
-        listed = store.join(path, self._choose_listed(path))
+        return self._find_listed(path, _LAST_NAMES)
+
+    def _find_listed(self, path: str, last_names: Sequence[str]) -> str:
+        store = self._store
+        try:
+            if self._refusal:
+                raise self._refusal
+            listed = store.join(path, self._choose_listed(path))
+        except (FileNotFoundError, PermissionError, OfflineError, UnknownFormatError):
+            if found := self._first([store.join(path, name) for name in last_names], folder=path):
+                return found
+            raise
         self._folder = path
         if listed in self.open([listed]):
             return listed
@@ -66,14 +80,17 @@ class Locator:
 
     def open(self, paths: Iterable[str]) -> dict[str, Blob]:
         """Those of the paths, and of the companions, that exist."""
-        wanted = [*paths, *(self._store.join(self._folder, name) for name in self._companions)]
+        companions = (self._store.join(self._folder, name) for name in self._companions)
+        self.opened = self.existing([*paths, *companions])
+        return self.opened
+
+    def existing(self, paths: Sequence[str]) -> dict[str, Blob]:
         try:
-            self.opened = self._store.open_together(wanted)
+            return self._store.open_together(paths)
         except PermissionError as refusal:
             # A bucket that may not be listed answers 403, not 404, for a name that it lacks.
             self._refusal = self._refusal or refusal
-            self.opened = self._store.open_together(filter(self._is_allowed, wanted))
-        return self.opened
+            return self._store.open_together(filter(self._is_allowed, paths))
 
     def found_companions(self) -> dict[str, Blob]:
         paths = {name: self._store.join(self._folder, name) for name in self._companions}
@@ -117,6 +134,13 @@ class Locator:
         names = sorted(self._store.split(path.rstrip("/"))[1] for path in listing)
         if not names:
             raise FileNotFoundError(f"{url} does not exist, or is an empty folder; check the URL")
+        markers = _VARIANT_MARKERS if self._variant else _FOLDER_NAMES
+        if marker := next((name for name in markers if name in names), None):
+            return marker
+        if self._variant and not (names := [it for it in names if has_variant(it, self._variant)]):
+            raise FileNotFoundError(
+                f"{url} is no folder with the variant {self._variant!r}; check both names"
+            )
         usable = [
             name
             for name in names
@@ -125,17 +149,29 @@ class Locator:
         for rank in sorted(set(_SUFFIX_RANKS.values())):
             suffixes = tuple(suffix for suffix, its in _SUFFIX_RANKS.items() if its == rank)
             matches = [name for name in usable if name.lower().endswith(suffixes)]
-            sets = {NUMBERED_SHARD.sub(r"\1-00001-of-\3\4", name): name for name in matches[::-1]}
-            if len(sets) == 1:
-                return next(iter(sets))
+            if len(sets := _first_of_each_set(matches)) == 1:
+                return sets[0]
+            if usual := next((name for name in _LAST_NAMES if name in sets), None):
+                return usual
             if sets:
                 raise ValueError(
-                    f"{url} holds several checkpoints ({_some(sorted(sets))}); name one of them"
+                    f"{url} holds several checkpoints ({first_few(sets)}); name one of them"
                 )
         raise FileNotFoundError(
-            f"{url} holds no checkpoint, only {_some(names)}; name a checkpoint file or its folder"
+            f"{url} holds no checkpoint, only {first_few(names)}; "
+            "name a checkpoint file or its folder"
         )
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+def _first_of_each_set(names: Iterable[str]) -> list[str]:
+    """Shards are numbered from 0 or from 1, and the first of a set stands for all of it."""
+    firsts, sets = [], {}
+    for name in names:
+        if shard := NumberedShard.parse(name):
+            sets.setdefault(shard._replace(digits=""), []).append(shard)
+        else:
+            firsts.append(name)
+    for shards in sets.values():
+        lowest = min(shards, key=lambda shard: shard.number)
+        firsts.append(lowest.sibling(min(1, lowest.number)))
+    return sorted(firsts)

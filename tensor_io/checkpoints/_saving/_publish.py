@@ -5,6 +5,7 @@ Readers prefer NAME.safetensors to its index, so where that file is being replac
 removal is the step that counts.
 """
 
+import glob
 import itertools
 import json
 import os
@@ -170,6 +171,11 @@ class Destination:
 
     def _rename(self, draft: str, name: str) -> None:
         if not self._store.is_local:
+            if glob.has_magic(self._path(draft)):  # fsspec's `mv` would take it for a pattern
+                with suppress(NotImplementedError):
+                    self._store.fs.cp_file(self._path(draft), self._path(name))
+                    self._discard([draft])
+                    return
             self._store.fs.mv(self._path(draft), self._path(name))
             return
         os.replace(self._path(draft), self._path(name))

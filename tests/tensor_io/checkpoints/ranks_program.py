@@ -55,6 +55,7 @@ def case(name, url, cache=None, **settings):
 
 
 case("separate", FILE)
+case("orbax", STORE.http("orbax"))
 case("warm", FILE, f"separate-{RANK}")
 case("one warm", FILE, "separate-0" if RANK == 2 else None)
 case("shared", FILE, "shared")

@@ -31,6 +31,11 @@ def save(rank, folder):
         "empty": torch.zeros(0, 2),
     }
     dcp.save({"model": model, "step": 12, "config": {"name": "tiny"}}, checkpoint_id=folder)
+    own = {"model": model, f"only{rank}": rank}
+    dcp.save(own, checkpoint_id=f"{folder}.apart", use_collectives=False)
+    kind = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(f"{folder}.safe", serialization_format=kind)
+    dcp.save({"model": model, "step": 12}, storage_writer=writer)
     dist.destroy_process_group()
 
 fork = multiprocessing.get_context("fork")
@@ -71,6 +76,24 @@ def test_shards_of_four_ranks_are_joined(sharded):
     checkpoint = open_checkpoint(sharded)
     assert_same(checkpoint, EXPECTED)
     assert checkpoint.metadata == {"step": 12, "config.name": "tiny"}
+
+
+def test_safetensors_serialization(sharded):
+    checkpoint = open_checkpoint(f"{sharded}.safe")
+    assert_same(checkpoint, EXPECTED)
+    assert checkpoint.metadata == {"step": 12}
+
+
+def test_each_ranks_own_metadata_is_joined_and_none_may_be_missing(sharded, tmp_path, caplog):
+    folder = shutil.copytree(f"{sharded}.apart", tmp_path / "copy")
+    for url in (folder, folder / "__2.metadata"):
+        checkpoint = open_checkpoint(url)
+        assert_same(checkpoint, EXPECTED)
+        assert checkpoint.metadata == {f"only{rank}": rank for rank in range(4)}
+    assert "other copies of model.scalar" in caplog.text
+    (folder / "__3.metadata").unlink()
+    with pytest.raises(FileNotFoundError, match=r"__3\.metadata is missing"):
+        open_checkpoint(folder)
 
 
 def test_another_number_of_ranks_can_load_it(sharded):

@@ -1,5 +1,7 @@
 """GGUF files, against the gguf package."""
 
+import struct
+
 import gguf
 import numpy as np
 import pytest
@@ -65,3 +67,12 @@ def test_split_file_opens_whole_from_its_first_part(tmp_path):
 def test_big_endian_file_is_refused_as_such(tmp_path):
     with pytest.raises(FormatError, match="big-endian"):
         open_checkpoint(write_gguf(tmp_path, random_tensors(), endianess=gguf.GGUFEndian.BIG))
+
+
+@pytest.mark.parametrize(("code", "name", "size"), [(42, "Q2_0", 18), (43, "F8_E4M3", 64)])
+def test_newest_types_are_listed_with_their_stored_bytes(tmp_path, code, name, size):
+    header = struct.pack("<4sIQQQ1sIQIQ", b"GGUF", 3, 1, 0, 1, b"w", 1, 64, code, 0)
+    (tmp_path / "a.gguf").write_bytes(header.ljust(64, b"\0") + bytes(range(64)))
+    checkpoint = open_checkpoint(tmp_path / "a.gguf")
+    assert checkpoint.specs["w"].quantization == name
+    assert checkpoint.load(dequantize=False)["w"].tolist() == list(range(size))

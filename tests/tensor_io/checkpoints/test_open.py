@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 from millpond.fs._access import open_store
-from millpond.tensor_io import FormatError, open_checkpoint
+from millpond.tensor_io import FormatError, open_checkpoint, save_checkpoint
 from millpond.tensor_io.checkpoints._opening import open_with_companions
 from tests.support.checkpoint_files import (
     WRITERS,
@@ -56,7 +56,7 @@ def test_no_framework_and_no_unused_code_is_imported(tmp_path):
     assert run.returncode == 0, run.stderr
     formats, modules = run.stdout.decode().splitlines()
     loaded = {name.partition("._formats.")[2] for name in formats.split()}
-    assert loaded == {"_registry", "_sniff", "_sharded", "_safetensors"}
+    assert loaded == {"_registry", "_sniff", "_names", "_sharded", "_safetensors"}
     unwanted = {
         "torch",
         "tensorflow",
@@ -81,6 +81,60 @@ def test_numbered_shards_without_an_index_are_joined_but_one_opens_alone(tmp_pat
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match="00002-of-00002"):
         open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "first", "total"),
+    [
+        ("model-{:05}-of-{:05}.safetensors", 0, 4),
+        ("model-{:05}-of-{:05}.safetensors", 0, 3),
+        ("model-{:05}-of-{:06}.safetensors", 1, 4),
+        ("unet-{:05}-of-{:05}.fp16.safetensors", 1, 4),
+        ("model.safetensors-{:05}-of-{:05}.safetensors", 1, 4),
+        ("w[0]_{}_of_{}.safetensors", 0, 4),
+        ("{}of{}.SAFETENSORS", 1, 4),
+    ],
+)
+def test_shards_numbered_in_any_usual_way_load_whole_or_say_so(
+    tmp_path, caplog, pattern, first, total
+):
+    shards = [tmp_path / pattern.format(first + n, total) for n in range(4)]
+    for shard, (name, array) in zip(shards, TENSORS.items(), strict=True):
+        write_safetensors(tmp_path, {name: array}).rename(shard)
+    assert_same(open_checkpoint(tmp_path), TENSORS)
+    assert not caplog.records
+    assert len(open_checkpoint(shards[2])) == 1
+    assert "without the other shards" in caplog.text
+    shards[2].unlink()
+    with pytest.raises(FileNotFoundError, match="is missing"):
+        open_checkpoint(tmp_path)
+
+
+def test_an_epoch_of_a_run_is_not_a_shard(tmp_path, caplog):
+    write_torch(tmp_path, TENSORS).rename(tmp_path / "epoch_3_of_10.pt")
+    assert_same(open_checkpoint(tmp_path), TENSORS)
+    assert not caplog.records
+
+
+def test_tensors_and_shards_that_an_index_leaves_out_are_named(tmp_path, caplog):
+    index = write_sharded(tmp_path, TENSORS)
+    homes = {"layer00.weight": "model-00001-of-00002.safetensors"}
+    index.write_text(json.dumps({"weight_map": homes}))
+    assert list(open_checkpoint(index)) == list(homes)
+    assert "without layer01.weight" in caplog.text
+    assert "without model-00002-of-00002.safetensors" in caplog.text
+
+
+@pytest.mark.parametrize("store", ["memory", "local"])
+def test_a_name_with_brackets_is_a_name(tmp_path, store):
+    base = f"memory://{tmp_path.name}" if store == "memory" else tmp_path
+    others = random_tensors(seed=1)
+    for name in ("run{}", "w{}.safetensors"):
+        for options in ({}, {"max_shard_bytes": 1000}, {}):
+            save_checkpoint(decoy := f"{base}/{name.format('1')}", others, **options)
+            save_checkpoint(url := f"{base}/{name.format('[1]')}", TENSORS, **options)
+            assert_same(open_checkpoint(url), TENSORS)
+            assert_same(open_checkpoint(decoy), others)
 
 
 def test_folder_of_several_checkpoints_lists_them(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from millpond.tensor_io import open_checkpoint, save_checkpoint
+from tests.support.checkpoint_samples import expected_of, unpack
 from tests.support.mpi import run_ranks
 from tests.support.store import serve
 
@@ -36,6 +37,7 @@ def job(tmp_path_factory):
             save_file(arrays, store.bucket / f"{name}.safetensors")
         save_checkpoint(store.bucket / "sharded", OLD, max_shard_bytes=COPY_BYTES // 3)
         np.savez(store.bucket / "arrays.npz", **OLD)
+        unpack("orbax", "items/5", store.bucket / "orbax")
         program = Path(__file__).with_name("ranks_program.py"), store.bucket, scratch
         done = run_ranks([program] * 4, caches=[scratch / "unused"] * 4)
     assert done.returncode == 0, done.stderr
@@ -112,3 +114,8 @@ def test_without_mpi4py_the_extra_is_named(tmp_path):
         pytest.raises(ImportError, match=r"\[mpi\] extra"),
     ):
         open_checkpoint(tmp_path, comm=object())
+
+
+def test_files_that_other_files_name_reach_every_rank(job):
+    digests = [seen.get("digest", seen) for seen in job["orbax"]["ranks"]]
+    assert digests == [digest(expected_of("orbax", "items/5"))] * 4

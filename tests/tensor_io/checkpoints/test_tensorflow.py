@@ -8,6 +8,7 @@ import pytest
 
 from millpond.tensor_io import FormatError, open_checkpoint
 from millpond.tensor_io.checkpoints._formats._tensorflow import _bundle
+from tests.support import tensor_bundle
 from tests.support.checkpoint_files import assert_same
 from tests.support.tensor_bundle import write_bundle
 
@@ -82,3 +83,12 @@ def test_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "google.protobuf.descriptor_pb2", None)
     with pytest.raises(ImportError, match=r"\[tensorflow\]"):
         open_checkpoint(prefix)
+
+
+def test_index_with_snappy_blocks(tmp_path):
+    tensors = {f"{'layer/' * 20}{n}/kernel": np.full(2, n, np.float32) for n in range(200)}
+    tensor_bundle.write_bundle(tmp_path / "a", tensors)
+    items, _ = tensor_bundle.bundle_items(tensors)
+    index = tensor_bundle.table(items, per_block=100, compress=tensor_bundle.snappy)
+    (tmp_path / "a.index").write_bytes(index)
+    assert_same(open_checkpoint(tmp_path / "a"), tensors)

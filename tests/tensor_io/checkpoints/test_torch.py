@@ -16,14 +16,20 @@ from hypothesis import strategies as st
 
 from millpond.tensor_io import FormatError, Placeholder, open_checkpoint
 from tests.support.checkpoint_damage import torch_pickle
-from tests.support.checkpoint_files import assert_same, torch_to_numpy
+from tests.support.checkpoint_files import (
+    assert_same,
+    random_tensors,
+    torch_to_numpy,
+    write_tar_torch,
+)
 
 ONES = torch.ones(2)
 
 
-@pytest.fixture(params=["zip", "legacy", "protocol 5"])
+@pytest.fixture(params=["zip", "legacy", "protocol 5", "protocol 1"])
 def reopened(request, tmp_path):
     options = {"legacy": {"_use_new_zipfile_serialization": False}, "zip": {}}
+    options["protocol 1"] = options["legacy"] | {"pickle_protocol": 1}
 
     def save_and_open(value):
         torch.save(value, tmp_path / "file", **options.get(request.param, {"pickle_protocol": 5}))
@@ -149,11 +155,75 @@ def test_tensors_inside_unknown_and_circular_objects_load(reopened):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_sparse_and_meta_tensors_are_placeholders(reopened):
+def test_sparse_and_meta_tensors_are_placeholders(reopened, caplog):
     checkpoint = reopened({"sparse": ONES.to_sparse(), "meta": ONES.to("meta"), "w": ONES})
     assert_tensors(checkpoint, {"w": ONES})
     assert "sparse" in checkpoint.metadata["sparse"].name
     assert "meta" in checkpoint.metadata["meta"].name
+    assert "loads without sparse, meta" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_that_are_not_read_are_named_wherever_they_are(reopened, caplog):
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.scale = ONES
+    assert list(reopened({"w": weight, "deep": {"list": [1, ONES.to_sparse()]}})) == ["w"]
+    assert "loads without w.scale, deep.list.1" in caplog.text
+
+
+def test_dtensor_is_read_if_the_rank_has_all_of_it_and_is_named_if_not(tmp_path, caplog):
+    from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh, kinds = (
+            DeviceMesh("cpu", [0, 1]),
+            {"whole": Replicate(), "half": Shard(0), "term": Partial()},
+        )
+        state = {name: DTensor.from_local(ONES, mesh, [kind]) for name, kind in kinds.items()}
+        torch.save(state | {"parameter": torch.nn.Parameter(state["whole"])}, tmp_path / "a.pt")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_tensors(open_checkpoint(tmp_path / "a.pt"), {"whole": ONES, "parameter": ONES})
+    assert "loads without half, term" in caplog.text
+
+
+class Reduced:
+    def __init__(self, *recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe
+
+
+def test_tensors_as_older_versions_and_other_devices_saved_them(reopened, tmp_path):
+    from_numpy, numbers = torch._utils._rebuild_device_tensor_from_numpy, np.float32([[1.1, 2]]).T
+    checkpoint = reopened(
+        {
+            "in_state": Reduced(torch.nn.Parameter, (), (ONES * 2, None, None, True, False)),
+            "in_arguments": Reduced(torch.nn.Parameter, (ONES * 3, True)),
+            "tpu": Reduced(from_numpy, (numbers, torch.bfloat16, "cpu", False)),
+        }
+    )
+    assert_tensors(checkpoint, torch.load(tmp_path / "file", weights_only=False))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_first_tar_format(tmp_path):
+    path = write_tar_torch(tmp_path, random_tensors() | {"steps": np.arange(3)})
+    assert_tensors(open_checkpoint(path), torch.load(path, weights_only=False))
+
+
+def test_axes_of_one_element_or_none_have_torchs_strides(reopened):
+    tensors = {
+        "a": torch.ones(1),
+        "b": torch.ones(2, 1),
+        "c": torch.ones(1, 3).T,
+        "d": torch.ones(0, 2),
+    }
+    loaded = reopened(tensors).load(framework="torch")
+    assert [it.stride() for it in loaded.values()] == [it.stride() for it in tensors.values()]
 
 
 def test_tensor_with_attributes_loads(reopened):

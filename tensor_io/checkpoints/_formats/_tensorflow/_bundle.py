@@ -35,6 +35,7 @@ from ..._layout import (
     part_of,
     plain_spec,
     read_index_file,
+    warn_left_out,
     whole,
 )
 from ._sorted_table import read_table, read_varint
@@ -133,6 +134,8 @@ def _assemble(
                 entries[name] = _partitioned(name, record, table, shards)
             else:
                 entries[name] = _Checksummed(_window(record, shards, name), record, name)
+    unread = [name for name, value in others.items() if isinstance(value, Placeholder)]
+    warn_left_out(url, unread, "millpond does not read their dtypes; restore them with TensorFlow")
     return Contents(entries, partial(_read_others, others))
 
 

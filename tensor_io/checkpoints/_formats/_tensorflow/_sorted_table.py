@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from ...._tf_encodings import masked_crc32c
 from ...._validation import DamageError, TruncationError
+from ..._layout import MAX_HEADER_BYTES
 
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5
 _MAX_KEY_BYTES = 2**12
+_SNAPPY = 1
 
 
 def read_varint(data: bytes, position: int) -> tuple[int, int]:
@@ -40,15 +42,42 @@ def _read_handle(data: bytes, position: int) -> tuple[int, int, int]:
     return start, start + size, position
 
 
+def _unsnappy(data: bytes) -> bytes:
+    """Snappy's raw format: the size, then literals and copies of earlier output."""
+    (size, position), out = read_varint(data, 0), bytearray()
+    if size > MAX_HEADER_BYTES:
+        raise DamageError(f"a block claims {size:,} bytes, over {MAX_HEADER_BYTES:,}")
+    while position < len(data) and len(out) < size:
+        count, kind = divmod(data[position], 4)
+        width = (max(0, count - 59), 1, 2, 4)[kind]
+        number = int.from_bytes(data[position + 1 : position + 1 + width], "little")
+        position += 1 + width
+        if kind == 0:
+            length = 1 + (number if width else count)
+            out += data[position : position + length]
+            position += length
+            continue
+        length, back = (
+            (4 + count % 8, count // 8 * 256 + number) if kind == 1 else (1 + count, number)
+        )
+        if not 0 < back <= len(out):
+            raise DamageError("a compressed block copies from before its start")
+        first = len(out) - back
+        out += (out[first : first + length] * -(-length // back))[:length]
+    if (position, len(out)) != (len(data), size):
+        raise DamageError("a compressed block is not the size that it claims")
+    return bytes(out)
+
+
 def _block_items(data: bytes, start: int, stop: int) -> Iterator[tuple[bytes, bytes]]:
     if stop + _TRAILER_BYTES > len(data):
         raise TruncationError(f"a block ends at byte {stop:,} of {len(data):,}")
     stored_crc = int.from_bytes(data[stop + 1 : stop + _TRAILER_BYTES], "little")
     if masked_crc32c(data[start : stop + 1]) != stored_crc:
         raise DamageError(f"the block at byte {start:,} fails its checksum")
-    if data[stop]:
-        raise DamageError("a block is compressed, which TensorFlow's bundle writer never does")
-    block = data[start:stop]
+    if data[stop] not in (0, _SNAPPY):
+        raise DamageError(f"a block is compressed by the unknown method {data[stop]}")
+    block = _unsnappy(data[start:stop]) if data[stop] else data[start:stop]
     items_stop = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
     if items_stop < 0:
         raise DamageError("a block has more restart points than bytes")

@@ -1,9 +1,10 @@
 """The exact names that a pickle may use, each with our own stand-in for what it would do."""
 
+import itertools
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ...._validation import (
     expect,
     require,
 )
-from ..._layout import Placeholder, checked_sizes, dtype_named, plain_spec
+from ..._layout import Placeholder, checked_sizes, dtype_named, plain_spec, row_major_strides
 from ._opcodes import PERSISTENT
 
 Args = Sequence[Any]  # the file chose them, so a stand-in checks their number and types
@@ -47,6 +48,7 @@ _TORCH_DTYPES = {
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
     )
 }
+_INLINE_KEYS = itertools.count()
 
 
 class NotRebuiltError(Exception):
@@ -59,6 +61,7 @@ class Storage:
     dtype: np.dtype
     count: int
     first: int  # of a legacy view into the storage
+    data: bytes | None = None  # if it is in the pickle itself
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,10 +73,15 @@ class StoredTensor:
     strides: tuple[int, ...]
     conjugate: bool
     negate: bool
+    attached: tuple[str, ...] = ()  # its attributes that are tensors too, and are not read
 
 
 def torch_dtype(value: Placeholder) -> np.dtype | None:
     return dtype_named(_TORCH_DTYPES[value.name]) if value.name in _TORCH_DTYPES else None
+
+
+def storage_dtype(kind: Placeholder) -> np.dtype:
+    return dtype_named(require(_STORAGE_DTYPES, kind.name.replace("torch.cuda.", "torch.")))
 
 
 def _wrong_arguments(what: str) -> DamageError:
@@ -86,8 +94,7 @@ def _persistent(args: Args) -> object:
             return kind
         case [[_, Placeholder() as kind, str(key), _, count, *view]]:
             count, first = checked_sizes([count, _first_of_view(view)], what="a storage")
-            name = kind.name.replace("torch.cuda.", "torch.")
-            return Storage(key, dtype_named(require(_STORAGE_DTYPES, name)), count, first)
+            return Storage(key, storage_dtype(kind), count, first)
     raise _wrong_arguments("a storage")
 
 
@@ -127,11 +134,64 @@ def _tensor_v3(args: Args) -> StoredTensor:
 
 def _subclass_tensor(args: Args) -> object:
     match args:
-        case [Placeholder() as rebuild, _, inner, _]:
+        case [Placeholder() as rebuild, kind, inner, state]:
+            inner = expect(inner, list | tuple, "a tensor's recipe")
+            if isinstance(kind, Placeholder) and kind.name.endswith(".DTensor"):
+                return _whole_dtensor(inner, _attributes(state))
             if rebuild.name not in _TENSORS:
                 raise NotRebuiltError
-            return _TENSORS[rebuild.name](expect(inner, list | tuple, "a tensor's recipe"))
+            return _with_attributes(_TENSORS[rebuild.name](inner), state)
     raise _wrong_arguments("a tensor")
+
+
+def _attributes(state: object) -> dict[Any, Any]:
+    """An object's state is a dict, or a pair of them if its class has slots."""
+    parts = state if isinstance(state, tuple) else [state]
+    return {key: it for part in parts if isinstance(part, dict) for key, it in part.items()}
+
+
+def _with_attributes(tensor: object, state: object) -> object:
+    if not isinstance(tensor, StoredTensor):
+        return tensor
+    fields = _attributes(state).items()
+    return replace(tensor, attached=tuple(str(k) for k, it in fields if type(it) is StoredTensor))
+
+
+def _whole_dtensor(wrapper: Args, fields: dict[Any, Any]) -> StoredTensor:
+    """The saving rank's piece, if that is all of the tensor and not a term of a sum."""
+    match wrapper, fields:
+        case [_, _, shape, *_], {
+            "_local_tensor": StoredTensor() as local,
+            "_spec": Placeholder() as spec,
+        }:
+            placements = _attributes(spec.state).get("placements")
+            if local.shape == shape and isinstance(placements, tuple | list):
+                kinds = [it.name if isinstance(it, Placeholder) else "" for it in placements]
+                if all(kind.endswith(("Shard", "Replicate")) for kind in kinds):
+                    return local
+    raise NotRebuiltError
+
+
+def _tensor_from_numpy(args: Args) -> StoredTensor:
+    """How devices without storages, such as TPUs, saved up to PyTorch 2.4."""
+    match args:
+        case [np.ndarray() as array, Placeholder() as declared, *_]:
+            dtype = torch_dtype(declared)
+            if dtype is None or (array.dtype.kind == "c") != (dtype.kind == "c"):
+                raise NotRebuiltError
+            with np.errstate(all="ignore"):
+                data = array.astype(dtype).tobytes()
+            storage = Storage(f"<inline {next(_INLINE_KEYS)}>", dtype, array.size, 0, data)
+            return _tensor([storage, 0, array.shape, row_major_strides(array.shape)])
+    raise NotRebuiltError
+
+
+def _old_parameter(state: object, args: Args) -> object:
+    """Up to PyTorch 0.4, the tensor came first in the object's arguments or in its state."""
+    for parts in (state, args):
+        if isinstance(parts, list | tuple) and parts and isinstance(parts[0], StoredTensor):
+            return parts[0]
+    raise NotRebuiltError
 
 
 def _wrapped_tensor(args: Args) -> object:
@@ -240,7 +300,11 @@ _TENSORS: dict[str, Callable[[Args], object]] = {
     "torch._utils._rebuild_tensor_v2": lambda args: _tensor(args, args[6:7]),
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": _wrapped_tensor,
-    "torch._utils._rebuild_parameter_with_state": _wrapped_tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda args: _with_attributes(
+        _wrapped_tensor(args), args[-1]
+    ),
+    "torch._utils._rebuild_device_tensor_from_numpy": _tensor_from_numpy,
+    "torch._utils._rebuild_xla_tensor": _tensor_from_numpy,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _wrapped_tensor,
 }
 _NUMPY_CORES = ("numpy.core", "numpy._core")
@@ -266,6 +330,8 @@ STATEFUL: dict[str, Callable[[object, Args], object]] = {
     "argparse.Namespace": _namespace,
     "types.SimpleNamespace": _namespace,
     "numpy.dtype": _numpy_dtype,
+    "torch.nn.parameter.Parameter": _old_parameter,
+    "torch.autograd.variable.Variable": _old_parameter,
     **{f"{core}.multiarray._reconstruct": _numpy_reconstruct for core in _NUMPY_CORES},
 }
 MAPPINGS = frozenset(

@@ -15,17 +15,25 @@ from ..._layout import (
     Box,
     ByteSource,
     Contents,
+    InMemory,
     Leaf,
     Span,
     Strided,
     TensorEntry,
     map_leaves,
     parsing,
+    warn_left_out,
 )
 from .._zip import read_whole
 from ._allowlist import Storage, StoredTensor
 from ._flatten import Flattened
 from ._unpickle import Unpickled
+
+_UNREAD = (
+    "millpond does not read one rank's piece of a distributed tensor, a tensor's own attributes, "
+    "or sparse, quantized, meta and other wrapped tensors; save them as plain tensors, or with "
+    "torch.distributed.checkpoint"
+)
 
 
 def read_archive(url: str, members: Mapping[str, ByteSource]) -> Contents:
@@ -34,22 +42,30 @@ def read_archive(url: str, members: Mapping[str, ByteSource]) -> Contents:
     with parsing(url, "PyTorch file"):
         order = members.get(f"{folder}/byteorder")
         is_big_endian = order is not None and read_whole(order) == b"big"
-        pickle = Unpickled(io.BytesIO(read_whole(members[f"{folder}/data.pkl"])))
+        pickled = members[f"{folder}/data.pkl"]
         return bind_tensors(
-            pickle,
+            Unpickled(io.BytesIO(read_whole(pickled))),
+            pickled,
             lambda storage: require(members, f"{folder}/data/{storage.key}"),
             is_big_endian=is_big_endian,
         )
 
 
 def bind_tensors(
-    pickle: Unpickled, source_of: Callable[[Storage], ByteSource], *, is_big_endian: bool = False
+    pickle: Unpickled,
+    home: ByteSource,
+    source_of: Callable[[Storage], ByteSource],
+    *,
+    is_big_endian: bool = False,
 ) -> Contents:
     flat = Flattened(pickle)
-    entries = {
-        name: _entry(name, tensor, source_of(tensor.storage), is_big_endian)
-        for name, tensor in flat.tensors.items()
-    }
+    entries = {}
+    for name, tensor in flat.tensors.items():
+        if (data := tensor.storage.data) is None:
+            entries[name] = _entry(name, tensor, source_of(tensor.storage), is_big_endian)
+        else:
+            entries[name] = _entry(name, tensor, InMemory(data, home), False)
+    warn_left_out(home.url, flat.unread, _UNREAD)
     return Contents(entries, flat.metadata, partial(_nest, flat.nest, flat.tensors, entries))
 
 

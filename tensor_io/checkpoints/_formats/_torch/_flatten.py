@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...._validation import DamageError
-from ..._layout import Placeholder
-from ._allowlist import StoredTensor
+from ..._layout import Placeholder, is_tensor_recipe
+from ._allowlist import Storage, StoredTensor
 from ._unpickle import Unpickled
 
 ROOT_NAME = "data"  # of a value that is the whole file
@@ -19,6 +19,8 @@ class Flattened:
     def __init__(self, pickle: Unpickled) -> None:
         self.tensors: dict[str, StoredTensor] = {}
         self.metadata: dict[str, Any] = {}
+        self.unread: list[str] = []  # the names of tensors that are in neither
+        self._searched: dict[int, bool] = {}
         self._budget = pickle.max_weight
         self._holds: dict[int, bool] = {}
         root = pickle.value
@@ -33,17 +35,39 @@ class Flattened:
         return type(container)(parts.values()) if isinstance(container, list | tuple) else parts
 
     def _add(self, name: str, value: object) -> object:
-        self._budget -= _NAME_WEIGHT + len(name)
-        if self._budget < 0:
-            raise DamageError("its pickle expands to far more names than it could list")
+        self._spend(name)
         if isinstance(value, StoredTensor):
             if self.tensors.setdefault(name, value) is not value:
                 raise DamageError(f"two different tensors would both be named {name!r}")
+            for attribute in value.attached:
+                self._spend(inner := f"{name}.{attribute}")
+                self.unread.append(inner)
         elif self._holds_tensor(value):
             return self._open(f"{name}.", value)
         else:
             self.metadata[name] = value
+            self._find_unread(name, value)
         return value
+
+    def _find_unread(self, name: str, value: object) -> None:
+        if _is_unread(value):
+            self.unread.append(name)
+        elif self._holds_unread(value):
+            for key, child in _children(value):
+                self._spend(inner := f"{name}.{key}")
+                self._find_unread(inner, child)
+
+    def _holds_unread(self, value: object) -> bool:
+        if _is_unread(value) or not isinstance(value, dict | list | tuple | Placeholder):
+            return _is_unread(value)
+        if id(value) not in self._searched:
+            self._searched[id(value)] = any(map(self._holds_unread, _members(value)))
+        return self._searched[id(value)]
+
+    def _spend(self, name: str) -> None:
+        self._budget -= _NAME_WEIGHT + len(name)
+        if self._budget < 0:
+            raise DamageError("its pickle expands to far more names than it could list")
 
     def _holds_tensor(self, value: object) -> bool:
         if not isinstance(value, dict | list | tuple | Placeholder):
@@ -55,6 +79,10 @@ class Flattened:
 
 def _is_tensor(value: object) -> bool:
     return isinstance(value, StoredTensor)
+
+
+def _is_unread(value: object) -> bool:
+    return is_tensor_recipe(value.name) if type(value) is Placeholder else type(value) is Storage
 
 
 def _members(container: Any) -> Any:

@@ -11,7 +11,8 @@ _COUNT_BYTES = 8
 
 
 def read_legacy(source: ByteSource) -> Contents:
-    if _MAGIC.to_bytes(10, "little") not in source.read(0, 32):
+    head = source.read(0, 32)
+    if _MAGIC.to_bytes(10, "little") not in head and b"%d" % _MAGIC not in head:
         raise FormatError(
             f"{source.url} is a plain Python pickle, not a torch.save file; "
             "save its tensors with torch.save or as safetensors"
@@ -28,6 +29,6 @@ def read_legacy(source: ByteSource) -> Contents:
         if position > source.size:
             raise TruncationError(f"its storages end at byte {position:,} of {source.size:,}")
         # With the counts unread, the end is the one check that the offsets are right.
-        if position < source.size and source.read(position, position + 1) != b"\x80":
+        if position < source.size and source.read(position, position + 1) not in (b"\x80", b"L"):
             raise DamageError(f"its storages end at byte {position:,} of {source.size:,}")
-        return bind_tensors(pickle, lambda storage: require(sources, storage.key))
+        return bind_tensors(pickle, source, lambda storage: require(sources, storage.key))

@@ -99,6 +99,8 @@ class _Machine:
     def _rare_step(self, opcode: str, argument: Any) -> None:
         stack = self.stack
         match opcode:
+            case "PERSID":
+                stack.append(Recipe(PERSISTENT, (argument,)))
             case "EMPTY_LIST":
                 stack.append([])
             case "APPEND":

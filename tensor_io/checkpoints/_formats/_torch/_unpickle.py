@@ -1,26 +1,31 @@
 """Turns a pickle into plain values, at a cost in proportion to its size."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
-from ...._validation import DamageError, expect
+from ...._validation import DamageError, expect, require
 from ..._layout import MAX_DEPTH, Placeholder, is_tensor_recipe
 from ._allowlist import FUNCTIONS, MAPPINGS, SETS, STATEFUL, NotRebuiltError, Storage
-from ._opcodes import Recipe, replay
+from ._opcodes import PERSISTENT, Recipe, replay
 
 # A pickle can use one value many times over, so a few bytes can stand for a huge structure.
 _EXPANSION = 64
 _FREE_WEIGHT = 2**22
 _MAX_KEY_WEIGHT = 2**12
+_RECONSTRUCTORS = ("copy_reg._reconstructor", "copyreg._reconstructor")
 
 _Built = tuple[Any, int, int]  # the value; its size with shared parts written out; its depth
 _CIRCULAR: _Built = Placeholder("<circular reference>"), 1, 0
 
 
 class Unpickled:
-    """The next pickle in a file: `value`, which has no cycles, and the `storages` it refers to."""
+    """The next pickle in a file: `value`, which has no cycles, and the `storages` it refers to.
 
-    def __init__(self, file: IO[bytes]) -> None:
+    `known` has the objects that it may refer to by number, as in PyTorch's tar format.
+    """
+
+    def __init__(self, file: IO[bytes], known: Mapping[str, object] | None = None) -> None:
+        self._known = known
         start = file.tell()
         described = replay(file)
         self.max_weight = _FREE_WEIGHT + _EXPANSION * (file.tell() - start)
@@ -85,6 +90,13 @@ class Unpickled:
         else:
             state, weight, height = self._build(recipe.items or recipe.state, depth + 1)
         weight, height = weight + args_weight, max(height, args_height) + 1
+        if name == PERSISTENT and self._known is not None and args:
+            key = args[0]  # or a class, with its source text
+            if isinstance(key, tuple) and key:
+                return key[0], weight, height
+            return require(self._known, expect(key, str, "an object's number")), weight, height
+        if name in _RECONSTRUCTORS and _is_plain_object(args):
+            name, args = args[0].name, ()  # how protocols 0 and 1 make an object of a class
         if name in FUNCTIONS or name in STATEFUL:
             self._charge(weight)
             try:
@@ -124,6 +136,10 @@ class Unpickled:
     def _check_weight(self, weight: int) -> None:
         if weight > self.max_weight:
             raise DamageError(f"its pickle expands to more than {_EXPANSION} times its size")
+
+
+def _is_plain_object(args: tuple[Any, ...]) -> bool:
+    return len(args) == 3 and isinstance(args[0], Placeholder) and args[2] is None
 
 
 def _usable_key(key: object) -> object:
