@@ -28,7 +28,15 @@ from millpond.cli._app import build_app
 from tests.compatibility.scene import RELEASES
 
 ROOT = Path(millpond.cache.__file__).resolve().parent.parent
-MODULES = ["cache", "cache.metrics", "fs", "tensor_io", "tensor_io.datasets", "engine"]
+MODULES = [
+    "cache",
+    "cache.metrics",
+    "fs",
+    "tensor_io",
+    "tensor_io.datasets",
+    "tensor_io.pytorch",
+    "engine",
+]
 MODULES += ["engine.models", "cli"]
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _OTHERS = """eq ne lt le gt ge neg pos abs invert bool int float complex index len iter next
