@@ -1,11 +1,13 @@
 """Datasets: samples per second beside webdataset and litdata, hit rates, memory and resuming.
 
-    python -m benchmarks.datasets [CASE...]
+    python -m benchmarks.datasets [CASE...] [--link tls]
 
 Installing litdata with its dependencies may replace torch, so use
-`pip install --no-deps litdata lightning-utilities tifffile`.
+`pip install --no-deps litdata lightning-utilities tifffile s3torchconnector
+s3torchconnectorclient`. `pictures` needs Pillow, and `tokens` needs zstandard for its peer.
 """
 
+import argparse
 import json
 import math
 import shutil
@@ -17,6 +19,7 @@ from typing import Any
 
 from benchmarks.harness import medians, parse_arguments, report, run_python
 from tests.support.store import LoopbackStore, serve
+from tests.support.tls_store import serve_tls
 
 # Shards, samples in each, and bytes in a sample.
 SETS = {"100kb": (20, 500, 100_000), "1kb": (16, 1000, 1000)}
@@ -30,7 +33,22 @@ SWEEPS = {
     ("litdata", "cold"): [{"workers": count} for count in (0, 2, 4)],
     ("litdata", "warm"): [{"workers": count} for count in (0, 2)],
 }
-TARGETS = {"cold": {"webdataset": 2, "litdata": 1}, "warm": {"webdataset": 3, "litdata": 1}}
+TARGETS = {"cold": {"webdataset": 2, "litdata": 2}, "warm": {"webdataset": 3, "litdata": 1}}
+# By work: its data, that data's size, each reader's numbers of workers, and the targets.
+RACES = {
+    "pictures": (
+        "pictures",
+        {"count": 20_000},
+        {"millpond": [0], "obstore": [64, 256], "s3torchconnector": [4, 16]},
+        {"obstore": 0.6, "s3torchconnector": 1},
+    ),
+    "tokens": (
+        "texts",
+        {"documents": 24_000},
+        {"millpond": [2], "datasets": [0, 2]},
+        {"datasets": 3},
+    ),
+}
 PEER_ENVIRONMENT = {
     "LITDATA_DISABLE_VERSION_CHECK": "1",
     "GOPEN_BUFFER": "1048576",
@@ -84,7 +102,45 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
     for peer in sorted(peers, key=figures.__getitem__, reverse=True):  # the faster leads
         settings = ", ".join(f"{key}={value}" for key, value in best[peer].items())
         claim = f"{name} samples, {state}: times {peer} ({settings})"
-        report(claim, figures["millpond"] / figures[peer], at_least=TARGETS[state][peer])
+        target = 1 if (name, peer) == ("1kb", "litdata") else TARGETS[state][peer]
+        report(claim, figures["millpond"] / figures[peer], at_least=target)
+
+
+def race(origin: LoopbackStore, work: str, link: str, scratch: Path, rounds: int) -> None:
+    """Loose pictures, or mixed and packed text, beside each peer at its best number of workers."""
+    name, size, sweeps, targets = RACES[work]
+    prepare(origin, f"write_{name}", name, **size)
+    place = {"endpoint": origin.endpoint, "cache": str(scratch / "cache")}
+    place["tokenizer"] = str(origin.bucket / "texts/tokenizer.json")
+
+    def rate(reader: str, workers: int) -> float:
+        return child(origin, "rate_of", reader=reader, work=work, workers=workers, **place)
+
+    best = {
+        reader: max(counts, key=partial(rate, reader)) if counts[1:] else counts[0]
+        for reader, counts in sweeps.items()
+    }
+    print(f"{work} per second, with workers {best}", flush=True)
+    figures = medians({it: partial(rate, it, best[it]) for it in best}, rounds=rounds)
+    for peer, target in targets.items():
+        claim = f"{work}, {link}: times {peer} (workers={best[peer]})"
+        report(claim, figures["millpond"] / figures[peer], at_least=target)
+
+
+def ten_times(origin: LoopbackStore, scratch: Path) -> None:
+    """One shuffled epoch of 0.5 GB and of 5 GB. The shards are links to the same ten files."""
+    prepare_set(origin, "100kb", ["webdataset"])
+    (folder := origin.bucket / "linked").mkdir(exist_ok=True)
+    for number in range(100):
+        if not (link := folder / f"{number:03}.tar").exists():
+            link.hardlink_to(origin.bucket / f"100kb-webdataset/{number % 10:03}.tar")
+    peaks = {}
+    for count in (10, 100):
+        urls = [origin.s3(f"linked/{{000..{count - 1:03}}}.tar")]
+        megabytes = child(origin, "epoch_memory", urls=urls, cache=str(scratch / str(count))) / 1e6
+        peaks[f"MB for {count} shards"] = megabytes
+    small, large = peaks.values()
+    report("ten times the data: times the memory", large / small, at_most=1.1, behind=peaks)
 
 
 def half_cache(origin: LoopbackStore, scratch: Path) -> None:
@@ -94,7 +150,8 @@ def half_cache(origin: LoopbackStore, scratch: Path) -> None:
     for label, options in {
         "loader": {},
         "loader, plain LRU": {"epoch_aware": False},
-        "DataLoader with 2 workers": {"workers": 2},
+        "to_torch with 2 workers": {"way": "to_torch"},
+        "batch_sampler with 2 workers": {"way": "batch_sampler"},
     }.items():
         cache = tempfile.mkdtemp(dir=scratch)
         place = {"endpoint": origin.endpoint, "cache": cache, "disk_bytes": total // 2}
@@ -102,7 +159,7 @@ def half_cache(origin: LoopbackStore, scratch: Path) -> None:
         shutil.rmtree(cache)
         for epoch, size in enumerate(fetched, 1):
             lacked = total if epoch == 1 else total / 2
-            floor, ceiling = (0.45, 1.1) if label == "loader" else (None, None)
+            floor, ceiling = (None, None) if "LRU" in label else (0.45, 1.1)
             if epoch > 1:
                 report(f"{label}, epoch {epoch}: share cached", 1 - size / total, at_least=floor)
             report(f"{label}, epoch {epoch}: fetched over lacked", size / lacked, at_most=ceiling)
@@ -128,12 +185,20 @@ def ten_million(origin: LoopbackStore, scratch: Path, rounds: int) -> None:
 
 def main() -> None:
     races = {f"{name}-{state}": (name, state) for name in SETS for state in TARGETS}
-    arguments = parse_arguments(__doc__, [*races, "half-cache", "ten-million"])
-    with serve(arguments.data / "datasets", profile="s3") as origin:
+    flags = argparse.ArgumentParser(add_help=False)
+    flags.add_argument("--link", choices=["s3", "tls"], default="s3")
+    cases = [*races, *RACES, "half-cache", "ten-million", "ten-times"]
+    arguments = parse_arguments(__doc__, cases, more=[flags])
+    root = arguments.data / "datasets"
+    with serve_tls(root) if arguments.link == "tls" else serve(root, profile="s3") as origin:
         for case in arguments.cases:
             with tempfile.TemporaryDirectory(dir=arguments.data) as scratch:
                 if case in races:
                     throughput(origin, *races[case], Path(scratch), arguments.rounds)
+                elif case in RACES:
+                    race(origin, case, arguments.link, Path(scratch), arguments.rounds)
+                elif case == "ten-times":
+                    ten_times(origin, Path(scratch))
                 elif case == "half-cache":
                     half_cache(origin, Path(scratch))
                 else:
