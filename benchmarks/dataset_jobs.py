@@ -225,6 +225,7 @@ def millpond_tokens(tokenizer: str, cache: str, workers: int, **_: Any) -> int:
 
     from millpond.tensor_io import mix, open_dataset
 
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers use the cores
     encode = Tokenizer.from_file(tokenizer).encode_batch_fast
     sources = [open_dataset(f"s3://bucket/texts/{name}", cache_dir=cache) for name in MIX]
     texts = mix(sources, weights=MIX.values())

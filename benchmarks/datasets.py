@@ -39,7 +39,7 @@ RACES = {
     "pictures": (
         "pictures",
         {"count": 20_000},
-        {"millpond": [0], "obstore": [64, 256], "s3torchconnector": [4, 16]},
+        {"millpond": [0], "obstore": [64, 256], "s3torchconnector": [2, 8]},
         {"obstore": 0.6, "s3torchconnector": 1},
     ),
     "tokens": (

@@ -7,7 +7,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ...cache._base import on_first_use
+from ...cache._base import Task, on_first_use
 from ...cache._blocks import TieredCache, mark_loop
 from ...cache._disk import disk_cap
 from ...cache._settings import CacheConfig, ConfigLike, for_long_work, resolve_config
@@ -23,6 +23,7 @@ from .._objects import (
     entry_in,
     is_plain_local,
     locate,
+    prefetch_together,
 )
 
 
@@ -82,6 +83,10 @@ class Store:
     def open_listed(self, paths: Iterable[str]) -> list[Blob]:
         """Many files, with one listing for each crowded folder instead of a request a file."""
         return [self.open(path) for path in paths]
+
+    def prefetch_together(self, blobs: Iterable[Blob]) -> Sequence[tuple[Blob, Task]]:
+        """Start fetching many small blobs, far more cheaply. Wait for the tasks, or cancel them."""
+        return []
 
     def declare_loop(
         self, blobs: Sequence[Blob], *, window_bytes: int, windows: Iterable[tuple[int, int]] = ()
@@ -146,6 +151,10 @@ class _CachedStore(Store):
         pinned = [self._catalog.pin(path) for path in paths]
         records = zip(pinned, self._catalog.each(pinned), strict=True)
         return [RemoteBlob.of_record(self._catalog, path, record) for path, record in records]
+
+    def prefetch_together(self, blobs: Iterable[Blob]) -> Sequence[tuple[Blob, Task]]:
+        own = (it for it in blobs if isinstance(it, RemoteBlob))
+        return prefetch_together(self._catalog, own)
 
 
 def open_store(

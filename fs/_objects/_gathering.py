@@ -1,6 +1,6 @@
 """Chooses the cheapest way to each of many objects: the cache, a listing, or one GET."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...cache._base import Task
 from ...cache._counting import Waiting
@@ -63,6 +63,27 @@ def gather_soon(catalog: Catalog, path: str) -> RemoteBlob | Task[Gathered | Non
         return None
     SmallObjects.of(catalog).send([errand := Errand(catalog, path, record, blob)])
     return errand
+
+
+def prefetch_together(
+    catalog: Catalog, blobs: Iterable[RemoteBlob]
+) -> Sequence[tuple[RemoteBlob, Task]]:
+    """Start bringing whole blobs into the cache. Wait for the tasks before reading the blobs.
+
+    An errand asks for the current version. If that is another, reading the blob says so.
+    """
+    errands = list[Errand]()
+    for blob in blobs:
+        is_small = 0 < blob.size <= blob.block_size and not blob.source.survey
+        if is_small and _is_cached(blob):
+            continue
+        if is_small and _is_plain(catalog, blob.path) and _may_send(catalog, blob.path):
+            errands.append(Errand(catalog, blob.path, None, blob))
+        else:
+            blob.prefetch(0, blob.size)
+    if errands:
+        SmallObjects.of(catalog).send(errands)
+    return [(errand.blob, errand) for errand in errands if errand.blob]
 
 
 def _run(catalog: Catalog, errands: list[Errand]) -> dict[str, Gathered]:

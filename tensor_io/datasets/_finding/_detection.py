@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ....cache._records import OfflineError
-from ....fs._objects import Blob
+from ....fs._objects import Blob, RemoteBlob
 from .._formats import (
     FILES,
     JSON,
@@ -108,7 +108,9 @@ def examine(
             return Finding(entry, blob, indexed.format, indexed.packing, is_sure=True)
     # A look delays the first batch by a request, and reading refuses a misnamed shard anyway.
     is_clear = holds_shards(named.format) and named.format is not TOKENS
-    if is_clear and asked.format in (None, named.format) and not entry.store.is_local:
+    # What was downloaded whole is at hand, and may have been unpacked on its way.
+    is_at_hand = not isinstance(blob, RemoteBlob) or blob.source.survey
+    if is_clear and asked.format in (None, named.format) and not is_at_hand:
         looks = False
     packing, lead = (looks and _look(entry, blob)) or (None, b"")
     seen = format_of(lead)

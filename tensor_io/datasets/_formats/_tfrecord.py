@@ -12,7 +12,7 @@ import numpy as np
 from ..._tf_encodings import masked_crc32c, message_classes
 from .._shards import Buffer, Damage, Sample
 from ._format import DatasetFormat
-from ._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign, record_opener
+from ._records import MAX_RESYNC_BYTES, ONLY_ZEROS, Framing, Scan, describe_foreign, record_opener
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -70,6 +70,8 @@ def _scan_short_records(data: Buffer) -> list[int]:
     count = len(data) - _HEADER.size + 1
     if count < 2**16 or _HEADER.unpack_from(data)[0] >= _SHORT_BYTES // 16:
         return []
+    if _read_length(data, 0) is None:  # in zeros, every byte would be a candidate
+        return []
     lengths = np.ndarray(count, "<u8", data, strides=1)
     starts = np.flatnonzero(lengths < _SHORT_BYTES)
     stated = np.ndarray(count, "<u4", data, 8, strides=1)[starts]
@@ -94,6 +96,8 @@ def scan(data: Buffer, left: int) -> Scan:
             stop = _find_header(data, position + 1)
             if stop is None and left and len(data) - position < MAX_RESYNC_BYTES:
                 break
+            if stop is None and left and not np.frombuffer(data, np.uint8)[position:].any():
+                return Scan(stops, position, damage, ONLY_ZEROS)
             foreign = not position and (stop is None or data[:3] == b"\x1f\x8b\x08")
             reason = (
                 describe_foreign(data, "tfrecord") if foreign else "its length fails its checksum"

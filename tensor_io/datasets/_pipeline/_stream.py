@@ -1,16 +1,19 @@
 """Turns a plan into samples, loading the next window while this one is handed out."""
 
+import itertools
 import os
 import sys
 import time
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....cache._base import Workers, call_at_exit
+from ....cache._base import Task, Workers, call_at_exit
+from ....fs._objects import Blob
 from .._order import MAX_WINDOW_BYTES, UNKNOWN, Anchors, Place, Plan, Window, damaged_state
 from .._shards import (
     FREE_EXPANSION_BYTES,
@@ -58,12 +61,36 @@ class _Loaded(NamedTuple):
     anchors: Anchors  # as they stand after it
 
 
+class _SmallFiles:
+    """Fetches a window's files in one batch, and has the next window's on their way."""
+
+    def __init__(self, catalog: ChunkCatalog, windows: Iterator[Window]) -> None:
+        self._catalog, self._windows = catalog, windows
+        self._under_way: deque[Sequence[tuple[Blob, Task]]] = deque()
+
+    def wait_for_window(self) -> None:
+        shards, store = self._catalog.shards, self._catalog.store
+        while len(self._under_way) < 2 and (window := next(self._windows, None)):
+            blobs = (shards[number].blob for number in window.pieces["shard"].tolist())
+            self._under_way.append(store.prefetch_together(blobs))
+        for blob, task in self._under_way.popleft()[::-1]:  # so that this thread wakes once
+            if task.result() is None:  # it is left to the usual path, which need not wait its turn
+                blob.prefetch(0, blob.size)
+
+    def cancel(self) -> None:
+        for _, task in itertools.chain.from_iterable(self._under_way):
+            task.cancel()
+
+
 class _WindowLoader:
     """Loads a plan's windows in turn, on one thread."""
 
-    def __init__(self, shards: Sequence[Shard], plan: Plan, prefetcher: Prefetcher) -> None:
-        self._shards, self._prefetcher = shards, prefetcher
+    def __init__(self, catalog: ChunkCatalog, plan: Plan, prefetcher: Prefetcher) -> None:
+        self._shards, self._prefetcher = catalog.shards, prefetcher
         self._windows = plan.remaining_windows()
+        self._small_files = None
+        if catalog.has_small_files:
+            self._small_files = _SmallFiles(catalog, plan.remaining_windows())
         self._cursors = {(shard, chunk): Cursor(at) for shard, chunk, at in plan.place.anchors}
         self._thread, self._pid = Workers(1), os.getpid()
         self._is_abandoned = False
@@ -87,7 +114,12 @@ class _WindowLoader:
         was_abandoned, self._is_abandoned = self._is_abandoned, True
         # A forked child has neither the thread nor the prefetches.
         if not was_abandoned and self._pid == os.getpid() and not sys.is_finalizing():
-            self._thread.run(self._prefetcher.__exit__)
+            self._thread.run(self._stop_fetching)
+
+    def _stop_fetching(self) -> None:
+        self._prefetcher.__exit__()
+        if self._small_files:
+            self._small_files.cancel()
 
     @property
     def is_busy(self) -> bool:
@@ -96,12 +128,15 @@ class _WindowLoader:
     def _load_next(self) -> _Loaded | None:
         if (window := next(self._windows, None)) is None:
             return None
+        if self._small_files:
+            self._small_files.wait_for_window()
         chunks, held = [], 0
         limit = expansion_limit(int(window.pieces["weight"].sum())) + FREE_EXPANSION_BYTES
         for shard, chunk, continues in window.pieces[["shard", "chunk", "continues"]].tolist():
             if self._is_abandoned:
                 raise StreamEndedError
-            self._prefetcher.advance()
+            if not self._small_files:
+                self._prefetcher.advance()
             cursor = self._cursors.pop((shard, chunk), None)
             loaded, cursor = self._shards[shard].load(chunk, cursor)
             chunks.append(loaded)
@@ -131,7 +166,7 @@ def _stop_loaders() -> None:
 
 
 def stream(catalog: ChunkCatalog, plan: Plan, prefetcher: Prefetcher) -> Generator[SampleRun]:
-    loader, place = _WindowLoader(catalog.shards, plan, prefetcher), plan.place
+    loader, place = _WindowLoader(catalog, plan, prefetcher), plan.place
     try:
         while loaded := loader.take():
             following = Place(place.window + 1, 0, loaded.anchors)

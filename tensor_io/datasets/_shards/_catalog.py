@@ -60,6 +60,13 @@ class ChunkCatalog:
         return self._first_sample
 
     @property
+    def has_small_files(self) -> bool:
+        """Whether it is loose files whose requests cost more than their bytes, in one store."""
+        first = self.shards[0]
+        is_small = self.total_bytes <= len(self.shards) * first.min_chunk_weight
+        return is_small and first.fits_cache and all(it.store is self.store for it in self.shards)
+
+    @property
     def is_counted(self) -> bool:
         return self._first_sample is not None
 

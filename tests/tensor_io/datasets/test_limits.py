@@ -59,12 +59,12 @@ def test_a_record_longer_than_its_shard_is_not_read(tmp_path, monkeypatch, forma
     assert sum(reads) < 2**24
 
 
-@pytest.mark.parametrize("samples", [0, 5])
+@pytest.mark.parametrize(("samples", "size"), [(0, 2**21), (5, 2**21), (5, 2**34)])
 @pytest.mark.parametrize("format", ["tar", "tfrecord"])
-def test_the_zeros_of_a_failed_copy_are_not_the_end_of_a_shard(tmp_path, format, samples):
+def test_the_zeros_of_a_failed_copy_are_not_the_end_of_a_shard(tmp_path, format, samples, size):
     with open(tmp_path / f"a.{format}", "wb") as file:
         file.write(shard_bytes(format, range(samples), 8))
-        file.truncate(2**21)
+        file.truncate(size)
     with pytest.raises(DamagedRecordError):
         list(open_dataset(tmp_path))
 

@@ -1,3 +1,7 @@
+import gzip
+import http.server
+import threading
+
 import pytest
 
 from millpond.tensor_io import open_dataset
@@ -81,3 +85,22 @@ def test_nothing_and_far_too_much_are_refused(tmp_path):
         open_dataset(tmp_path)
     with pytest.raises(ValueError, match="limit"):
         open_dataset(tmp_path / "{0..99999999999}.tar")
+
+
+def test_a_gzip_shard_that_a_web_server_sends_with_content_encoding_is_read():
+    class Encoded(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = gzip.compress(b'{"id": 4}\n', mtime=0)
+            self.send_response(200)
+            self.send_header("Content-Encoding", "gzip")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Encoded) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        samples = list(open_dataset(f"http://127.0.0.1:{server.server_port}/a.jsonl.gz"))
+        server.shutdown()
+    assert numbers(samples) == [4]

@@ -139,3 +139,17 @@ def test_reads_that_are_kind_to_the_cache_draw_no_warning(shelf, tmp_path):
             tight[index], roomy[index * 97 % 1280]
         for batch in itertools.islice(tight.batch_sampler(), 9):
             assert numbers(tight.__getitems__(batch)) == batch
+
+
+def test_loose_files_cost_a_request_each_and_keep_the_version_that_was_opened(origin):
+    for n in range(600):
+        origin.put(f"pets/{n:03}.jpg", b"\xff%d" % n)
+    data = open_dataset(origin.s3("pets"), format="files")
+    origin.put("pets/599.jpg", b"\xffnew")
+    origin.reset()
+    seen = []
+    with pytest.raises(OSError, match="599"):
+        for batch in data.loader(1, shuffle=False):
+            seen += batch["data"]
+    assert seen == [b"\xff%d" % n for n in range(len(seen))] and len(seen) > 500
+    assert origin.stats()["gets"] < 610 and origin.stats()["heads"] < 3

@@ -12,6 +12,7 @@ from .._packing import packing_of
 
 # After broken framing, how far to look for a sound record before reporting the stretch so far.
 MAX_RESYNC_BYTES = 64 * 2**20
+ONLY_ZEROS = "64 MiB of zeros follow, as after a failed copy"
 _STEP_BYTES = 2**23
 
 
@@ -21,7 +22,7 @@ class Scan(NamedTuple):
     stops: Sequence[int] | np.ndarray
     rest: int  # where the bytes that the next chunk needs begin
     damage: dict[int, Damage]  # by the record's place in `stops`
-    overrun: str | None = None  # why the record at `rest` cannot end within the file
+    overrun: str | None = None  # why nothing from `rest` to the end of the file can be read
 
 
 class Framing(NamedTuple):

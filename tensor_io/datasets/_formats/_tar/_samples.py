@@ -9,7 +9,7 @@ from .....fs._objects import Blob
 from ...._validation import DamageError
 from ..._shards import FREE_EXPANSION_BYTES, Buffer, Damage, Sample, Shard
 from .._format import DatasetFormat, ShardOptions
-from .._records import MAX_RESYNC_BYTES, Framing, Scan, describe_foreign, record_opener
+from .._records import MAX_RESYNC_BYTES, ONLY_ZEROS, Framing, Scan, describe_foreign, record_opener
 from ._headers import (
     BLOCK,
     DIRECTORY,
@@ -103,6 +103,9 @@ def scan(data: Buffer, left: int) -> Scan:
                 break
             if not found and data.count(0, position) == len(data) - position:  # the end marker
                 samples.close(position)
+                if left:
+                    overrun = ONLY_ZEROS
+                    break
                 if len(data) - position > MAX_PADDING_BYTES:
                     samples.fault = Damage(position, _explain(data, position, len(data)))
                     samples.close(len(data))
