@@ -16,7 +16,7 @@ _TINY_BYTES = 2**18  # such an object is fetched whole for any part of it
 def gather(catalog: Catalog, wholes: Mapping[str, bool]) -> dict[str, Gathered]:
     """Bytes, a blob or an error for some of the paths. `wholes` says which are read to the end."""
     paths = [path for path in wholes if _is_plain(catalog, path)]
-    records = catalog.recall.stats(paths)
+    records = catalog.recall.stats(paths, are_read=True)
     found: dict[str, Gathered] = {}
     errands, expired = list[Errand](), dict[str, Record | None]()
     has_tried = False

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ...cache._records import Record, Records, Topic
@@ -10,11 +11,13 @@ from .._stores import Backend, ObjectInfo
 
 ABSENT = "absent"
 MAX_RECORDED_DEPTH = 4  # deeper searches are answered from one of unlimited depth
-# A folder has any number of searches by a stem. They count only while its "stems" record stands.
+# A folder has any number of searches by a stem. They count only while its "stems" record stands,
+# which also names the latest.
 _STEMS = "stems"
 _KINDS = ("stat", "folder", "ls", "find", "commit", "kept", _STEMS)
 _KINDS += tuple(f"find{depth}" for depth in range(1, MAX_RECORDED_DEPTH + 1))
-_MAX_HINTED_FOLDERS, _MAX_HINTS_A_FOLDER = 4096, 4
+_MAX_HINTED_FOLDERS, _MAX_HINTS_A_FOLDER, _MAX_STEMS = 4096, 4, 16
+_MAX_ADOPTED = 256
 
 # The kinds of search that this process has made, by folder. Others are not worth looking for.
 _hints: dict[str, tuple[str, ...]] = {}
@@ -27,7 +30,7 @@ def search_kind(depth: int | None, stem: str = "") -> str:
 class _Cover(NamedTuple):
     listing: Record
     folder: str
-    shows_absence: bool
+    kind: str
 
 
 class Recall:
@@ -54,8 +57,11 @@ class Recall:
 
     def note_search(self, kind: str, path: str) -> None:
         """Call before the search is made."""
-        if " " in kind and not self._records.get(topic := self.topic(_STEMS, path)):
-            self._records.put(topic, Record(True, None, now := time.time(), now))
+        if " " in kind and not self._config_for(path).offline:
+            stems = self._records.get(topic := self.topic(_STEMS, path))
+            stems = stems or Record([], None, now := time.time(), now)
+            if kind not in stems.value:
+                self._records.put(topic, stems._replace(value=[kind, *stems.value][:_MAX_STEMS]))
         if len(_hints) >= _MAX_HINTED_FOLDERS:
             _hints.clear()
         subject = self._backend.subject(path)
@@ -92,30 +98,48 @@ class Recall:
 
     def stat(self, path: str) -> Record | None:
         """The path's own record or a listing that covers it, whichever is later."""
-        return self._stat(path, {})
+        return self.stats([path])[path]
 
-    def stats(self, paths: Iterable[str]) -> dict[str, Record | None]:
+    def stats(self, paths: Iterable[str], *, are_read: bool = False) -> dict[str, Record | None]:
+        """A file that only a search knows gets a record of its own, unless very many are asked for.
+
+        Otherwise a write anywhere under the searched folder would leave it unknown offline.
+        """
         covers: dict[tuple[str, bool], list[_Cover]] = {}
-        return {path: self._stat(path, covers) for path in paths}
+        adopted: list[tuple[Topic, Record]] = []
+        records = {path: self._stat(path, covers, adopted) for path in paths}
+        if adopted and (are_read or len(adopted) <= _MAX_ADOPTED):
+            self._records.put_many(adopted)
+        return records
 
-    def _stat(self, path: str, covers: dict[tuple[str, bool], list[_Cover]]) -> Record | None:
-        best = own = self.own("stat", path)
+    def _stat(
+        self,
+        path: str,
+        covers: dict[tuple[str, bool], list[_Cover]],
+        adopted: list[tuple[Topic, Record]],
+    ) -> Record | None:
+        best = own = self._records.get(topic := self.topic("stat", path))
         folder, _ = self._backend.split(path)
         if not (self._backend.lists_versions and folder and self._backend.is_listed(path)):
             return own
-        does_without = self._does_without(path)
+        does_without, is_from_search = self._does_without(path), False
         for is_thorough in (False, True):
             if is_thorough and best and not does_without and self._is_fresh(path, best):
                 break
             if (found := covers.get((folder, is_thorough))) is None:
                 look = self._whole_searches if is_thorough else self._likely_listings
                 found = covers[folder, is_thorough] = list(look(folder))
-            for listing, base, shows_absence in found:
+                found += self._partial_searches(folder) if is_thorough and does_without else ()
+            of_itself = self._whole_searches(path, count=1) if is_thorough and does_without else ()
+            for listing, base, kind in (*found, *of_itself):
                 if _is_later(listing, best):
                     name, names = path.rstrip("/")[len(base) :], listing.value or {}
                     entry = names.get(name) or names.get(f"{name}/")
-                    if entry or shows_absence or (is_thorough and does_without):
-                        best = _seen_in(listing, entry, own)
+                    if entry or kind == "ls" or (kind == "find" and does_without and listing.value):
+                        best, is_from_search = _seen_in(listing, entry, own), kind != "ls"
+        is_new = best and best.value and not (own and own.version == best.version)
+        if best and is_new and is_from_search and not self._config_for(path).offline:
+            adopted.append((topic, best))
         return best
 
     def _does_without(self, path: str) -> bool:
@@ -124,17 +148,25 @@ class Recall:
 
     def _likely_listings(self, folder: str) -> Iterator[_Cover]:
         if listing := self.own("ls", folder):
-            yield _Cover(listing, folder.rstrip("/"), shows_absence=True)
+            yield _Cover(listing, folder.rstrip("/"), "ls")
         for above in _upwards(folder) if _hints else ():
             for kind in _hints.get(self._backend.subject(above), ()):
                 if search := self.own(kind, above):
-                    yield _Cover(search, above, shows_absence=False)
+                    yield _Cover(search, above, kind)
 
-    def _whole_searches(self, folder: str) -> Iterator[_Cover]:
+    def _partial_searches(self, folder: str) -> Iterator[_Cover]:
         for above in _upwards(folder):
+            stems = self._records.get(self.topic(_STEMS, above))
+            depths = map(search_kind, range(1, MAX_RECORDED_DEPTH + 1))
+            for kind in (*depths, *(stems.value if stems else ())):
+                if search := self.own(kind, above):
+                    yield _Cover(search, above, kind)
+
+    def _whole_searches(self, folder: str, *, count: int | None = None) -> Iterator[_Cover]:
+        for above in islice(_upwards(folder), count):
             for topic in {self.topic("find", above), self.topic("find", f"{above}/")}:
                 if (search := self._records.get(topic)) and search.value:
-                    yield _Cover(search, above, shows_absence=False)
+                    yield _Cover(search, above, "find")
 
 
 def _upwards(path: str) -> Iterator[str]:

@@ -143,6 +143,19 @@ def test_a_search_answers_for_the_files_that_it_found(origin):
     assert cached("s3").cat_file("bucket/d/day=1/later") == b"later"
 
 
+@pytest.mark.parametrize("pattern", ["d/*", "d/train-*", "d/**"])
+def test_what_a_glob_found_is_known_offline_and_what_was_read_outlasts_a_write(origin, pattern):
+    objects, fs = fill(origin, 3, "d/train-{}".format), cached("s3")
+    fs.glob(f"bucket/{pattern}")
+    size = "import fsspec; print(fsspec.filesystem('millpond+s3', offline=True).size({!r}))".format
+    assert in_new_process(size("bucket/d/train-2")) == "102"
+    fs.open("bucket/d/train-0").read()
+    fs.cat_ranges(["bucket/d/train-1"], None, None)
+    fs.invalidate_cache("bucket/d/result")
+    for path in list(objects)[:2]:
+        assert cached("s3", offline=True, memory_bytes=0).cat_file(path) == objects[path]
+
+
 def test_a_glob_lists_only_its_stem_and_a_write_renews_it(origin):
     fill(origin, 1100, "d/other-{}".format)
     objects, fs = fill(origin, 3, "d/train-{}".format), cached("s3")
