@@ -18,10 +18,22 @@ from typing import Any, NamedTuple
 
 from ....fs._access import Store, Uploader
 from ..._validation import DamageError, expect, load_json, require
-from .._formats import CHECKPOINT_SUFFIXES, SAVED_SHARD
+from .._formats import SAVED_SHARD
 from ._shard_writer import OutputShard, encode_header
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".index.json"
+# Not every format's: a name such as "run.h5" has always made a folder, and programs may rely on it.
+_REFUSED_SUFFIXES = (
+    _INDEX_SUFFIX,
+    ".gguf",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".index",
+    ".bin",
+    ".npz",
+    ".npy",
+)
 _DEFAULT_NAME = "model.safetensors"
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
 
@@ -57,7 +69,7 @@ class Destination:
         self._name = name[: -len(_INDEX_SUFFIX)] if self._wants_index else name
         self.is_folder = not self._name.lower().endswith(_SUFFIX)
         if self.is_folder:
-            if name.lower().endswith(CHECKPOINT_SUFFIXES) and not store.fs.isdir(path):
+            if name.lower().endswith(_REFUSED_SUFFIXES) and not store.fs.isdir(path):
                 raise ValueError(
                     f"{store.describe(path)} is named for another format, and millpond writes only "
                     "safetensors; name a .safetensors file or a folder"

@@ -269,3 +269,10 @@ def test_a_save_to_the_hub_goes_to_the_branch_and_not_to_its_commit(monkeypatch)
         with pytest.raises(PermissionError):
             save_checkpoint("hf://team/model", OLD, storage_options={"endpoint": hub.endpoint})
     assert [path.rpartition("/")[0] for path in written] == ["team/model"]
+
+
+@pytest.mark.parametrize("name", ["run.h5", "run.onnx"])
+def test_a_name_that_ends_like_a_format_read_later_is_still_a_folder(tmp_path, name):
+    save_checkpoint(tmp_path / name, {"a": np.arange(3)})
+    assert (tmp_path / name / "model.safetensors").is_file()
+    assert open_checkpoint(tmp_path / name)["a"].tolist() == [0, 1, 2]
