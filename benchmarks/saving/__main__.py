@@ -4,13 +4,11 @@ and loading through torch.distributed.checkpoint.
 Needs `weed` on PATH: see .ci/install-servers.
 """
 
-import inspect
 import os
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from boto3.s3.transfer import TransferConfig
 
 from benchmarks.harness import medians, parse_arguments, report
 from millpond.tensor_io import CheckpointManager, open_checkpoint, save_checkpoint
-from tests.support.servers import seaweedfs
+from tests.support.servers import running_seaweedfs
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 
 State = dict[str, torch.Tensor]
@@ -38,7 +36,7 @@ def upload(state: State, data: Path, rounds: int) -> None:
     from s3torchconnector import S3Checkpoint, S3ClientConfig
 
     with (
-        contextmanager(inspect.unwrap(seaweedfs))() as options,
+        running_seaweedfs() as options,
         tempfile.TemporaryDirectory(dir=data) as scratch,
     ):
         endpoint = options["endpoint_url"]
