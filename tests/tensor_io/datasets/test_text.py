@@ -35,7 +35,7 @@ def saved_as(separator=",", end="\n", **options):
         "sep=;\r\n" + saved_as(";"),
         "\n,,,\n" + saved_as(end="\n\n,,,\n \n"),
         saved_as(end=",,\n"),
-        TABLE.replace("text,n,", "text, n ,"),
+        TABLE.replace("text,n,", "text, n ,").replace(",-2,", ", -2,"),
     ],
     ids=range(11),
 )

@@ -122,7 +122,7 @@ def _text(row: bytes) -> str:
 
 
 def _to_whole(field: str) -> object:
-    return int(field) if _is_whole(field) else _to_real(field)
+    return int(text) if _is_whole(text := field.strip()) else _to_real(field)
 
 
 def _to_real(field: str) -> object:
