@@ -55,6 +55,7 @@ class PagePlanner:
         self._returns, self._is_random = 0, False
         # The latest misses that each began where the one before had fetched to.
         self._run, self._run_misses = range(0), 0
+        self._latest_miss = -1
 
     def plan(self, start: int, stop: int, has: Has) -> list[Stretch]:
         """Stretches that cover the range, in order. The last may go on, to be fetched ahead."""
@@ -119,6 +120,9 @@ class PagePlanner:
         if len(misses) >= _MAX_COUNTED_BLOCKS:
             misses.clear()
             self._returns = 0
+        if start == self._latest_miss:  # threads that want the same bytes make one miss
+            return False
+        self._latest_miss = start
         misses[index] = count = misses.get(index, 0) + 1
         self._returns += count > 1 and start < self._run.stop - self._block_size
         self._is_random = self._returns >= max(_LEAST_RETURNS, len(misses) // 2)

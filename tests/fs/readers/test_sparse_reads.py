@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from pyarrow.fs import S3FileSystem
 
 from millpond.cache import CacheConfig, OfflineError
+from millpond.cache._blocks import PagePlanner
 from millpond.cache._tuning.analysis import read_trace
 from millpond.cache._tuning.analysis._link import ASSUMED
 from millpond.cache._tuning.analysis._outcomes import Predictor
@@ -169,6 +170,12 @@ def test_threads_that_want_the_same_pages_fetch_them_once(store):
     with ThreadPoolExecutor(8) as pool:
         found = set(pool.map(lambda _: fs.cat_file(PATH, BLOCK, BLOCK + 200_000), range(8)))
     assert found == {DATA[BLOCK : BLOCK + 200_000]} and moved(store)[1] == 4 * 64 * KIB
+
+
+def test_threads_that_miss_the_same_range_at_once_are_not_taken_for_a_dense_reader():
+    planner = PagePlanner(len(DATA), BLOCK)
+    plans = [planner.plan(BLOCK, BLOCK + 200_000, lambda *_: False) for _ in range(16)]
+    assert {stretch.unit for plan in plans for stretch in plan} == {64 * KIB}
 
 
 def test_an_open_file_never_blends_pages_of_two_versions(store):
