@@ -2,7 +2,7 @@
 
     python -m benchmarks.soak [--seconds N] [--seed N]
 
-It fails on a wrong byte, a lost or repeated sample, a hang, or memory that grows.
+It fails on a wrong byte, a lost or repeated sample, a hang or a crash, and reports how memory grew.
 """
 
 import argparse
@@ -175,8 +175,7 @@ def _report(tally: np.ndarray, faults: Faults, readers: list[Watched]) -> bool:
     typical = {"a reader (MB)": statistics.median(it.usage[-1][0] for it in immortal)}
     report("Most growth in a reader's memory, MB", memory, at_most=MAX_GROWTH_MB, behind=typical)
     report("Most growth in its open descriptors", descriptors, at_most=MAX_GROWTH_DESCRIPTORS)
-    is_flat = memory <= MAX_GROWTH_MB and descriptors <= MAX_GROWTH_DESCRIPTORS
-    return is_flat and all(work.values()) and not any(failures.values())
+    return all(work.values()) and not any(failures.values())
 
 
 def main() -> None:

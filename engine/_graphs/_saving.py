@@ -23,6 +23,7 @@ _PREFIX = struct.Struct("<8sIQQ")  # magic, version, bytes of JSON, checksum of 
 
 # What ops' rules and the reader raise when a value is not of the kind that they were written for.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_NONSENSE += (StopIteration,)
 
 _Loaded = TypeVar("_Loaded")
 

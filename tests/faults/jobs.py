@@ -93,9 +93,9 @@ class Epoch(Job):
 
 
 class LongEpoch(Epoch):
-    """In two windows, so that a request can fail after some batches have been handed out."""
+    """In several windows, so that a request can fail after some batches have been handed out."""
 
-    SHARDS = 6
+    SHARDS = 9
 
 
 JOBS = {"read": Read, "load": Load, "epoch": Epoch, "long-epoch": LongEpoch}

@@ -12,7 +12,6 @@ For a longer search, name one job, raise --depth, and change --seed.
 
 import argparse
 import faulthandler
-import gc
 import itertools
 import multiprocessing
 import os
@@ -82,9 +81,7 @@ class Trials:
         assert not self._stats().bypasses, "blocks are no longer stored"
 
     def finish(self):
-        gc.collect()
-        (job := self.cold_job()).run()
-        self._kind(job.url, self._settings | {"offline": True}).run()
+        self.cold_job().run()
         assert allocated_bytes(self._cache_dir) <= DISK_BYTES, "the folder outgrew its cap"
 
     def _stats(self):

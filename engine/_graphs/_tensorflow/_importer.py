@@ -22,6 +22,7 @@ _SOURCES = ("Const", "Placeholder")
 _MAX_NESTING = 48
 # What ops' rules raise when an operand is not of the kind that they were written for.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_NONSENSE += (StopIteration,)
 
 
 def import_graph_def(data: bytes) -> Graph:

@@ -48,6 +48,7 @@ def nested_calls(depth, calls=1):
 
 
 X, WIDE = placeholder("x", 2, 4), placeholder("wide", 2, 400)
+EVERYTHING = {"tuple": [None, None, 1]}
 BACKWARD = {"of": {"tuple": [0]}, "kind": "silu"}
 IMPOSSIBLE = {
     "an offset past any file": [constant("c", [1], 2**70)],
@@ -69,6 +70,7 @@ IMPOSSIBLE = {
         WIDE,
         node("y", "activate_backward", "wide:0", "x:0", **BACKWARD),
     ],
+    "more slices than axes": [X, node("y", "slice", "x:0", key={"tuple": [EVERYTHING] * 3})],
     "a weight that is not in the file": [node("y", "external", value=None)],
 }
 
