@@ -93,7 +93,7 @@ class Epoch(Job):
 
 
 class LongEpoch(Epoch):
-    """In several windows, so that a request can fail after some batches have been handed out."""
+    """Over more shards, so that there are more requests to strike."""
 
     SHARDS = 9
 

@@ -38,7 +38,10 @@ class Pass:
         try:
             if self._batches is None:
                 self._batches = self._start()
-            return next(self._batches)
+            # Python looks for signals as `next` returns, where Ctrl-C would lose the batch.
+            for batch in self._batches:
+                return batch
+            raise StopIteration
         except StopIteration:
             self._is_over = True
             raise
