@@ -1,6 +1,5 @@
 """Measures a store's latency and bandwidth, with the requests that the cache itself would make."""
 
-import statistics
 import time
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -70,6 +69,8 @@ def _measure(prober: _Prober) -> "Link":
     from ...cache._tuning.analysis import Link  # which imports NumPy
 
     prober.seconds(1)  # connects
+    import statistics  # which every `import millpond.fs` would wait for
+
     latency = statistics.median(prober.seconds(1, turn=turn) for turn in range(_LATENCY_SAMPLES))
 
     def rate(count: int, seconds: float) -> float:

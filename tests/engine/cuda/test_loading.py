@@ -80,9 +80,9 @@ def cuda_torch(gpu, request, monkeypatch):
         return
 
     def empty(shape, *, dtype, device):
-        assert device == gpu
-        if not (nbytes := math.prod(shape) * dtype.itemsize):
+        if not (nbytes := math.prod(shape) * dtype.itemsize):  # on the CPU too
             return torch.zeros(shape, dtype=dtype)
+        assert device == gpu
         try:
             memory = stand_in.alloc(nbytes)
         except MemoryError:

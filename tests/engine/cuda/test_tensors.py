@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import millpond.engine as mp
+from millpond.engine._core import install_backends
 from millpond.engine._ops import activate, cached_attention, embedding, quantized_rows, token_losses
 from millpond.engine.kernels.cuda import _products
 from millpond.tensor_io._cuda import _driver
@@ -286,7 +287,7 @@ def test_a_missing_gpu_is_an_error_that_says_what_to_do(emulator, monkeypatch, c
     cupy = count and SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     _driver._found.clear()
-    mp._devices.install_backends("cuda", None)
+    install_backends("cuda", None)
 
     with pytest.raises(ValueError, match=message):
         mp.tensor([1.0], "cuda:0")
@@ -296,7 +297,7 @@ def test_a_missing_gpu_is_an_error_that_says_what_to_do(emulator, monkeypatch, c
 def test_gpus_are_found_through_cupy(emulator, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", stand_in)
     _driver._found.clear()
-    mp._devices.install_backends("cuda", None)
+    install_backends("cuda", None)
 
     assert mp.list_devices("cuda") == ["cuda:0", "cuda:1"]
     with pytest.raises(ValueError, match=r"'cuda:2' is not available.*cuda:1"):

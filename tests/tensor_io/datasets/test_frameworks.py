@@ -67,4 +67,6 @@ def test_lightning_does_not_replay_the_first_epoch(logs, scenario):
 
 @pytest.mark.parametrize("scenario", REFUSED)
 def test_what_cannot_be_right_is_refused(logs, scenario):
-    assert all(REFUSED[scenario] in log[-1] for log in logs[scenario])
+    for log in logs[scenario]:
+        first_error = next(entry for entry in log if isinstance(entry, str))
+        assert REFUSED[scenario] in first_error
