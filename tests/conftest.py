@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("MILLPOND_", "FSSPEC_"))]:
     del os.environ[name]
 os.environ.update(LOOPBACK_ENVIRONMENT, JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
+# A shell ignores Ctrl-C in background jobs, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
