@@ -81,9 +81,12 @@ class ListedFiles:
         if since - self._last > 3 * ahead // 4:  # so that they go in batches
             return
         self._asked_to = until = self._last + 1 + ahead
-        for path in self._paths[since:until]:
-            if 0 < (self._listing[path].size or 0) <= _SMALL_BYTES and (it := _send(catalog, path)):
-                self._errands[path] = it
+        coming = self._paths[since:until]
+        small = [path for path in coming if 0 < (self._listing[path].size or 0) <= _SMALL_BYTES]
+        catalog.recall.stats(small, are_read=True)  # so that their records are written together
+        for path in small:
+            if errand := _send(catalog, path):
+                self._errands[path] = errand
 
 
 def _send(catalog: Catalog, path: str) -> Task[Any] | None:
