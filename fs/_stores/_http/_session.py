@@ -20,6 +20,9 @@ class SessionTransport:
         self, method: str, url: str, headers: Mapping[str, str], *, name: str, **_: bool
     ) -> Reply:
         target: Any = self._backend.target
+        # Not sent: aiohttp would follow a redirect on the connection that the server is closing.
+        headers = dict(headers)
+        is_last = headers.pop("Connection", None) == "close"
         given = target.kwargs.get("headers") or {}
         sent = [*(given.items() if hasattr(given, "items") else given), *headers.items()]
         if not any(field.lower() == "accept-encoding" for field, _ in sent):
@@ -39,5 +42,6 @@ class SessionTransport:
 
         with self._backend.calling(url):
             response: Any = sync(target.loop, send)
-        close = lambda: target.loop.call_soon_threadsafe(response.release)  # noqa: E731
+        finish = response.close if is_last else response.release
+        close = lambda: target.loop.call_soon_threadsafe(finish)  # noqa: E731
         return Reply(response.status, response.headers, str(response.url), read, close)
