@@ -45,7 +45,9 @@ def check_product(kind, rows, columns, depth, *, reduced=False, is_rounded=False
     (found,) = run_natively("linear", x, unaligned(stored), bias, addend, **attrs)
     left = rounded(x, kind) if is_rounded else x
     expected = 0.5 * left.astype(np.float64) @ values.T + bias + addend
-    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5 * abs(expected).max())
+    # A lone result may be near zero because its terms cancel, and float32 rounds each of those.
+    scale = max(abs(it).max() for it in (expected, bias, addend))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5 * scale)
 
 
 SIZES = {"rows": st.sampled_from([1, 7, 20, 41]), "columns": st.integers(1, 300)}
