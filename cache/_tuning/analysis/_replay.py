@@ -37,10 +37,11 @@ from ._steps import END, HINT, IN_ORDER, LOOP, MAP, POINT, RELEASE, Block, Step,
 # Local costs, without which the smallest blocks would seem free: to make a block's file, and to
 # open one in the course of a long read.
 _STORE_SECONDS, _OPEN_SECONDS = 400e-6, 40e-6
+_PASSED_OVER_COST = 0.5  # of replaying a block, for each one that eviction has to leave
 
 
 class TooManyBlocksError(Exception):
-    """Read-ahead has involved more blocks, beyond the steps' own, than were allowed."""
+    """Read-ahead or eviction has involved more blocks, beyond the steps' own, than were allowed."""
 
 
 class ReplayBook(Book, Protocol):
@@ -314,6 +315,7 @@ class Replay:
 
     def _remove(self, row: Row) -> bool:
         if row.name in self._pins or row.name in self._spared:
+            self._spend(_PASSED_OVER_COST)  # every search may pass over all of these again
             return False
         self._disk_used -= self._on_disk.pop(row.name)
         return True
@@ -449,10 +451,13 @@ class Replay:
                 self._book.touch([(self._now, False, block.name)])
 
     def _followed(self, subject: int, first: int, stop: int) -> Iterator[Block]:
-        self._spare_blocks -= max(stop - first, 0) / self._stride
+        self._spend(max(stop - first, 0) / self._stride)
+        return self._layout.followed(subject, first, stop, self._stride)
+
+    def _spend(self, blocks: float) -> None:
+        self._spare_blocks -= blocks
         if self._spare_blocks < 0:
             raise TooManyBlocksError
-        return self._layout.followed(subject, first, stop, self._stride)
 
     def _end(self, process: _Process) -> None:
         self._price_prefetches(process)
