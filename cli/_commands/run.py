@@ -4,12 +4,18 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .._advice import advising_flags
 from .._options import ConfigOption, JsonOption
+from .._prompting import STDIN, SystemOption, TemplateOption, ToolsOption, read_text, template_options
 from .._terminal import byte_progress, printable
+
+if TYPE_CHECKING:
+    from ...engine.models import Model
 
 ModelArgument = Annotated[
     str,
@@ -22,6 +28,16 @@ BudgetOption = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Keep this much in memory, and stream the other weights."),
 ]
+AdapterOption = Annotated[str | None, typer.Option(metavar="URL", help="A LoRA adapter's folder.")]
+PrecisionOption = Annotated[
+    str, typer.Option(metavar="full|reduced", help="Reduced rounds what goes into products.")
+]
+TemperatureOption = Annotated[float, typer.Option(help="Above 0, sample; 0 is greedy.")]
+TopKOption = Annotated[int | None, typer.Option(help="Sample from the K likeliest tokens.")]
+TopPOption = Annotated[
+    float | None, typer.Option(help="Sample from the likeliest tokens that add up to P.")
+]
+SeedOption = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -29,46 +45,48 @@ def register(app: typer.Typer) -> None:
 
 
 def run(
+    context: typer.Context,
     url: ModelArgument,
     prompts: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
-            "--prompt", metavar="TEXT", help="What to answer or continue. May be repeated."
+            "--prompt",
+            metavar="TEXT",
+            help="What to answer or continue. Repeatable.  [default: all of stdin]",
         ),
-    ],
-    system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A system message for a chat model.")
     ] = None,
+    prompt_files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--prompt-file", metavar="FILE", help="A prompt's file, or - for stdin. Repeatable."
+        ),
+    ] = None,
+    system: SystemOption = None,
+    tools: ToolsOption = None,
+    template_option: TemplateOption = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not use the chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
-    temperature: Annotated[float, typer.Option(help="Above 0, sample; 0 is greedy.")] = 0.0,
-    top_k: Annotated[int | None, typer.Option(help="Sample from the K likeliest tokens.")] = None,
-    top_p: Annotated[
-        float | None, typer.Option(help="Sample from the likeliest tokens that add up to P.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    adapter: Annotated[
-        str | None, typer.Option(metavar="URL", help="A LoRA adapter's folder.")
-    ] = None,
+    temperature: TemperatureOption = 0.0,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
+    seed: SeedOption = None,
+    adapter: AdapterOption = None,
     batch_size: Annotated[int, typer.Option(help="The most prompts to decode at once.")] = 16,
-    precision: Annotated[
-        str,
-        typer.Option(
-            metavar="full|reduced", help="Reduced rounds activations as narrowly as the weights."
-        ),
-    ] = "full",
+    precision: PrecisionOption = "full",
     device: DeviceOption = "cpu",
     memory_budget: BudgetOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Generate text from a model, fetching its weights through the cache."""
-    started = time.perf_counter()
+    prompts = _read_prompts(prompts or [], prompt_files or [])
+    options, started = template_options(template_option, tools), time.perf_counter()
     from ...engine.models import load_model
     from ...engine.models._budget import CommandBudget
     from ...engine.models._text import encode_prompt, stop_tokens_of
 
-    with byte_progress("Loading weights") as progress:
+    flags = advising_flags(context, template_options="--template-option")
+    with flags, byte_progress("Loading weights") as progress:
         model = load_model(
             url,
             device=device,
@@ -81,7 +99,7 @@ def run(
         try:
             stops = stop_tokens_of(model)
             pairs = model.generate_batch(
-                [encode_prompt(model, prompt, system=system, raw=raw) for prompt in prompts],
+                [encode_prompt(model, prompt, system=system, raw=raw, options=options) for prompt in prompts],
                 max_tokens,
                 temperature,
                 top_k=top_k,
@@ -106,13 +124,26 @@ def run(
             return
         replies.finish()
     for tokens, times in zip(replies.tokens, replies.times, strict=True):
-        result = {
-            "text": model.tokenizer.decode(token for token in tokens if token not in stops),
-            "token_ids": tokens,
-            "seconds_to_first_token": times[0] - started if tokens else None,
-            "tokens_per_second": (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0,
-        }
-        print(json.dumps(result))
+        print(json.dumps(describe_reply(model, tokens, times, stops=stops, started=started)))
+
+
+def _read_prompts(typed: list[str], files: list[Path]) -> list[str]:
+    if typed or files:
+        return [*typed, *map(read_text, files)]
+    if sys.stdin is None or sys.stdin.isatty() or not (piped := read_text(STDIN)):
+        raise typer.BadParameter("give --prompt or --prompt-file, or pipe a prompt to stdin")
+    return [piped]
+
+
+def describe_reply(
+    model: "Model", tokens: list[int], times: list[float], *, stops: set[int], started: float
+) -> dict[str, Any]:
+    return {
+        "text": model.tokenizer.decode(token for token in tokens if token not in stops),
+        "token_ids": tokens,
+        "seconds_to_first_token": times[0] - started if tokens else None,
+        "tokens_per_second": (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0,
+    }
 
 
 class _Replies:

@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ....cache._base import ForkSafeLock, call_at_exit, start_afresh_after_forks
+from ._template_files import TemplateText
 
 MAX_TEMPLATE_CHARACTERS = 2**20
 MAX_SECONDS = 5  # of processor time
 MAX_MEMORY_BYTES = 512 * 2**20
 # What a template may write. The tokenizer then takes hundreds of bytes for each character.
 MAX_OWN_CHARACTERS, MAX_GROWTH = 2**18, 8
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _log = logging.getLogger("millpond.engine")
 
@@ -27,37 +29,50 @@ _template_worker.serve(max_bytes)
 """
 
 
-class ChatTemplate:
-    def __init__(self, text: str, *, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._text, self._source, self._special_tokens = text, source, special_tokens
-        if len(text) > MAX_TEMPLATE_CHARACTERS:
-            raise self._failure(f"it is longer than {MAX_TEMPLATE_CHARACTERS:,} characters")
+class TemplateError(ValueError):
+    def __init__(self, template: TemplateText, cause: str) -> None:
+        self.reason = f"the chat template in {template.source} failed: {cause}"
+        super().__init__(f"{self.reason}; change the messages, or use plain text")
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool) -> str:
-        try:
-            given = json.dumps(messages, default=_plain, skipkeys=True)
-        except (ValueError, RecursionError) as cause:
-            raise self._failure(f"the messages are nested without end ({cause})") from cause
-        variables = {
-            "add_generation_prompt": add_generation_prompt,
-            "tools": None,
-            "documents": None,
-        }
-        request = {
-            "template": self._text,
-            "variables": {**self._special_tokens, **variables, "messages": json.loads(given)},
-            "max_characters": MAX_OWN_CHARACTERS + MAX_GROWTH * len(given),
-            "max_seconds": MAX_SECONDS,
-        }
-        if "error" in (reply := _worker.ask(request)):
-            raise self._failure(reply["error"])
-        return reply["text"]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueError, self.args
 
-    def _failure(self, cause: str) -> ValueError:
-        return ValueError(
-            f"the chat template in {self._source} failed: {cause}; "
-            "change the messages, or use plain text (--raw)"
-        )
+
+def render(
+    template: TemplateText, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> str:
+    if len(template.text) > MAX_TEMPLATE_CHARACTERS:
+        raise TemplateError(template, f"it is longer than {MAX_TEMPLATE_CHARACTERS:,} characters")
+    if not all(isinstance(tool, Mapping) for tool in variables.get("tools") or ()):
+        raise ValueError("tools must be a list with one JSON schema, as a dict, for each tool")
+    variables = {"tools": None, "documents": None, **variables, "messages": messages}
+    try:
+        given = json.dumps(variables, default=_plain, skipkeys=True)
+    except (ValueError, RecursionError) as cause:
+        raise TemplateError(template, f"the messages are nested without end ({cause})") from cause
+    variables = json.loads(given)
+    if isinstance(variables["messages"], list):
+        variables["messages"] = list(map(_as_templates_expect, variables["messages"]))
+    request = {
+        "template": template.text,
+        "variables": variables,
+        "max_characters": MAX_OWN_CHARACTERS + MAX_GROWTH * len(given),
+        "max_seconds": MAX_SECONDS,
+    }
+    if "error" in (reply := _worker.ask(request)):
+        raise TemplateError(template, reply["error"])
+    return reply["text"]
+
+
+def _as_templates_expect(message: Any) -> Any:
+    """As in transformers: without null fields, and with its reasoning under the usual names."""
+    if not isinstance(message, dict):
+        return message
+    message = {name: value for name, value in message.items() if value is not None}
+    for name in REASONING_FIELDS:
+        if name in message:
+            return {"thinking": message[name], **message, "reasoning_content": message[name]}
+    return message
 
 
 def _plain(value: Any) -> object:

@@ -1,21 +1,50 @@
 """How text that a person typed begins and ends, for a given model."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .._model import Model
 
 
-def encode_prompt(model: "Model", prompt: str, *, system: str | None, raw: bool) -> list[int]:
+def encode_prompt(
+    model: "Model", prompt: str, *, system: str | None, raw: bool, options: Mapping[str, Any]
+) -> list[int]:
     """A user's turn if the model has a chat template, and otherwise text to be continued."""
-    tokenizer = model.tokenizer
-    if tokenizer.has_chat_template and not raw:
+    from ._chat_template import TemplateError
+
+    if model.tokenizer.has_chat_template and not raw:
         turns = [("user", prompt)] if system is None else [("system", system), ("user", prompt)]
-        return tokenizer.encode_chat([{"role": role, "content": text} for role, text in turns])
-    if system is not None:
-        cause = "--raw turns it off" if raw else "this model has none"
-        raise ValueError(f"--system needs a chat template, and {cause}; put the text in --prompt")
-    return tokenizer.encode(prompt)
+        try:
+            return encode_turns(model, turns, options)
+        except TemplateError as cause:
+            raise ValueError(f"{cause.reason}; change the prompt, or pass raw=True") from cause
+    if system is not None or options:
+        name = "system" if not options else "tools" if "tools" in options else "template_options"
+        cause = "`raw` turns it off" if raw else "this model has none"
+        raise ValueError(f"`{name}` needs a chat template, and {cause}; put the text in the prompt")
+    return model.tokenizer.encode(prompt)
+
+
+def encode_turns(
+    model: "Model", turns: Sequence[tuple[str, str]], options: Mapping[str, Any]
+) -> list[int]:
+    """Pairs of a role and its words, up to where the assistant's reply begins."""
+    require_options(model, options)
+    messages = [{"role": role, "content": text} for role, text in turns]
+    return model.tokenizer.encode_chat(messages, **options)
+
+
+def require_options(model: "Model", options: Mapping[str, Any]) -> None:
+    """Refuses an option that the chat template would pass over, as it does a misspelt one."""
+    template = model.tokenizer._template(has_tools="tools" in options)
+    for name in options:
+        if name in ("messages", "add_generation_prompt", "self"):
+            raise ValueError(f"{name} is no option of a chat template; leave it out")
+        if not template.mentions(name):
+            raise ValueError(
+                f"the chat template in {template.source} makes no use of {name}; leave it out"
+            )
 
 
 def stop_tokens_of(model: "Model") -> set[int]:

@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._files._folder import ModelFolder
 from .._settings import Settings
-from ._growth import GrowthError, require_bounded_growth
-
-if TYPE_CHECKING:
-    from ._chat_template import ChatTemplate
+from ._growth import GrowthError
+from ._template_files import TemplateText, find_templates
 
 _BAD_CONTENTS = (UnicodeError, GrowthError)
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -33,32 +31,17 @@ class Tokenizer:
 
         with self._blaming_the_file():
             vocabulary = GGUFVocabulary(keys)
-        self._settings, self._template_key = keys, "tokenizer.chat_template"
+        self._settings = keys
         self._backend, self._special_tokens = vocabulary.backend, vocabulary.special_tokens
         self._first, self._last = vocabulary.first, vocabulary.last
 
     def _read_files(self, folder: ModelFolder) -> None:
-        import tokenizers
+        from ._tokenizer_files import TokenizerFiles
 
-        self._settings = folder.settings("tokenizer_config.json")
-        self._template_key = "chat_template"
-        if (data := folder.read("tokenizer.json")) is None:
-            raise FileNotFoundError(
-                f"{folder.describe('tokenizer.json')} does not exist; write it with transformers: "
-                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-            )
         with self._blaming_the_file():
-            self._backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
-            require_bounded_growth(self._backend)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        named = {**folder.settings("special_tokens_map.json").values, **self._settings.values}
-        spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
-        self._special_tokens = {
-            name: text
-            for name, text in spelled.items()
-            if name.endswith("_token") and isinstance(text, str)
-        }
+            files = TokenizerFiles(folder)
+        self._settings, self._backend = files.settings, files.backend
+        self._special_tokens = files.special_tokens
 
     @property
     def eos_token_id(self) -> int | None:
@@ -69,18 +52,26 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
+        return "default" in self._templates
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with whatever the tokenizer adds to it, such as a first token."""
         return [*self._first, *self._encode(text, add_special_tokens=True), *self._last]
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
     ) -> list[int]:
-        """Messages, each with a "role" and a "content", as the chat template lays them out."""
-        text = self._template.render(messages, add_generation_prompt=add_generation_prompt)
-        return self._encode(text, add_special_tokens=False)
+        """Messages, each with a "role" and a "content", as the chat template lays them out.
+
+        `tools` are JSON schemas. `options` are the template's own, such as `enable_thinking`.
+        """
+        variables = {**options, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        return self._encode(self._render(messages, variables), add_special_tokens=False)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text, without special tokens."""
@@ -128,27 +119,22 @@ class Tokenizer:
             ) from cause
 
     @functools.cached_property
-    def _template_source(self) -> tuple[str, str] | None:
-        """The template's text, and where it is from."""
-        if (data := self._folder.read("chat_template.jinja")) is not None:
-            source = self._folder.describe("chat_template.jinja")
-            try:
-                return data.decode("utf-8-sig"), source
-            except UnicodeDecodeError as cause:
-                raise ValueError(f"{source} is not UTF-8 ({cause}); save it as UTF-8") from cause
-        template = self._settings.get(self._template_key)
-        if isinstance(template, list):
-            named = [each for each in template if isinstance(each, dict)]
-            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
-        if template and not isinstance(template, str):
-            raise self._settings.invalid(self._template_key, "text")
-        return (template, self._settings.source) if template else None
+    def _templates(self) -> dict[str, TemplateText]:
+        return find_templates(self._folder, self._settings)
 
-    @functools.cached_property
-    def _template(self) -> "ChatTemplate":
-        from ._chat_template import ChatTemplate
-
-        if self._template_source is None:
+    def _template(self, *, has_tools: bool) -> TemplateText:
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise ValueError(f"{self._folder.url} has no chat template; give it plain text")
-        text, source = self._template_source
-        return ChatTemplate(text, source=source, special_tokens=self._special_tokens)
+        return self._templates[name]
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        from ._chat_template import render
+
+        template = self._template(has_tools=variables.get("tools") is not None)
+        if self._settings.get(name := "sanitize_control_tokens"):
+            given = repr((messages, variables))
+            for token in self._backend.get_added_tokens_decoder().values():
+                if token.content in given and (token.special or token.content in template.text):
+                    raise self._settings.unsupported(name, f"take {token} out of the messages")
+        return render(template, messages, {**self._special_tokens, **variables})
