@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from ._backend import HOST
 from ._capsules import read_header, request_capsule
 from ._devices import CPU, backend_of, list_devices
 from ._tensor import EagerTensor, Tensor
+
+_HOST_TYPES = (1, 3, 11)  # plain memory, and what CUDA or ROCm has pinned
+_CUDA, _CUDA_MANAGED = 2, 13
 
 
 def from_dlpack(x: Any) -> Tensor:
@@ -15,12 +17,17 @@ def from_dlpack(x: Any) -> Tensor:
     else:
         x = request_capsule(x) if hasattr(x, "__dlpack__") else x
         code = (read_header(x).device_type, read_header(x).device_id)
-    if isinstance(x, Tensor):
-        device = x.device  # which DLPack's numbers could not tell from a virtual one
-    elif code == HOST.dlpack_device:
-        device = CPU
-    elif not (
-        device := next((d for d in list_devices() if backend_of(d).dlpack_device == code), "")
-    ):
-        raise ValueError(f"DLPack device {code} is not available; move the array to the CPU")
+    # DLPack's numbers could not tell a tensor's device from a virtual one.
+    device = x.device if isinstance(x, Tensor) else _device_for(*code)
     return EagerTensor(backend_of(device).import_dlpack(x), device)
+
+
+def _device_for(kind: int, number: int) -> str:
+    if kind in _HOST_TYPES:
+        return CPU
+    code = (_CUDA if kind == _CUDA_MANAGED else kind, number)
+    if device := next((d for d in list_devices() if backend_of(d).dlpack_device == code), None):
+        return device
+    if kind == _CUDA_MANAGED:  # which the host can read too
+        return CPU
+    raise ValueError(f"DLPack device {code} is not available; move the array to the CPU")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import millpond.engine as mp
+from millpond.engine._core._capsules import read_header
 
 CODES = {
     "bool": 6,
@@ -157,3 +158,13 @@ def test_other_exports_are_invalid():
         mp.zeros(2, "float8_e4m3fn").__dlpack__()
     with pytest.raises(ValueError, match="device"):
         mp.zeros(2).__dlpack__(dl_device=(2, 0))
+
+
+@pytest.mark.parametrize("kind", [3, 11, 13], ids=["pinned by CUDA", "by ROCm", "managed"])
+def test_memory_that_the_host_can_read_is_shared_on_the_cpu(kind):
+    values = np.arange(3.0)
+    capsule = values.__dlpack__()
+    read_header(capsule).device_type = kind
+    found = mp.from_dlpack(capsule)
+    assert found.device == "cpu"
+    assert np.shares_memory(found.numpy(), values)
