@@ -7,20 +7,22 @@ soon as it is let go, and PyTorch, whose default stream is the same, needs no wa
 import importlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-COMPILER_OPTIONS = ("--std=c++17",)
+from ...cache._base import Workers
+
 _BLAS_TYPES = {
     "bfloat16": "CUDA_R_16BF",
     "float16": "CUDA_R_16F",
     "float32": "CUDA_R_32F",
     "float64": "CUDA_R_64F",
 }
-_INSTALL = 'run pip install "millpond[cuda]", or use the CPU'
+_INSTALL = 'run pip install "millpond[cuda]" ("millpond[cuda12]" for CUDA 12), or use the CPU'
 # By the class of CuPy's error and its status. cuBLAS fails to start when it cannot allocate.
 _FULL = {("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 1), ("CUBLASError", 3)}
 _TAKEN = ("CUDARuntimeError", 46)
@@ -34,8 +36,9 @@ class Memory(Protocol):
     ptr: int
 
 
-class Event(Protocol):
-    def synchronize(self) -> None: ...
+def compiler_options(*, exact: bool) -> tuple[str, ...]:
+    """An `exact` source rounds each product, as NumPy does, where NVRTC would fuse it to a sum."""
+    return ("--std=c++17", "--fmad=false") if exact else ("--std=c++17",)
 
 
 class Matrices(NamedTuple):
@@ -55,17 +58,16 @@ class Gpu:
         self.multiprocessors: int = cupy.cuda.Device(number).attributes["MultiProcessorCount"]
         # Not CuPy's handle, on which a caller may have allowed TF32 or changed the pointer mode.
         self._blas_handle, self._multiplying = 0, threading.Lock()
+        self._destroyer = Workers(1)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
         """Whatever device and stream the caller has chosen in CuPy, these are ours."""
-        runtime = self._cuda.runtime
-        previous = runtime.getDevice()
-        goes_back = previous != self.number and self._has_chosen_a_device()
         try:
-            runtime.setDevice(self.number)
-            with self._cuda.Stream.null:
-                yield
+            with self._keeping_the_callers_device():
+                self._cuda.runtime.setDevice(self.number)
+                with self._cuda.Stream.null:
+                    yield
         except RuntimeError as cause:
             kind = type(cause).__name__, getattr(cause, "status", None)
             if kind in _FULL:
@@ -75,17 +77,28 @@ class Gpu:
                     f"{self.name} cannot be used ({cause}); see in nvidia-smi what holds it"
                 ) from cause
             raise
-        finally:
-            if goes_back:
-                runtime.setDevice(previous)
 
-    def _has_chosen_a_device(self) -> bool:
-        """A new thread is said to be on GPU 0. Sending it back there would take hundreds of
-        megabytes of that GPU, in every process, or fail if it is full. But to PyTorch's users a
-        plain "cuda" must go on meaning the same."""
+    def _keeping_the_callers_device(self) -> AbstractContextManager[object]:
+        """A thread that has chosen no device is said to be on GPU 0. Sending it back there would
+        take hundreds of megabytes of that GPU, in every process, or fail if it is full."""
+        stack, runtime, torch = ExitStack(), self._cuda.runtime, sys.modules.get("torch")
+        if (previous := runtime.getDevice()) == self.number:
+            return stack
         if self._cuda.driver.ctxGetCurrent():
-            return True
-        return "torch" in sys.modules and threading.current_thread() is threading.main_thread()
+            stack.callback(runtime.setDevice, previous)
+        elif torch and torch.cuda.is_available():
+            # It remembers what a plain "cuda" meant, and goes back only once that is used.
+            return torch.cuda.device(self.number)
+        return stack
+
+    def _destroy(self, handles: list[Any]) -> None:
+        """CuPy destroys an event or a graph by a CUDA call, on whichever thread lets go of it."""
+
+        def let_go() -> None:
+            with suppress(MemoryError, RuntimeError, ValueError), self._current():
+                handles.clear()
+
+        self._destroyer.run(let_go)
 
     def _full_error(self, nbytes: int | None = None) -> MemoryError:
         facts = [] if nbytes is None else [f"{nbytes:,} more bytes are needed"]
@@ -135,22 +148,28 @@ class Gpu:
                 target, source, nbytes, runtime.memcpyDefault, self._cuda.Stream.null.ptr
             )
 
-    def mark(self) -> Event:
-        """An event that is reached once all the work queued so far is done."""
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for all the work queued so far."""
         with self._current():
-            event = self._cuda.Event(disable_timing=True)
-            event.record(self._cuda.Stream.null)
-        return event
+            held = [self._cuda.Event(disable_timing=True)]
+            held[0].record(self._cuda.Stream.null)
+
+        def wait() -> None:
+            with self._current():
+                held[0].synchronize()
+
+        weakref.finalize(wait, self._destroy, held).atexit = False
+        return wait
 
     def synchronize(self) -> None:
         with self._current():
             self._cuda.Stream.null.synchronize()
 
-    def compile(self, source: str, names: Sequence[str]) -> dict[str, Any]:
+    def compile(self, source: str, names: Sequence[str], *, exact: bool = False) -> dict[str, Any]:
         """The named kernels, built by NVRTC or found in CuPy's cache on disk."""
         with self._current():
             module = self._cupy.RawModule(
-                code=source, options=COMPILER_OPTIONS, name_expressions=tuple(names)
+                code=source, options=compiler_options(exact=exact), name_expressions=tuple(names)
             )
             try:
                 return {name: module.get_function(name) for name in names}
@@ -172,12 +191,13 @@ class Gpu:
                 for kernel, grid, block, values in calls:
                     kernel(grid, block, values)
             finally:
-                graph = recorder.end_capture()
+                held = [recorder.end_capture()]
 
         def replay() -> None:
             with self._current():
-                graph.launch(self._cuda.Stream.null)
+                held[0].launch(self._cuda.Stream.null)
 
+        weakref.finalize(replay, self._destroy, held).atexit = False
         return replay
 
     def multiply(

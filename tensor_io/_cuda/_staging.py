@@ -6,13 +6,14 @@ threads fill buffers while the GPU drains others.
 
 import os
 import queue
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ...cache._base import Workers
-from ._driver import Event, Gpu
+from ._driver import Gpu
 
 BUFFER_BYTES = 8 * 2**20
 BUFFER_COUNT = 16
@@ -21,7 +22,7 @@ _MAX_THREADS = 12
 
 class _Slot:
     buffer: np.ndarray | None = None  # pinned on first use
-    drained: Event | None = None
+    wait_until_drained: Callable[[], None] | None = None
 
 
 def upload(gpu: Gpu, array: np.ndarray, pointer: int, *, owner: Any) -> None:
@@ -37,11 +38,11 @@ def upload(gpu: Gpu, array: np.ndarray, pointer: int, *, owner: Any) -> None:
         try:
             if slot.buffer is None:
                 slot.buffer = gpu.pinned_buffer(BUFFER_BYTES)
-            if slot.drained:
-                slot.drained.synchronize()
+            if slot.wait_until_drained:
+                slot.wait_until_drained()
             slot.buffer[: part.size] = part
             gpu.copy(pointer + start, slot.buffer.ctypes.data, part.size)
-            slot.drained = gpu.mark()
+            slot.wait_until_drained = gpu.mark()
         finally:
             slots.put(slot)
 

@@ -1,4 +1,4 @@
-"""Attention. In float64, or with heads above 128 features, its formula runs op by op instead."""
+"""Attention. In float64, or with heads above 256 features, its formula runs op by op instead."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -68,7 +68,7 @@ def fused_source(program: Program, input_dtypes: tuple[DType, ...]) -> str:
 
 @lru_cache(maxsize=1024)
 def _fused_kernel(gpu: Gpu, program: Program, dtypes: tuple[DType, ...]) -> Any:
-    return gpu.compile(fused_source(program, dtypes), ["fused"])["fused"]
+    return gpu.compile(fused_source(program, dtypes), ["fused"], exact=True)["fused"]
 
 
 @binds(FUSED.name)

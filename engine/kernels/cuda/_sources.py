@@ -10,7 +10,7 @@ from ....tensor_io._cuda import Gpu
 _REALS = ("float", "double")
 _NUMBERS = (*_REALS, "i64", "u64")
 _WEIGHTS = ("FLOAT32", "BFLOAT16", "FLOAT16")
-HEAD_SIZES = (64, 128)
+HEAD_SIZES = (64, 128, 256)
 ROWS_AT_ONCE = 4
 
 
@@ -38,6 +38,7 @@ KERNELS = {
     ],
     "random.cu": ["random_uniform", "random_normal", "random_integers"],
 }
+EXACT = ("arrays.cu", "random.cu")  # whose arithmetic is NumPy's, bit for bit
 _FILES = {name: file for file, names in KERNELS.items() for name in names}
 
 
@@ -72,7 +73,7 @@ def enum(file: str, name: str) -> dict[str, int]:
 
 @cache
 def _module(gpu: Gpu, file: str) -> dict[str, Any]:
-    return gpu.compile(source_of(file), KERNELS[file])
+    return gpu.compile(source_of(file), KERNELS[file], exact=file in EXACT)
 
 
 def find_kernel(gpu: Gpu, name: str) -> Any:

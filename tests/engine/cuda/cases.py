@@ -252,7 +252,9 @@ def _attention():
         (1, 70, 70, 1, 1, 8, True, 18, F32),
         (1, 17, 33, 1, 1, 96, False, 0, BF16),
         (1, 3, 4, 2, 1, 4, True, 2, F64),
+        (1, 18, 34, 2, 1, 256, True, 0, F32),
         (1, 3, 3, 1, 1, 130, True, 0, F32),
+        (1, 3, 3, 1, 1, 260, True, 0, F32),
     ]:
         attrs = {"heads": heads, "scale": size**-0.5, "causal": causal, "window": window}
         query = draw(batch, queries, heads * size, dtype=dtype)
@@ -263,6 +265,8 @@ def _attention():
     for starts, queries, heads, key_heads, size, window, dtype in [
         ([0, 37, 299], 1, 2, 1, 10, 0, F32),
         ([290], 1, 1, 1, 128, 0, F32),
+        ([5, 100], 1, 2, 1, 256, 0, F32),
+        ([30], 3, 1, 1, 200, 0, F32),
         ([3, 200], 1, 4, 2, 64, 50, F32),
         ([0, 40], 18, 2, 2, 10, 0, F32),
         ([280], 20, 2, 1, 80, 24, F32),

@@ -3,6 +3,7 @@
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ import millpond.engine as mp
 from millpond.engine._core import install_backends
 from millpond.engine._ops import activate, cached_attention, embedding, quantized_rows, token_losses
 from millpond.engine.kernels.cuda import _products
-from millpond.tensor_io._cuda import _driver
+from millpond.tensor_io._cuda import _driver, _staging
 from tests.engine.cuda.cases import BF16, draw, quantized
 from tests.engine.cuda.emulator import stand_in
 
@@ -240,6 +241,29 @@ def test_using_one_gpu_leaves_the_others_and_a_threads_own_choice_alone(emulator
     assert in_a_new_thread(work) == (8, 1)
     assert not emulator.counts["chose 0"]
     assert in_a_new_thread(lambda: stand_in.setDevice(0) or work()) == (8, 0)
+
+
+def test_threads_that_only_wait_or_clean_up_take_nothing_of_another_gpu(emulator):
+    def replayed():
+        double = mp.function(lambda x: (x + x).sum() * 2, optimize=False)
+        return [double for _ in range(2) if double(mp.ones(3, device="cuda:1"))]
+
+    gc.collect()
+    emulator.counts.clear()
+    for _ in range(2 * _staging.BUFFER_COUNT):  # so that each waits for an earlier one's buffer
+        in_a_new_thread(lambda: mp.tensor([1.0], "cuda:1"))
+    plans = in_a_new_thread(replayed)
+    in_a_new_thread(lambda: plans.clear() or gc.collect())
+    assert emulator.counts["graphs"]
+    assert not emulator.counts["chose 0"]
+
+
+def test_pytorch_is_left_to_remember_a_device_that_has_no_context_yet(emulator, monkeypatch):
+    guarded = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device", lambda n: guarded.append(n) or nullcontext())
+    in_a_new_thread(lambda: mp.ones(2, device="cuda:1").numpy())
+    assert (guarded, emulator.counts["chose 0"]) == ([1], 0)
 
 
 @pytest.mark.parametrize(

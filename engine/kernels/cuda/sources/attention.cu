@@ -38,49 +38,75 @@ struct Attention {
 // time. In `scores` a lane stands for one of those 32; in `mix`, for every 32nd feature.
 enum { OWN = 4, BLOCK_ROWS = 4 * OWN };
 
-template <int ROWS, int SIZE> struct alignas(16) Tile {
-    float at[ROWS][SIZE + 4];  // padded, so that lanes on different rows use different banks
+// Rows of one head, from `first` up to `stop`.
+struct Rows {
+    const float* data;
+    i64 stride, first, stop, size;
 
-    DEVICE void fill(const float* source, i64 stride, i64 first, i64 stop, int size) {
+    DEVICE const float* row(i64 index) const { return data + index * stride; }
+};
+
+template <int ROWS, int WIDTH> struct alignas(16) Tile {
+    float at[ROWS][WIDTH + 4];  // padded, so that lanes on different rows use different banks
+
+    template <typename Source> DEVICE void fill(const Source& rows, int from = 0) {
         __syncthreads();
 #pragma unroll 8
-        for (int index = threadIdx.x; index < ROWS * SIZE; index += 128) {
-            int row = index / SIZE, feature = index % SIZE;
-            bool exists = first + row < stop && feature < size;
-            at[row][feature] = exists ? __ldg(source + (first + row) * stride + feature) : 0;
+        for (int index = threadIdx.x; index < ROWS * WIDTH; index += 128) {
+            int row = index / WIDTH, feature = index % WIDTH;
+            bool exists = rows.first + row < rows.stop && from + feature < rows.size;
+            at[row][feature] = exists ? __ldg(rows.row(rows.first + row) + from + feature) : 0;
         }
         __syncthreads();
     }
 };
 
-template <int SIZE>
-DEVICE void scores(const Tile<BLOCK_ROWS, SIZE>& own, const Tile<32, SIZE>& other, float (&out)[OWN]) {
+// The other kind's rows come a slice at a time, if whole ones would not fit in shared memory.
+template <int SIZE> constexpr int SLICE = SIZE <= 128 ? SIZE : 64;
+template <int SIZE> using Other = Tile<32, SLICE<SIZE>>;
+
+template <int SIZE, typename Source>
+DEVICE void scores(
+    const Tile<BLOCK_ROWS, SIZE>& own, Other<SIZE>& other, const Source& rows, float (&out)[OWN]
+) {
 #pragma unroll
     for (int row = 0; row < OWN; ++row) out[row] = 0;
+#pragma unroll 1
+    for (int from = 0; from < SIZE; from += SLICE<SIZE>) {
+        other.fill(rows, from);
 #pragma unroll 4
-    for (int feature = 0; feature < SIZE; feature += 4) {
-        float4 b = *(const float4*)&other.at[LANE][feature];
+        for (int feature = 0; feature < SLICE<SIZE>; feature += 4) {
+            float4 b = *(const float4*)&other.at[LANE][feature];
 #pragma unroll
-        for (int row = 0; row < OWN; ++row) {
-            float4 a = *(const float4*)&own.at[WARP * OWN + row][feature];
-            out[row] = out[row] + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+            for (int row = 0; row < OWN; ++row) {
+                float4 a = *(const float4*)&own.at[WARP * OWN + row][from + feature];
+                out[row] = out[row] + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+            }
         }
     }
 }
 
-template <int SIZE>
-DEVICE void mix(const float (&weights)[OWN], const Tile<32, SIZE>& other, float (&sums)[OWN][SIZE / 32]) {
+// `were_scored` says that `other` was last filled from the same rows.
+template <int SIZE, typename Source>
+DEVICE void mix(
+    const float (&weights)[OWN], Other<SIZE>& other, const Source& rows, bool were_scored,
+    float (&sums)[OWN][SIZE / 32]
+) {
     __shared__ float4 shared[4][32];
     shared[WARP][LANE] = {weights[0], weights[1], weights[2], weights[3]};
     __syncwarp();
-#pragma unroll 4
-    for (int source = 0; source < 32; ++source) {
-        float4 weight = shared[WARP][source];
 #pragma unroll
-        for (int n = 0; n < SIZE / 32; ++n) {
-            float value = other.at[source][LANE + 32 * n];
-            sums[0][n] += weight.x * value, sums[1][n] += weight.y * value;
-            sums[2][n] += weight.z * value, sums[3][n] += weight.w * value;
+    for (int from = 0; from < SIZE; from += SLICE<SIZE>) {
+        if (!were_scored || SLICE<SIZE> < SIZE) other.fill(rows, from);
+#pragma unroll 4
+        for (int source = 0; source < 32; ++source) {
+            float4 weight = shared[WARP][source];
+#pragma unroll
+            for (int n = from / 32; n < (from + SLICE<SIZE>) / 32; ++n) {
+                float value = other.at[source][LANE + 32 * n - from];
+                sums[0][n] += weight.x * value, sums[1][n] += weight.y * value;
+                sums[2][n] += weight.z * value, sums[3][n] += weight.w * value;
+            }
         }
     }
     __syncwarp();
@@ -110,7 +136,7 @@ __global__ void __launch_bounds__(128) attend(
     float* log_totals
 ) {
     __shared__ Tile<BLOCK_ROWS, SIZE> queries;
-    __shared__ Tile<32, SIZE> other;
+    __shared__ Other<SIZE> other;
     const bool fits = shape.find_keys();
     const i64 first = (i64)(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS;  // the longest work first
     const i64 mine = first + WARP * OWN, stride = shape.heads * shape.size;
@@ -120,10 +146,9 @@ __global__ void __launch_bounds__(128) attend(
 #pragma unroll
     for (int row = 0; row < OWN; ++row) peaks[row] = -infinity();
 
-    queries.fill(query + here, stride, first, shape.queries, shape.size);
+    queries.fill(Rows{query + here, stride, first, shape.queries, shape.size});
     for (i64 start = fits ? shape.first_key(first) : 0; start < stop; start += 32) {
-        other.fill(key + there, shape.token_stride, start, stop, shape.size);
-        scores(queries, other, weights);
+        scores(queries, other, Rows{key + there, shape.token_stride, start, stop, shape.size}, weights);
 #pragma unroll
         for (int row = 0; row < OWN; ++row) {
             bool seen = shape.sees(mine + row, start + LANE);
@@ -136,8 +161,7 @@ __global__ void __launch_bounds__(128) attend(
 #pragma unroll
             for (int n = 0; n < SIZE / 32; ++n) sums[row][n] *= kept;
         }
-        other.fill(value + there, shape.token_stride, start, stop, shape.size);
-        mix(weights, other, sums);
+        mix<SIZE>(weights, other, Rows{value + there, shape.token_stride, start, stop, shape.size}, false, sums);
     }
 #pragma unroll
     for (int row = 0; row < OWN; ++row) {
@@ -157,7 +181,7 @@ struct Forward { const float *query, *key, *value, *upstream, *log_totals, *drif
 template <int SIZE>
 __global__ void __launch_bounds__(128) query_gradient(Attention shape, Forward given, float* out) {
     __shared__ Tile<BLOCK_ROWS, SIZE> queries, upstreams;
-    __shared__ Tile<32, SIZE> other;
+    __shared__ Other<SIZE> other;
     const i64 first = (i64)(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS;
     const i64 mine = first + WARP * OWN, stride = shape.heads * shape.size;
     const i64 here = shape.query_offset(blockIdx.y), there = shape.key_offset(blockIdx.y / shape.group);
@@ -165,20 +189,20 @@ __global__ void __launch_bounds__(128) query_gradient(Attention shape, Forward g
     const float scale = shape.scale;
     float sums[OWN][SIZE / 32] = {}, weights[OWN], pulls[OWN];
 
-    queries.fill(given.query + here, stride, first, shape.queries, shape.size);
-    upstreams.fill(given.upstream + here, stride, first, shape.queries, shape.size);
+    queries.fill(Rows{given.query + here, stride, first, shape.queries, shape.size});
+    upstreams.fill(Rows{given.upstream + here, stride, first, shape.queries, shape.size});
     for (i64 start = shape.first_key(first); start < stop; start += 32) {
-        other.fill(given.value + there, shape.token_stride, start, stop, shape.size);
-        scores(upstreams, other, pulls);
-        other.fill(given.key + there, shape.token_stride, start, stop, shape.size);
-        scores(queries, other, weights);
+        const Rows keys = {given.key + there, shape.token_stride, start, stop, shape.size};
+        const Rows values = {given.value + there, shape.token_stride, start, stop, shape.size};
+        scores(upstreams, other, values, pulls);
+        scores(queries, other, keys, weights);
 #pragma unroll
         for (int row = 0; row < OWN; ++row) {
             i64 at = shape.statistic(blockIdx.y, mine + row);
             weights[row] = !shape.sees(mine + row, start + LANE) ? 0
                 : exp(weights[row] * scale - given.log_totals[at]) * (pulls[row] - given.drifts[at]) * scale;
         }
-        mix(weights, other, sums);
+        mix<SIZE>(weights, other, keys, true, sums);
     }
     write_rows<SIZE>(sums, out + here, stride, mine, shape.queries, shape.size);
 }
@@ -189,7 +213,7 @@ __global__ void __launch_bounds__(128) key_value_gradients(
     Attention shape, Forward given, float* by_key, float* by_value
 ) {
     __shared__ Tile<BLOCK_ROWS, SIZE> keys, values;
-    __shared__ Tile<32, SIZE> other;
+    __shared__ Other<SIZE> other;
     const i64 first = (i64)blockIdx.x * BLOCK_ROWS, mine = first + WARP * OWN;
     const i64 there = shape.key_offset(blockIdx.y), stride = shape.heads * shape.size;
     const i64 same_token = first - (shape.keys - shape.queries);  // as a query's number
@@ -199,25 +223,24 @@ __global__ void __launch_bounds__(128) key_value_gradients(
     const float scale = shape.scale;
     float key_sums[OWN][SIZE / 32] = {}, value_sums[OWN][SIZE / 32] = {}, weights[OWN], pulls[OWN];
 
-    keys.fill(given.key + there, shape.token_stride, first, shape.keys, shape.size);
-    values.fill(given.value + there, shape.token_stride, first, shape.keys, shape.size);
+    keys.fill(Rows{given.key + there, shape.token_stride, first, shape.keys, shape.size});
+    values.fill(Rows{given.value + there, shape.token_stride, first, shape.keys, shape.size});
     for (i64 head = blockIdx.y * shape.group; head < (blockIdx.y + 1) * shape.group; ++head) {
         const i64 here = shape.query_offset(head);
         for (i64 start = begin; start < stop; start += 32) {
             const i64 query = start + LANE, at = shape.statistic(head, smaller(query, stop - 1));
             const float log_total = given.log_totals[at], drift = given.drifts[at];
-            other.fill(given.query + here, stride, start, stop, shape.size);
-            scores(keys, other, weights);
+            const Rows queries = {given.query + here, stride, start, stop, shape.size};
+            const Rows upstreams = {given.upstream + here, stride, start, stop, shape.size};
+            scores(keys, other, queries, weights);
 #pragma unroll
             for (int row = 0; row < OWN; ++row)
                 weights[row] = shape.sees(query, mine + row) ? exp(weights[row] * scale - log_total) : 0;
-            other.fill(given.upstream + here, stride, start, stop, shape.size);
-            scores(values, other, pulls);
-            mix(weights, other, value_sums);
+            scores(values, other, upstreams, pulls);
+            mix<SIZE>(weights, other, upstreams, true, value_sums);
 #pragma unroll
             for (int row = 0; row < OWN; ++row) weights[row] *= (pulls[row] - drift) * scale;
-            other.fill(given.query + here, stride, start, stop, shape.size);
-            mix(weights, other, key_sums);
+            mix<SIZE>(weights, other, queries, false, key_sums);
         }
     }
     write_rows<SIZE>(key_sums, by_key + there, shape.token_stride, mine, shape.keys, shape.size);

@@ -36,6 +36,12 @@ class _State:
 state, _current = _State(), _Current()
 
 
+def _runtime_call(current=_current, state=state):
+    if current.device is None:  # CUDA then chooses the first
+        current.device = 0
+        state.counts["chose 0"] += 1
+
+
 def _enqueue(work):
     assert _current.stream is Stream.null, "work must go to the default stream"
     state.machine.enqueue(_current.device, work)
@@ -110,6 +116,9 @@ class Graph:
     def __init__(self, recorded):
         self._recorded, self._device = recorded, _current.device
 
+    def __del__(self, destroy=_runtime_call):
+        destroy()
+
     def launch(self, stream=None):
         assert (stream, _current.device) == (Stream.null, self._device)
         state.counts["graphs"] += 1
@@ -122,10 +131,14 @@ class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self._device, self._reached = _current.device, []
 
+    def __del__(self, destroy=_runtime_call):
+        destroy()
+
     def record(self, stream=None):
         _enqueue(lambda: self._reached.append(True))
 
     def synchronize(self):
+        _runtime_call()
         state.machine.run_queue(self._device, until=lambda: self._reached)
 
 
