@@ -11,7 +11,14 @@ import typer
 
 from .._advice import advising_flags
 from .._options import ConfigOption, JsonOption
-from .._prompting import STDIN, SystemOption, TemplateOption, ToolsOption, read_text, template_options
+from .._prompting import (
+    STDIN,
+    SystemOption,
+    TemplateOption,
+    ToolsOption,
+    read_text,
+    template_options,
+)
 from .._terminal import byte_progress, printable
 
 if TYPE_CHECKING:
@@ -99,7 +106,10 @@ def run(
         try:
             stops = stop_tokens_of(model)
             pairs = model.generate_batch(
-                [encode_prompt(model, prompt, system=system, raw=raw, options=options) for prompt in prompts],
+                [
+                    encode_prompt(model, prompt, system=system, raw=raw, options=options)
+                    for prompt in prompts
+                ],
                 max_tokens,
                 temperature,
                 top_k=top_k,

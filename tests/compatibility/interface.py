@@ -80,6 +80,10 @@ def breaks(released, current):
     for key, before in released.items():
         if key not in current:
             found.append(f"{key} is gone")
+        elif (
+            key.startswith("option ") and before.replace("required", "default None") == current[key]
+        ):
+            continue  # it may now be left out
         elif not (_accepts if key.startswith("call ") else str.__eq__)(before, current[key]):
             found.append(f"{key} was {before}, and is {current[key]}")
     for key, detail in current.items():

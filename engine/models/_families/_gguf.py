@@ -8,6 +8,7 @@ import numpy as np
 
 from ....tensor_io.checkpoints._loading import Checkpoint
 from .._settings import Settings
+from .._text._end_tokens import end_tokens
 
 _KEYS = {  # of config.json: of the file, after the architecture's name
     "max_position_embeddings": "context_length",
@@ -37,8 +38,6 @@ _PARTS = {
 }
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+)\.(weight|bias)")
 ROPE_DIVISORS = "rope_freqs.weight"
-# Converters often name one end token where a chat model has two, so these end a reply too.
-_END_MARKS = frozenset({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>"})
 
 
 def gguf_name(name: str) -> str:
@@ -67,7 +66,7 @@ class GGUFConfig(Settings):
             "attention_bias": "blk.0.attn_output.bias" in checkpoint,
             "mlp_bias": "blk.0.ffn_down.bias" in checkpoint,
             "rope_scaling": _rope_scaling(keys, family),
-            "eos_token_id": _end_tokens(keys),
+            "eos_token_id": end_tokens(keys),
         }
         super().__init__(values, url)
         self._checkpoint, self._keys, self._family = checkpoint, keys, family
@@ -102,11 +101,3 @@ def _rope_scaling(keys: Settings, family: str) -> Mapping[str, Any] | None:
     if kind == "none" or not (name := next(filter(keys.get, names), None)):
         return None
     return {"rope_type": "linear", "factor": keys.positive(name)}
-
-
-def _end_tokens(keys: Settings) -> list[int]:
-    names = (f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom"))
-    ids = [token for name in names for token in keys.token_ids(name)]
-    tokens = keys.sequence("tokenizer.ggml.tokens", str, [])
-    ids += sorted(map(tokens.index, _END_MARKS.intersection(tokens)))
-    return list(dict.fromkeys(ids))

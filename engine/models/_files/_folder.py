@@ -6,12 +6,16 @@ A GGUF file holds all of that itself, and stands in for a folder.
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ....cache._base import format_size
+from ....cache._records import OfflineError
 from ....cache._settings import ConfigLike
 from ....fs._access import open_store
+from ....fs._objects import Blob
 from ....tensor_io._mpi import Ranks
+from ....tensor_io.checkpoints._formats import CHECKPOINT_SUFFIXES
 from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ....tensor_io.checkpoints._opening import open_with_companions
 from .._families._gguf import GGUFConfig
@@ -25,6 +29,8 @@ MODEL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+# Few models need these, so they are looked for only when they would be used.
+RARE_FILES = ("added_tokens.json", "chat_template.json", "additional_chat_templates/tool_use.jinja")
 MAX_FILE_BYTES = 256 * 2**20
 
 
@@ -52,6 +58,8 @@ class ModelFolder:
             ranks=ranks,
             progress=progress,
         )
+        is_file = path.lower().endswith(CHECKPOINT_SUFFIXES)
+        self._path = store.split(path)[0] if is_file else path
         self.is_gguf = CheckpointInternals(self.checkpoint).format == "gguf"
         if self.is_gguf:
             self._files = {}  # what lies beside it may belong to another model
@@ -61,7 +69,7 @@ class ModelFolder:
 
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
-        if (blob := self._files.get(name)) is None:
+        if (blob := self._files.get(name) or self._find_rare(name)) is None:
             return None
         if blob.size > MAX_FILE_BYTES:
             raise ValueError(
@@ -79,6 +87,15 @@ class ModelFolder:
                 "give a folder as save_pretrained writes it"
             )
         return Settings.parse(self.read(name), self.describe(name))
+
+    def _find_rare(self, name: str) -> Blob | None:
+        if self.is_gguf or name not in RARE_FILES:
+            return None
+        path = self.store.join(self._path, name)
+        # A bucket that may not be listed refuses a name that it lacks.
+        with suppress(PermissionError, OfflineError, NotADirectoryError):
+            return self.store.open_together([path]).get(path)
+        return None
 
     @functools.cached_property
     def _gguf_config(self) -> GGUFConfig:

@@ -50,12 +50,12 @@ def render(
         given = json.dumps(variables, default=_plain, skipkeys=True)
     except (ValueError, RecursionError) as cause:
         raise TemplateError(template, f"the messages are nested without end ({cause})") from cause
-    variables = json.loads(given)
-    if isinstance(variables["messages"], list):
-        variables["messages"] = list(map(_as_templates_expect, variables["messages"]))
+    plain = json.loads(given)
+    if isinstance(plain["messages"], list):
+        plain["messages"] = list(map(_as_templates_expect, plain["messages"]))
     request = {
         "template": template.text,
-        "variables": variables,
+        "variables": plain,
         "max_characters": MAX_OWN_CHARACTERS + MAX_GROWTH * len(given),
         "max_seconds": MAX_SECONDS,
     }

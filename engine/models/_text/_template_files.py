@@ -18,39 +18,34 @@ class TemplateText(NamedTuple):
         return bool(re.search(rf"\b{re.escape(name)}\b", self.text))
 
 
-def find_templates(folder: ModelFolder, settings: Settings) -> dict[str, TemplateText]:
-    """The "default" one, and "tool_use" if chats with tools have their own."""
+def find_template(folder: ModelFolder, settings: Settings, name: str) -> TemplateText | None:
+    """The "default" one, or the "tool_use" one that some models have for chats with tools."""
     if folder.is_gguf:
-        found = {name: _text(settings, key, settings.get(key)) for name, key in _GGUF_KEYS.items()}
-        return {name: template for name, template in found.items() if template.text}
-    return (
-        _from_files(folder)
-        or _from_settings(settings)
-        or _from_settings(folder.settings("chat_template.json"))  # a multimodal model's
-    )
-
-
-def _from_files(folder: ModelFolder) -> dict[str, TemplateText]:
-    found = {}
-    for name, file in _FILES.items():
-        if (data := folder.read(file)) is not None:
-            source = folder.describe(file)
-            try:
-                found[name] = TemplateText(data.decode("utf-8-sig"), source)
-            except UnicodeDecodeError as cause:
-                raise ValueError(f"{source} is not UTF-8 ({cause}); save it as UTF-8") from cause
-    return found
-
-
-def _from_settings(settings: Settings) -> dict[str, TemplateText]:
-    value = settings.get(key := "chat_template")
+        return _text(settings, _GGUF_KEYS[name], settings.get(_GGUF_KEYS[name]))
+    if folder.read(_FILES["default"]) is not None:
+        return _from_file(folder, _FILES[name])
+    if not settings.get("chat_template"):
+        settings = folder.settings("chat_template.json")  # a multimodal model's
+    value = settings.get("chat_template")
     if isinstance(value, list):
         value = {str(it.get("name")): it.get("template") for it in value if isinstance(it, dict)}
     named = value if isinstance(value, dict) else {"default": value}
-    return {name: _text(settings, key, named[name]) for name in _FILES if named.get(name)}
+    return _text(settings, "chat_template", named.get(name))
 
 
-def _text(settings: Settings, key: str, value: object) -> TemplateText:
-    if value is not None and not isinstance(value, str):
+def _from_file(folder: ModelFolder, file: str) -> TemplateText | None:
+    if (data := folder.read(file)) is None:
+        return None
+    source = folder.describe(file)
+    try:
+        return TemplateText(data.decode("utf-8-sig"), source)
+    except UnicodeDecodeError as cause:
+        raise ValueError(f"{source} is not UTF-8 ({cause}); save it as UTF-8") from cause
+
+
+def _text(settings: Settings, key: str, value: object) -> TemplateText | None:
+    if not value:
+        return None
+    if not isinstance(value, str):
         raise settings.invalid(key, "text")
-    return TemplateText(value or "", settings.source)
+    return TemplateText(value, settings.source)

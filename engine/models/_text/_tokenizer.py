@@ -8,7 +8,7 @@ from typing import Any
 from .._files._folder import ModelFolder
 from .._settings import Settings
 from ._growth import GrowthError
-from ._template_files import TemplateText, find_templates
+from ._template_files import TemplateText, find_template
 
 _BAD_CONTENTS = (UnicodeError, GrowthError)
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -52,7 +52,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return "default" in self._templates
+        return self._default_template is not None
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with whatever the tokenizer adds to it, such as a first token."""
@@ -119,14 +119,17 @@ class Tokenizer:
             ) from cause
 
     @functools.cached_property
-    def _templates(self) -> dict[str, TemplateText]:
-        return find_templates(self._folder, self._settings)
+    def _default_template(self) -> TemplateText | None:
+        return find_template(self._folder, self._settings, "default")
+
+    @functools.cached_property
+    def _tool_template(self) -> TemplateText | None:
+        return find_template(self._folder, self._settings, "tool_use")
 
     def _template(self, *, has_tools: bool) -> TemplateText:
-        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
+        if not (template := (has_tools and self._tool_template) or self._default_template):
             raise ValueError(f"{self._folder.url} has no chat template; give it plain text")
-        return self._templates[name]
+        return template
 
     def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         from ._chat_template import render

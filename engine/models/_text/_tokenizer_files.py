@@ -84,13 +84,16 @@ class TokenizerFiles:
         backend.decoder = decoders.Sequence(reading + [decoders.Strip(" ", left=1)] * has_prefix)
         if isinstance(backend.model, tokenizers.models.BPE):
             backend.model.byte_fallback = backend.model.fuse_unk = True
+            backend.model.unk_token = None
         # They are searched for as the old normalizer wrote them, until they are added again.
         backend.add_tokens(list(backend.get_added_tokens_decoder().values()))
 
     def _named_tokens(self) -> dict[str, Any]:
         """By role, such as "eos_token"."""
         defaults = _CLASS_TOKENS.get(self._class, {}).items()
-        named = {role: text for role, text in defaults if self.backend.token_to_id(text) is not None}
+        named = {
+            role: text for role, text in defaults if self.backend.token_to_id(text) is not None
+        }
         for settings in self._sources():
             extra = settings.get("extra_special_tokens")
             values = {**settings.values, **(extra if isinstance(extra, dict) else {})}

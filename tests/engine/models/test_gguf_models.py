@@ -152,7 +152,7 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tiny, path):
         ({}, {"blk.0.attn_q_norm.weight": np.ones(10, "f")}, "holds blk.0.attn_q_norm.weight"),
         ({}, {"rope_freqs.weight": np.zeros(5, "f")}, "not 5 positive numbers"),
         ({"tokenizer.ggml.model": "bert"}, {}, "'bert', which is not supported"),
-        ({"tokenizer.ggml.pre": "falcon"}, {}, "'falcon', which is not supported"),
+        ({"tokenizer.ggml.pre": "gemma4"}, {}, "'gemma4', which is not supported"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "pairs of tokens that make a token"),
         ({"tokenizer.ggml.token_type": [1]}, {}, "a value for each of"),
         ({"tokenizer.ggml.bos_token_id": 9999}, {}, "bos_token_id in .* is 9999"),
