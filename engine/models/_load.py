@@ -11,32 +11,12 @@ from ...tensor_io.checkpoints._opening import opening_together
 from .._core import CPU, resolve_device
 from ._budget._account import CommandBudget
 from ._budget._streamed import StreamedParameters, Streaming, lean_config
-from ._families._architecture import Architecture, Parameters, is_reduced
-from ._families._gpt2 import GPT2
-from ._families._llama import Llama
+from ._families._architecture import Parameters, is_reduced
+from ._families._table import read_architecture
 from ._files._adapters import load_adapter
 from ._files._folder import ModelFolder
-from ._files._weights import match_weights, open_weights
+from ._files._weights import choose_head, match_weights, open_weights
 from ._model import Model
-from ._settings import Settings
-
-_FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
-    "gpt2": GPT2,
-    "llama": Llama,
-    "mistral": Llama,
-    "qwen2": Llama,
-}
-
-
-def read_architecture(config: Settings) -> Architecture:
-    family = _FAMILIES[config.choice("model_type", _FAMILIES)]
-    classes = config.get("architectures") or ["Model"]
-    if not isinstance(classes, list) or not str(classes[0]).endswith(("CausalLM", "Model")):
-        raise config.unsupported("architectures", "only models that predict the next token run")
-    config.refuse("quantization_config", "use weights in float32, float16 or bfloat16")
-    if not config.switch("is_causal", True):
-        raise config.unsupported("is_causal", "only models that predict the next token run")
-    return family(config)
 
 
 def load_model(
@@ -67,7 +47,9 @@ def load_model(
             url, config=config, storage_options=storage_options, ranks=ranks, progress=progress
         )
         on_failure.push(lambda failure, *_: folder.checkpoint.close() if failure else None)
-        architecture = read_architecture(folder.settings("config.json", required=True))
+        settings = folder.settings("config.json", required=True)
+        architecture = read_architecture(settings, folder.checkpoint)
+        choose_head(folder, architecture)
         adapters = {}
         if adapter is not None:
             match_weights(folder, architecture)  # first, as a config may claim any number of layers

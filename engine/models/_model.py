@@ -27,7 +27,7 @@ class Model:
         self, folder: ModelFolder, architecture: Architecture, parameters: Parameters
     ) -> None:
         self._folder, self._architecture, self._parameters = folder, architecture, parameters
-        self._idle: list[Decoder] = []  # the last one used, whose plan is worth keeping
+        self._idle: list[Decoder] = []  # the last one used, for its plan and its cache
 
     @property
     def context_length(self) -> int:
@@ -68,14 +68,16 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop_tokens: Iterable[int] | None = None,
+        reuse: bool = True,
     ) -> Generator[int, None, None]:
         """Yields new token ids, greedily unless there is a `temperature`.
 
         It ends after `max_tokens`, when the context is full, or once it has yielded one of
-        `stop_tokens`, which default to the model's.
+        `stop_tokens`, which default to the model's. With `reuse`, what the prompt shares with the
+        start of the last prompt and its reply is not read again.
         """
         sampling = {"top_k": top_k, "top_p": top_p, "seed": seed, "stop_tokens": stop_tokens}
-        pairs = self.generate_batch([token_ids], max_tokens, temperature, **sampling)
+        pairs = self.generate_batch([token_ids], max_tokens, temperature, reuse=reuse, **sampling)
         return (token for _, token in pairs)
 
     def generate_batch(
@@ -89,11 +91,12 @@ class Model:
         seed: int | None = None,
         stop_tokens: Iterable[int] | None = None,
         batch_size: int = 16,
+        reuse: bool = True,
     ) -> Generator[tuple[int, int], None, None]:
         """Yields (prompt's index, new token id), treating each prompt as `generate` would.
 
         One pass over the weights gives a token for each of up to `batch_size` prompts. When one
-        of them ends, another takes its place.
+        of them ends, another takes its place. `reuse` applies to one prompt at a time.
         """
         checked = [self._checked(each) for each in prompts]
         if operator.index(max_tokens) < 0:
@@ -103,7 +106,7 @@ class Model:
         requests = [
             Request(
                 index,
-                ids,
+                ids.tolist(),
                 # The last token is never read back, so it needs no place in the context.
                 min(max_tokens, self.context_length - len(ids) + 1),
                 Sampler(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed),
@@ -111,7 +114,7 @@ class Model:
             for index, ids in enumerate(checked)
         ]
         stops = frozenset(self.stop_tokens if stop_tokens is None else stop_tokens)
-        return self._generate(requests if max_tokens else [], batch_size, stops)
+        return self._generate(requests if max_tokens else [], batch_size, stops, reuse)
 
     def close(self) -> None:
         """Stop fetching weights that have not arrived."""
@@ -128,28 +131,33 @@ class Model:
         return f"<Model at {self._folder.url}>"
 
     def _generate(
-        self, requests: Sequence[Request], batch_size: int, stops: frozenset[int]
+        self, requests: Sequence[Request], batch_size: int, stops: frozenset[int], reuse: bool
     ) -> Generator[tuple[int, int], None, None]:
         if not requests:
             return
         slots, length = min(batch_size, len(requests)), max(each.length for each in requests)
-        decoder = self._take_decoder(length, slots)
+        capacity = min(max(2 * length, _SMALLEST_CAPACITY), self.context_length)
+        decoder = self._take_decoder(slots) or Decoder(
+            self._architecture, self._parameters, capacity, slots
+        )
         decoder.make_room(
             length,
-            read_tokens=slots * max(len(each.prompt) for each in requests),
+            read_tokens=slots * max(len(each.ids) for each in requests),
             result_bytes=4 * slots * self.vocabulary_size,
+            reuse=reuse,
         )
+        if decoder.capacity < length:
+            decoder.grow(capacity, np.array(requests[0].ids))
         try:
             yield from _batching.generate(decoder, requests, stops)
         finally:
             self._idle[:] = [decoder]
 
-    def _take_decoder(self, length: int, slots: int) -> Decoder:
+    def _take_decoder(self, slots: int) -> Decoder | None:
         with contextlib.suppress(IndexError):
-            if (decoder := self._idle.pop()).capacity >= length and decoder.slots == slots:
+            if (decoder := self._idle.pop()).slots == slots:
                 return decoder
-        capacity = min(max(2 * length, _SMALLEST_CAPACITY), self.context_length)
-        return Decoder(self._architecture, self._parameters, capacity, slots)
+        return None
 
     def _checked(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         ids = np.asarray(token_ids)

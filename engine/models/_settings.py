@@ -42,10 +42,14 @@ class Settings:
             f"which is not supported; {advice}"
         )
 
-    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(
+        self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
+    ) -> int:
         value = self.get(name, default)
-        if type(value) is not int or not least <= value < 2**31:
+        if type(value) is not int or value < least:
             raise self.invalid(name, f"a whole number, {least} or more")
+        if value > most:
+            raise self.invalid(name, f"at most {most:,}")
         return value
 
     def positive(self, name: str, default: float | None = None) -> float:

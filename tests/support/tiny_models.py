@@ -1,5 +1,6 @@
 """Tiny random models, as transformers saves them, each with a tokenizer and a chat template."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,56 @@ FAMILIES = {  # name: (model_type, config)
     "mistral": ("mistral", _LLAMA | {"sliding_window": 24}),
     "qwen2": ("qwen2", _LLAMA | {"tie_word_embeddings": True}),
 }
+_WINDOW = {"sliding_window": 12}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 36}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 275}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.8,
+    "short_factor": [1.0, 1.25, 1.5, 2.0],
+    "long_factor": [1.5, 3.0, 7.0, 20.0],
+}
+_GEMMA3 = _WINDOW | {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
+_QWEN3_5 = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_GRANITE = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+# Kept apart from the above, which every test of a model's surroundings goes through.
+DENSE_FAMILIES = {
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "rope_parameters": _YARN}),
+    "gemma3": ("gemma3_text", _LLAMA | _GEMMA3),
+    "phi3": (
+        "phi3",
+        _LLAMA | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 48},
+    ),
+    "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2}),
+    "qwen3_5": ("qwen3_5_text", _LLAMA | _QWEN3_5),
+}
+EXPERT_FAMILIES = {
+    "granitemoe": ("granitemoe", _LLAMA | _EXPERTS | _GRANITE),
+    "mixtral": ("mixtral", _LLAMA | _EXPERTS),
+    "qwen3_moe": ("qwen3_moe", _LLAMA | _EXPERTS | {"moe_intermediate_size": 28}),
+    "gpt_oss": ("gpt_oss", _LLAMA | _EXPERTS | _WINDOW | {"head_dim": 16, "swiglu_limit": 1.5}),
+}
+ALL_FAMILIES = FAMILIES | DENSE_FAMILIES | EXPERT_FAMILIES
 
 
 def tiny_tokenizer():
@@ -60,14 +111,15 @@ def tiny_tokenizer():
 
 
 def save_tiny_model(folder, family="llama", *, dtype="float32", max_shard_size="1GB", **config):
-    """Saves a model of one of FAMILIES, with `config` over its defaults, and returns the folder."""
+    """Saves a model of one of ALL_FAMILIES, with `config` over its defaults, and returns the folder."""
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model_type, defaults = FAMILIES[family]
+    model_type, defaults = ALL_FAMILIES[family]
     defaults = defaults | {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
-    settings = transformers.AutoConfig.for_model(model_type, **defaults | config)
+    defaults |= {"pad_token_id": None}
+    settings = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(defaults | config))
     torch.manual_seed(0)
     torch.set_num_threads(1)  # on tensors this small, its threads only wait for each other
     model = transformers.AutoModelForCausalLM.from_config(settings)

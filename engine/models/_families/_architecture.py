@@ -1,17 +1,18 @@
-"""What a model family defines, and what its definition is given to work with."""
+"""What a model family defines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from ... import _ops
 from ..._core import Tensor
-from ..._ops import attention, cached_attention, embedding, linear
 from .._settings import Settings
+from ._parts._experts import Mixture
+from ._parts._parameters import LowRank as LowRank
+from ._parts._parameters import Parameters
+from ._parts._tokens import KeysAndValues, States, Tokens
 
+HEAD = "lm_head.weight"
 _ACTIVATIONS = {  # as config.json spells it: as the engine does
     "silu": "silu",
     "swish": "silu",
@@ -35,76 +36,6 @@ def is_reduced(precision: str) -> bool:
     return precision == "reduced"
 
 
-class LowRank(NamedTuple):
-    """An adapter's change to one projection: `scale * x @ down.T @ up.T`."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
-
-
-@dataclass(frozen=True, slots=True)
-class Parameters:
-    """A model's tensors, by the names that transformers gives them."""
-
-    tensors: Mapping[str, Tensor]
-    adapters: Mapping[str, LowRank] = field(default_factory=dict)  # by projection
-    reduced: bool = field(default=False, kw_only=True)  # whether activations may be rounded
-
-    def project(
-        self,
-        name: str,
-        x: Tensor,
-        *,
-        transposed: bool = True,
-        addend: Tensor | None = None,
-        rows: np.ndarray | None = None,
-    ) -> Tensor:
-        """`rows` gives the order of the weight's outputs, where an adapter's are in another."""
-        weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
-        low_rank = None
-        if adapter := self.adapters.get(name):
-            up = adapter.up if rows is None else _ops.take(adapter.up, rows, axis=0)
-            low_rank = linear(x, adapter.down, scale=adapter.scale), up
-        options = {"addend": addend, "low_rank": low_rank, "reduced": self.reduced}
-        return linear(x, weight, bias, transposed=transposed, **options)
-
-    def look_up(self, name: str, ids: Tensor, *, addend: Tensor | None = None) -> Tensor:
-        return embedding(self.tensors[name], ids, addend=addend)
-
-    def score(self, name: str, x: Tensor) -> Tensor:
-        """A logit for each row of a table."""
-        return linear(x, self.tensors[name], reduced=self.reduced)
-
-    def make_room(self, owner: object, size: int) -> bool:
-        """Say that `owner` holds `size` bytes while it lives. True if its plans are outdated."""
-        return False
-
-
-class Tokens(NamedTuple):
-    """Tokens that pass through the model together."""
-
-    ids: Tensor  # [batch, tokens]
-    positions: Tensor  # from `Architecture.encode_positions`
-    cache: Sequence[Tensor] = ()  # one per layer; with none, the sequences start here
-    starts: Tensor | None = None  # [batch]: how many tokens the cache holds
-
-    def attend(
-        self,
-        layer: int,
-        qkv: Sequence[Tensor],
-        *,
-        heads: int,
-        scale: float | None = None,
-        window: int | None = None,
-    ) -> Tensor:
-        query, key, value = qkv
-        if self.starts is None:
-            return attention(query, key, value, heads=heads, scale=scale, window=window)
-        cached = self.cache[layer], self.starts
-        return cached_attention(query, key, value, *cached, heads=heads, scale=scale, window=window)
-
-
 class Architecture(ABC):
     """A decoder, written once in engine ops. It holds sizes and no weights."""
 
@@ -119,21 +50,48 @@ class Architecture(ABC):
     key_heads: int
     head_size: int
     is_tied: bool
+    # Past this length, all of a sequence's positions are encoded otherwise, so it is read again.
+    short_context: int | None = None
+    stored: Container[str] = ()  # the names in the checkpoint
 
     def shapes(self) -> Iterator[NamedShape]:
         """Every tensor, in the order of first use."""
         yield self.embedding_name, (self.vocabulary_size, self.width)
         yield from self._decoder_shapes()
         if not self.is_tied:
-            yield "lm_head.weight", (self.vocabulary_size, self.width)
+            yield HEAD, (self.vocabulary_size, self.width)
+
+    def spellings(self, name: str) -> Sequence[str]:
+        """What a checkpoint may call a tensor, the most usual first."""
+        return [name, name.removeprefix(self.prefix)]
+
+    def holds(self, name: str) -> bool:
+        return any(each in self.stored for each in self.spellings(name))
+
+    def is_idle(self, key: str) -> bool:
+        """Whether a stored tensor that `shapes` lacks is known to have no part in the answer."""
+        return False
 
     def projections(self) -> dict[str, tuple[int, int]]:
-        """The layers' projections, each with its numbers of inputs and outputs."""
+        """What an adapter may change, each with its numbers of inputs and outputs."""
         return {
             name.removesuffix(".weight"): (shape[1], shape[0]) if self.transposed else shape
             for name, shape in self._decoder_shapes()
             if len(shape) == 2 and any(part.isdecimal() for part in name.split("."))
         }
+
+    def cache(self, layer: int) -> KeysAndValues | States:
+        """What a layer keeps of the tokens that it has seen."""
+        return KeysAndValues(self.key_heads, self.head_size)
+
+    def mixture(self, layer: int) -> Mixture | None:
+        """The layer's experts, if it has any."""
+        return None
+
+    @property
+    def token_values(self) -> int:
+        """About how many activations a token has at once, inside a layer."""
+        return 6 * self.width + 3 * self.inner_width
 
     def hidden_states(self, parameters: Parameters, tokens: Tokens) -> Tensor:
         x = self.embed(parameters, tokens)
@@ -142,15 +100,20 @@ class Architecture(ABC):
         return x
 
     def logits(self, parameters: Parameters, hidden: Tensor) -> Tensor:
-        head = self.embedding_name if self.is_tied else "lm_head.weight"
+        head = self.embedding_name if self.is_tied else HEAD
         return parameters.score(head, self.final_norm(parameters, hidden))
+
+    def encode_positions(
+        self, positions: np.ndarray, lengths: np.ndarray | None = None
+    ) -> np.ndarray:
+        """What the model needs to know of each position in a [batch, tokens] array.
+
+        `lengths` are those of the whole sequences, where these tokens are not their last.
+        """
+        return positions
 
     @abstractmethod
     def _decoder_shapes(self) -> Iterator[NamedShape]: ...
-
-    @abstractmethod
-    def encode_positions(self, positions: np.ndarray) -> np.ndarray:
-        """What the model needs to know of each position in a [batch, tokens] array."""
 
     @abstractmethod
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor: ...

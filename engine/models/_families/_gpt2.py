@@ -1,9 +1,7 @@
 """GPT-2."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
-
-import numpy as np
 
 from ..._core import Tensor
 from ..._ops import activate, embedding, layer_norm
@@ -16,7 +14,8 @@ class GPT2(Architecture):
     embedding_name = "transformer.wte.weight"
     transposed = False
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: Settings, stored: Container[str] = ()) -> None:
+        self.stored = stored
         config.refuse("add_cross_attention", "only decoders that stand alone can be run")
         self.vocabulary_size = config.count("vocab_size", 50257)
         self.context_length = config.count("n_positions", 1024)
@@ -50,8 +49,8 @@ class GPT2(Architecture):
         yield "transformer.ln_f.weight", (self.width,)
         yield "transformer.ln_f.bias", (self.width,)
 
-    def encode_positions(self, positions: np.ndarray) -> np.ndarray:
-        return positions
+    def is_idle(self, key: str) -> bool:
+        return key.endswith((".attn.bias", ".attn.masked_bias"))  # the causal mask
 
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor:
         words = parameters.look_up(self.embedding_name, tokens.ids)

@@ -18,7 +18,7 @@ from ....tensor_io._mpi import Ranks
 from ....tensor_io.checkpoints._formats import CHECKPOINT_SUFFIXES
 from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ....tensor_io.checkpoints._opening import open_with_companions
-from .._families._gguf import GGUFConfig
+from .._families._table import read_gguf_config
 from .._settings import Settings
 
 MODEL_FILES = (
@@ -98,5 +98,5 @@ class ModelFolder:
         return None
 
     @functools.cached_property
-    def _gguf_config(self) -> GGUFConfig:
-        return GGUFConfig(self.checkpoint, self.url)
+    def _gguf_config(self) -> Settings:
+        return read_gguf_config(self.checkpoint, self.url)

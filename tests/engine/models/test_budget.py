@@ -17,11 +17,11 @@ from millpond.cache import CacheConfig
 from millpond.cache._base import parse_size
 from millpond.engine.models import load_model
 from millpond.engine.models._budget import _account
+from millpond.engine.models._families._table import read_architecture
 from millpond.engine.models._finetune import _run
 from millpond.engine.models._finetune._examples import IGNORED, Batch
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
-from millpond.engine.models._load import read_architecture
 from millpond.engine.models._settings import Settings
 from millpond.fs import ObjectChangedError
 from millpond.tensor_io import open_checkpoint

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from millpond.engine.models import load_model
-from millpond.engine.models._load import read_architecture
+from millpond.engine.models._families._table import read_architecture
 from millpond.engine.models._settings import Settings
 from millpond.tensor_io import open_checkpoint, save_checkpoint
 
