@@ -192,7 +192,7 @@ class Llama(Architecture):
     # The computation
 
     def cache(self, layer: int) -> KeysAndValues | States:
-        return KeysAndValues(self.key_heads, self.head_size, self.windows[layer])
+        return KeysAndValues(self.key_heads, self.head_size)
 
     def encode_positions(
         self, positions: np.ndarray, lengths: np.ndarray | None = None
