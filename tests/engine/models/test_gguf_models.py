@@ -142,15 +142,15 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tiny, path):
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
-        ({"llama.expert_count": 8}, {}, "expert_count .* only dense models"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count in .* is missing"),
         ({"llama.block_count": None}, {}, "llama.block_count in .* is missing"),
         ({"llama.block_count": 3}, {}, "no tensor blk.2.attn_norm.weight"),
         ({"llama.feed_forward_length": 99}, {}, "ffn_gate.weight .* its header calls for"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn', which is not supported"),
+        ({"llama.rope.scaling.type": "xpos"}, {}, "'xpos', which is not supported"),
         ({"llama.rope.dimension_count": 4}, {}, "must be the heads' size, 10"),
         ({}, {"token_embd.weight": None}, "no tensor token_embd.weight"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(10, "f")}, "holds blk.0.attn_q_norm.weight"),
-        ({}, {"rope_freqs.weight": np.zeros(5, "f")}, "not 5 positive numbers"),
+        ({}, {"rope_freqs.weight": np.zeros(5, "f")}, "must be 5 positive numbers"),
         ({"tokenizer.ggml.model": "bert"}, {}, "'bert', which is not supported"),
         ({"tokenizer.ggml.pre": "gemma4"}, {}, "'gemma4', which is not supported"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "pairs of tokens that make a token"),

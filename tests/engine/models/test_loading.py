@@ -22,7 +22,7 @@ from millpond.tensor_io import open_checkpoint, save_checkpoint
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "mish"}, "hidden_act .* 'mish'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling .* 'yarn'"),
+        ({"rope_scaling": {"type": "xpos", "factor": 4}}, "rope_scaling .* 'xpos'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type .* 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
@@ -40,7 +40,8 @@ def test_an_option_that_is_not_built_is_named_not_ignored(edited, changes, messa
         ({"hidden_size": "60"}, "it must be a whole number"),
         ({"num_key_value_heads": 4}, "a divisor of the 6 heads"),
         ({"intermediate_size": 99}, r"has shape \[100,60\], but .* calls for \[99,60\]"),
-        ({"num_hidden_layers": 2**31 - 1}, "no tensor model.layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 2**31 - 1}, "it must be at most 4,096"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2.input_layernorm.weight"),
     ],
 )
 def test_a_config_that_does_not_fit_is_named(edited, changes, message):
