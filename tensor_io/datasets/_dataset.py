@@ -10,11 +10,11 @@ import numpy as np
 
 from ...cache._base import parse_size
 from ...cache._settings import ConfigLike, resolve_config
-from ...fs._access import Store, open_store
+from ...fs._access import open_store
 from ._arguments import whole_number
 from ._composing import Node, Source
-from ._finding import Request, find_shards
-from ._formats import TOKENS, Kind, ShardOptions, parse_format
+from ._formats import ShardOptions
+from ._opening import Opening
 from ._order import MAX_WINDOW_BYTES
 from ._pipeline import (
     BatchSampler,
@@ -25,6 +25,7 @@ from ._pipeline import (
     LocalityWatch,
     PlannedBatch,
     Step,
+    TwinIndex,
     collate_samples,
     index_on_cluster,
     make_step,
@@ -34,7 +35,6 @@ from ._pipeline import (
 from ._pipelines import OnError, Samples
 from ._shards import (
     ChunkCatalog,
-    IndexFile,
     Recent,
     Sample,
     SelectedShard,
@@ -86,13 +86,13 @@ class Dataset(Samples):
         return int(self._catalog.first_samples()[-1])
 
     def __getitem__(self, index: int) -> Any:
-        return self._finish(self._catalog, *self._read([index]), may_skip=False)[0]
+        return self._finish(*self._read([index]), may_skip=False)[0]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
         """Several samples, less any that are skipped. PyTorch's DataLoader calls this."""
         try:
             epoch = indexes.epoch if isinstance(indexes, PlannedBatch) else (0, 0)
-            return self._finish(self._catalog, *self._read(indexes), epoch)
+            return self._finish(*self._read(indexes), epoch)
         except BaseException:
             if isinstance(indexes, PlannedBatch):
                 self._failures.post(indexes.label)
@@ -103,18 +103,15 @@ class Dataset(Samples):
         batches = self.loader(batch_size=16, shuffle=False, collate=list, epoch_aware=False)
         return itertools.chain.from_iterable(batches)
 
-    def _checked_indexes(self, indexes: Iterable[int]) -> np.ndarray:
-        numbers, length = [operator.index(index) for index in indexes], len(self)
-        for number in numbers:
-            if not -length <= number < length:
-                raise IndexError(f"sample {number} is out of range; the dataset has {length:,}")
-        return np.array(numbers, np.int64) % max(1, length)
-
-    def _read(self, indexes: Sequence[int]) -> tuple[list[Sample | Broken], list[int]]:
-        wanted = self._checked_indexes(indexes)
-        if not isinstance(indexes, PlannedBatch):
+    def _read(
+        self, indexes: Sequence[int]
+    ) -> tuple[ChunkCatalog, list[Sample | Broken], list[int]]:
+        is_twins = TwinIndex in map(type, indexes)
+        catalog = self._catalog.twin() if is_twins else self._catalog
+        wanted = _checked_indexes(catalog, indexes)
+        if not (is_twins or isinstance(indexes, PlannedBatch)):
             self._locality.observe(wanted)
-        return read_at(self._catalog, wanted, self._recent)
+        return catalog, *read_at(catalog, wanted, self._recent)
 
     def _node(self) -> Node:
         return Source(self._catalog, self._finish)
@@ -136,7 +133,7 @@ class Dataset(Samples):
             listed = indexes.tolist() if isinstance(indexes, np.ndarray) else list(indexes)
             if listed and isinstance(listed[0], bool):
                 raise TypeError("select takes indexes, not a mask; pass numpy.flatnonzero(mask)")
-            chosen = self._checked_indexes(listed)
+            chosen = _checked_indexes(self._catalog, listed)
         return self._derived(select(self._catalog, chosen), self._finish)
 
     def map(
@@ -309,27 +306,24 @@ def open_dataset(
         raise ValueError(f'labels is {labels!r}; set it to "folders", or leave it out')
     if split is not None and not (isinstance(split, str) and split):
         raise ValueError(f'split is {split!r}; set it to one name, such as "train"')
-    resolved = resolve_config(config, settings)
-
-    def locate(location: Url) -> tuple[Store, str]:
-        return open_store(location, config=resolved, storage_options=storage_options)
-
-    index_file = None
-    if index is not None:
-        store, path = locate(index)
-        index_file = IndexFile(store.open(path))
-    kind = Kind(None if dtype is None else TOKENS, None) if format is None else parse_format(format)
     options = ShardOptions(columns=columns, dtype=_token_type(dtype), window=window, stride=stride)
-    layout_of = index_file.layout_of if index_file else lambda blob: None
-    found = find_shards(Request(urls, locate, kind, options, split, labels is not None, layout_of))
-    if index_file:
-        index_file.give_to(found.shards)
+    resolved, has_labels = resolve_config(config, settings), labels is not None
+    opening = Opening(urls, format, options, split, has_labels, index, resolved, storage_options)
+    catalog, found = opening.open()
     selection = None if found.format.selects_columns else columns
     steps = (Step(transform),) if transform else ()
     finish = Finisher(skips=on_damage == "skip", columns=selection, steps=steps)
-    dataset = Dataset(ChunkCatalog(found.shards, found.names), finish, storage_options)
+    dataset = Dataset(catalog, finish, storage_options)
     dataset._classes = found.classes
     return dataset
+
+
+def _checked_indexes(catalog: ChunkCatalog, indexes: Iterable[int]) -> np.ndarray:
+    numbers, length = [operator.index(index) for index in indexes], int(catalog.first_samples()[-1])
+    for number in numbers:
+        if not -length <= number < length:
+            raise IndexError(f"sample {number} is out of range; the dataset has {length:,}")
+    return np.array(numbers, np.int64) % max(1, length)
 
 
 def _token_type(dtype: Any) -> np.dtype | None:

@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
-from io import BytesIO
 from pathlib import Path
 
 import pytest
@@ -14,21 +12,7 @@ from millpond.fs import local_path, release_path
 from tests.support.commands import run_command
 from tests.support.reading import cached, contents, noise
 
-RELEASED_COMMIT = "87027ee"
 FILES = {"config.json": b"{}", "sub/weights": noise(500_000)}
-
-
-@pytest.fixture(scope="module")
-def released_code(tmp_path_factory):
-    command = ["git", "archive", "--prefix=millpond/", RELEASED_COMMIT, "cache", "fs", "cli"]
-    found = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
-    if found.returncode:
-        pytest.skip("needs the repository's history")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=BytesIO(found.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    (folder / "millpond/__init__.py").touch()
-    return folder
 
 
 @pytest.fixture

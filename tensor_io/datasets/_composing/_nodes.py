@@ -202,7 +202,7 @@ class _SourceReader(Reader):
 
     def load(self, saved: Any, *, check_versions: bool) -> Any:
         _require_same(saved, "format", "millpond.loader")
-        position = self._loader._parsed(saved, check_versions=check_versions)
+        self._loader._catalog, position = self._loader._parsed(saved, check_versions=check_versions)
         if not position.place:
             raise DamageError("a source has no place")
         return partial(position.for_ranks, 1)

@@ -1,5 +1,5 @@
 """From what the user names to a dataset's shards: which files, and in what format."""
 
-from ._files import Request, find_shards
+from ._files import Found, Request, find_shards
 
-__all__ = ["Request", "find_shards"]
+__all__ = ["Found", "Request", "find_shards"]

@@ -206,7 +206,7 @@ def decide(findings: list[Finding], *, is_several: bool, prefers_files: bool) ->
         warnings.warn(
             f"each file is read as one sample, though {doubt.entry.url} may hold many records; "
             f'pass its format to read those, or format="files" to keep this',
-            stacklevel=4,
+            stacklevel=5,
         )
     return FILES
 

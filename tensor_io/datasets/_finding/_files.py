@@ -15,12 +15,15 @@ from .._formats import (
     DatasetFormat,
     Kind,
     ShardOptions,
+    kind_of_suffixes,
     prepare,
+    suffixes_of,
 )
 from .._shards import Damage, Sample, Shard
 from ._detection import Finding, decide, examine_all, leave_out_notes, warn_of_shards
 from ._entry import Entry
 from ._paths import classes_by_path, partition_fields
+from ._released import FORMAT_NAMES, choose_as_released
 from ._search import search, shared_folder_length
 from ._splits import choose_split, splits_by_card, splits_by_name
 
@@ -38,6 +41,13 @@ class Request(NamedTuple):
     has_labels: bool
     layout_of: Callable[[Blob], str | None]  # by the index, if one was given
 
+    @property
+    def finds_as_released(self) -> bool:
+        """Not if it asks for something that release 0.1.0 did not have."""
+        is_new = self.split or self.has_labels or self.options.stride
+        is_known = not self.kind.format or self.kind.format.name in FORMAT_NAMES
+        return self.options.as_released and is_known and not is_new
+
 
 class Found(NamedTuple):
     format: DatasetFormat
@@ -47,14 +57,17 @@ class Found(NamedTuple):
 
 
 def find_shards(request: Request) -> Found:
-    entries = everything = _with_token_files(search(request.urls, request.locate), request)
+    as_released = request.finds_as_released
+    entries = search(request.urls, request.locate, as_released=as_released)
+    entries = everything = entries if as_released else _with_token_files(entries, request)
     where = everything[0].url.removesuffix(everything[0].below)
     class_of = classes_by_path(everything) if request.has_labels else None
     if request.split is not None:
         entries = choose_split(entries, request.split, url=where)
     if class_of is not None and not (entries := [it for it in entries if it.path in class_of]):
         raise ValueError(f'labels="folders" needs a folder for each class, and {where} has none')
-    format, entries, blobs, findings = _tell_format(entries, request)
+    tell_format = _tell_format_as_released if as_released else _tell_format
+    format, entries, blobs, findings = tell_format(entries, request)
     if request.split is None:
         _warn_of_splits(everything, entries, format, where)
 
@@ -89,6 +102,16 @@ def _tell_format(
     if format is TOKENS and request.kind.format is None and _has_megatron_index(data[0]):
         return MEGATRON, data, blobs, [each._replace(format=MEGATRON) for each in findings]
     return format, data, blobs, findings
+
+
+def _tell_format_as_released(
+    entries: list[Entry], request: Request
+) -> tuple[DatasetFormat, list[Entry], list[Blob], list[Finding]]:
+    format, data = choose_as_released(entries, request.kind)
+    blobs = _open_all(data)
+    packings = (request.kind.packing or kind_of_suffixes(*suffixes_of(it.name))[1] for it in data)
+    findings = [Finding(*file, format, next(packings)) for file in zip(data, blobs, strict=True)]
+    return format, data, blobs, [] if format is FILES else findings
 
 
 def _open_shards(
@@ -150,7 +173,7 @@ def _warn_of_splits(
         warnings.warn(
             f"{where} has the splits {', '.join(sorted(splits))}, and all are being read as one; "
             f'choose with split="{"train" if "train" in splits else min(splits)}"',
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

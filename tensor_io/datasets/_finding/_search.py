@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ....fs._access import Store
 from ._entry import Entry
+from ._released import MARKER as RELEASED_MARKER
 from ._tables import DELTA_LOG, live_files
 
 MAX_BRACE_NAMES = 1_000_000
@@ -18,7 +19,9 @@ _MARKER = re.compile(
 )
 
 
-def search(urls: Sequence[str], locate: Callable[[str], tuple[Store, str]]) -> list[Entry]:
+def search(
+    urls: Sequence[str], locate: Callable[[str], tuple[Store, str]], *, as_released: bool
+) -> list[Entry]:
     """Matches are sorted; lists and braces keep their order."""
     found: list[Entry] = []
     for url in urls:
@@ -27,7 +30,8 @@ def search(urls: Sequence[str], locate: Callable[[str], tuple[Store, str]]) -> l
         is_literal = "{" not in pattern or (may_be_literal and _exists(store, pattern))
         paths = [pattern] if is_literal else expand_braces(pattern)
         for path in paths:
-            found += _search(store, path, url=url, alone=len(paths) * len(urls) == 1)
+            alone = len(paths) * len(urls) == 1
+            found += _search(store, path, url=url, alone=alone, as_released=as_released)
     named = {at: entry.url for at, entry in enumerate(found) if entry.origin == "name"}
     shared = shared_folder_length(list(named.values()))
     for at, url in named.items():
@@ -74,13 +78,13 @@ def _exists(store: Store, path: str) -> bool:
         return False
 
 
-def _search(store: Store, path: str, *, url: str, alone: bool) -> list[Entry]:
+def _search(store: Store, path: str, *, url: str, alone: bool, as_released: bool) -> list[Entry]:
     is_http = "://" in path
     pattern = path.partition("?")[0].partition("://")[2].partition("/")[2] if is_http else path
     # Names often hold brackets and hardly ever a star, and asking a store costs a request.
     is_odd = bool(re.search(r"[*?[]", pattern))
     if is_odd and not ((store.is_local or "*" not in pattern) and _exists(store, path)):
-        return _match(store, path)
+        return _match(store, path, as_released=as_released)
     # Among many names, asking the store about each would cost a request apiece.
     ask = store.is_local or ((alone or is_odd) and not is_http) or url.endswith("/")
     if not ask and not is_http:
@@ -91,12 +95,13 @@ def _search(store: Store, path: str, *, url: str, alone: bool) -> list[Entry]:
     files = [
         Entry(store, name, name[root:], "folder") for name in sorted(map(str, store.fs.find(path)))
     ]
-    if entries := _unmarked(live_files(store.describe(path), files)):
+    live = files if as_released else live_files(store.describe(path), files)
+    if entries := _unmarked(live, as_released=as_released):
         return entries
     raise FileNotFoundError(f"{store.describe(path)} holds no data files; check the path")
 
 
-def _match(store: Store, path: str) -> list[Entry]:
+def _match(store: Store, path: str, *, as_released: bool) -> list[Entry]:
     folder, pattern = re.split(r"[*?]", path)[0].rpartition("/")[0], path
     if "[" in folder and _exists(store, folder):
         pattern = glob.escape(folder) + path[len(folder) :]
@@ -106,11 +111,12 @@ def _match(store: Store, path: str) -> list[Entry]:
     assert isinstance(listed, dict)
     names = sorted(str(name) for name, entry in listed.items() if entry["type"] != "directory")
     root = len(folder) + 1
-    entries = _unmarked([Entry(store, name, name[root:], "glob") for name in names if name[root:]])
+    matches = [Entry(store, name, name[root:], "glob") for name in names]
+    entries = _unmarked(matches, as_released=as_released)
     log = f"{folder}/{DELTA_LOG}"
     if (
         any(each.name.endswith(".parquet") for each in entries)
-        and "://" not in path
+        and not (as_released or "://" in path)
         and _exists(store, log)
     ):
         logs = [Entry(store, name, name[root:], "glob") for name in map(str, store.fs.find(log))]
@@ -123,5 +129,6 @@ def _match(store: Store, path: str) -> list[Entry]:
     raise FileNotFoundError(f"no file matches {store.describe(path)}; check the pattern")
 
 
-def _unmarked(entries: list[Entry]) -> list[Entry]:
-    return [each for each in entries if each.below and not _MARKER.search(each.below)]
+def _unmarked(entries: list[Entry], *, as_released: bool) -> list[Entry]:
+    marker = RELEASED_MARKER if as_released else _MARKER
+    return [each for each in entries if each.below and not marker.search(each.below)]

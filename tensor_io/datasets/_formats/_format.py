@@ -24,6 +24,7 @@ class ShardOptions(NamedTuple):
     stride: int | None = None
     example: bytes = b""  # the lead of one of the dataset's files, if the format wants it
     companion: Blob | None = None
+    as_released: bool = False  # samples are numbered as release 0.1.0 numbered them
 
 
 class DatasetFormat(NamedTuple):

@@ -81,7 +81,7 @@ def _scan_short_records(data: Buffer) -> list[int]:
     return stops[np.logical_and.accumulate(is_chained)].tolist()
 
 
-def scan(data: Buffer, left: int) -> Scan:
+def scan(data: Buffer, left: int, as_released: bool = False) -> Scan:
     stops = _scan_short_records(data)
     damage: dict[int, Damage] = {}
     position = stops[-1] if stops else 0
@@ -96,7 +96,8 @@ def scan(data: Buffer, left: int) -> Scan:
             stop = _find_header(data, position + 1)
             if stop is None and left and len(data) - position < MAX_RESYNC_BYTES:
                 break
-            if stop is None and left and not np.frombuffer(data, np.uint8)[position:].any():
+            gives_up = stop is None and left and not as_released
+            if gives_up and not np.frombuffer(data, np.uint8)[position:].any():
                 return Scan(stops, position, damage, ONLY_ZEROS)
             foreign = not position and (stop is None or data[:3] == b"\x1f\x8b\x08")
             reason = (
@@ -145,10 +146,11 @@ def _recognizes(lead: bytes) -> bool:
         return lead[_HEADER.size] == 0x0A
 
 
+_RELEASED = Framing(functools.partial(scan, as_released=True), decode)
 TFRECORD = DatasetFormat(
     "tfrecord",
     suffixes=("tfrecord", "tfrecords", "tfrec"),
-    open_shard=record_opener("tfrecord", Framing(scan, decode)),
+    open_shard=record_opener("tfrecord", Framing(scan, decode, released=_RELEASED)),
     recognizes=_recognizes,
     load_libraries=load_libraries,
     takes_packing=True,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._validation import DamageError, require
 from .._arguments import LoaderOptions
 from .._shards import ChunkCatalog, Prefetcher, prefetch_distance
-from ._fingerprint import Fingerprint
+from ._fingerprint import catalog_described, fingerprint_of
 from ._passes import Passes
 from ._state import (
     Place,
@@ -56,7 +56,8 @@ class Epochs(Passes[Position]):
         options = LoaderOptions.checked(**given)
         seed, shuffle, shuffle_bytes = options.seed, options.shuffle, options.shuffle_bytes
         super().__init__(Position(seed=seed, shuffle=shuffle, shuffle_bytes=shuffle_bytes))
-        self._catalog, self._batch_size = catalog, options.batch_size
+        self._opened = self._catalog = catalog  # a state may bring the other numbering
+        self._batch_size = options.batch_size
         self._rank, self._world_size = options.rank, options.world_size
         self._drop_last, self._epoch_aware = options.drop_last, options.epoch_aware
         self._declare_loop()
@@ -71,23 +72,24 @@ class Epochs(Passes[Position]):
         The batch size and the number of ranks may differ. With `check_versions=False`, shards need
         only have kept their names and sizes, as copies do.
         """
-        self._resume_at(self._parsed(state, check_versions=check_versions))
+        self._catalog, position = self._parsed(state, check_versions=check_versions)
+        self._resume_at(position)
         self._declare_loop()
 
     def _saved(self, position: Position) -> dict[str, Any]:
-        return write_state(position, self._describe_dataset().saved)
+        return write_state(position, fingerprint_of(self._catalog).saved)
 
-    def _parsed(self, state: Mapping[str, Any], *, check_versions: bool) -> Position:
+    def _parsed(
+        self, state: Mapping[str, Any], *, check_versions: bool
+    ) -> tuple[ChunkCatalog, Position]:
         check_state_version(state)
         try:
-            position = read_state(state)
-            self._describe_dataset().require_same(
-                require(state, "dataset", Mapping), check_versions=check_versions
-            )
-            self._check_place(position)
+            position, described = read_state(state), require(state, "dataset", Mapping)
+            catalog = catalog_described(described, self._opened, check_versions=check_versions)
+            _check_place(catalog, position)
         except DamageError as cause:
             raise damaged_state(cause) from cause
-        return position
+        return catalog, position
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on each rank."""
@@ -95,20 +97,6 @@ class Epochs(Passes[Position]):
         if self._drop_last:
             return short // self._batch_size
         return min(short, -(-(short + bool(extra)) // self._batch_size))
-
-    def _check_place(self, position: Position) -> None:
-        """As far as that needs no counting which resuming would not need."""
-        catalog, place = self._catalog, position.place
-        if any(stage.long for stage in position.stages) and (not place or catalog.is_counted):
-            check_reach(position.stages, int(catalog.first_samples()[-1]))
-        for shard, chunk, offset in place.anchors if place else ():
-            if shard >= len(catalog.shards) or not catalog.shards[shard].may_resume(chunk, offset):
-                raise DamageError(f"shard {shard} has no chunk {chunk} that starts at {offset}")
-
-    def _describe_dataset(self) -> Fingerprint:
-        catalog = self._catalog  # it keeps the fingerprint, for all of a dataset's loaders
-        catalog.fingerprint = catalog.fingerprint or Fingerprint(catalog)
-        return catalog.fingerprint
 
     def _prepared(self, position: Position) -> Position:
         return position.for_ranks(self._world_size)
@@ -200,3 +188,13 @@ class Epochs(Passes[Position]):
             shorter = {ahead >> halvings for halvings in range(10)}
             windows = ((it * ranks, self._working_bytes(it) * ranks) for it in shorter)
             self._catalog.store.declare_loop(blobs, window_bytes=window_bytes, windows=windows)
+
+
+def _check_place(catalog: ChunkCatalog, position: Position) -> None:
+    """As far as that needs no counting which resuming would not need."""
+    place = position.place
+    if any(stage.long for stage in position.stages) and (not place or catalog.is_counted):
+        check_reach(position.stages, int(catalog.first_samples()[-1]))
+    for shard, chunk, offset in place.anchors if place else ():
+        if shard >= len(catalog.shards) or not catalog.shards[shard].may_resume(chunk, offset):
+            raise DamageError(f"shard {shard} has no chunk {chunk} that starts at {offset}")

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..._validation import (
     require,
 )
 from .._errors import DatasetChangedError
-from .._shards import ChunkCatalog
+from .._shards import ChunkCatalog, numbering_in
 
 _ROWS, _CELLS = 5, 32
 _ADVICE = "since the state was saved; restore the data, or start the epoch anew with set_epoch"
@@ -51,11 +52,15 @@ class Fingerprint:
             "versions": hashlib.blake2b(versions, digest_size=16).hexdigest(),
             "table": base64.b64encode(self._table.tobytes()).decode(),
             "names": f"{self._names:x}",
+            "numbering": catalog.numbering,
         }
+
+    def has_layout(self, saved: Mapping[str, Any]) -> bool:
+        return require(saved, "layout") == self.saved["layout"]
 
     def require_same(self, saved: Mapping[str, Any], *, check_versions: bool) -> None:
         """Raises DatasetChangedError, or DamageError if `saved` is not a fingerprint."""
-        same_layout = require(saved, "layout") == self.saved["layout"]
+        same_layout = self.has_layout(saved)
         if same_layout and (
             require(saved, "versions") == self.saved["versions"] or not check_versions
         ):
@@ -91,3 +96,28 @@ class Fingerprint:
         if require(saved, "format") != self.saved["format"]:
             return f"the format has changed from {saved['format']} to {self.saved['format']}"
         return "the shards have been put in another order"
+
+
+def fingerprint_of(catalog: ChunkCatalog) -> Fingerprint:
+    """The catalog keeps it, for all of a dataset's loaders."""
+    catalog.fingerprint = catalog.fingerprint or Fingerprint(catalog)
+    return catalog.fingerprint
+
+
+def catalog_described(
+    saved: Mapping[str, Any], opened: ChunkCatalog, *, check_versions: bool
+) -> ChunkCatalog:
+    """The opened catalog, or its twin if the state numbers the samples otherwise.
+
+    Raises as `Fingerprint.require_same` does.
+    """
+    catalog = opened
+    if numbering_in(saved) != opened.numbering:
+        fits = fingerprint_of(opened).has_layout(saved)
+        if not (fits and all(shard.is_unrevised() for shard in opened.shards)):
+            with suppress(ValueError):
+                catalog = opened.twin()
+            if fits and catalog is opened:
+                raise DatasetChangedError(f"the samples are numbered otherwise {_ADVICE}")
+    fingerprint_of(catalog).require_same(saved, check_versions=check_versions)
+    return catalog

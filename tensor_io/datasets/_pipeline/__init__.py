@@ -7,7 +7,7 @@ from ._finish import Finisher
 from ._loader import Loader
 from ._locality import LocalityWatch
 from ._pool import Pool, portable
-from ._sampler import BatchSampler, FailureNotice, PlannedBatch
+from ._sampler import BatchSampler, FailureNotice, PlannedBatch, TwinIndex
 from ._steps import Dropped, Step, describe_origin, make_step, run_steps
 from ._stream import Broken, read_at
 
@@ -24,6 +24,7 @@ __all__ = [
     "PlannedBatch",
     "Pool",
     "Step",
+    "TwinIndex",
     "collate_samples",
     "describe_origin",
     "index_on_cluster",

@@ -31,6 +31,10 @@ class PlannedBatch(list[int]):
     epoch: tuple[int, int]  # the seed and the epoch, for the samples' seeds
 
 
+class TwinIndex(int):
+    """An index in the catalog's twin, to which a state has moved the sampler."""
+
+
 class FailureNotice:
     """The label of the last batch that could not be read, here or in a DataLoader's worker.
 
@@ -152,6 +156,8 @@ class BatchSampler(Epochs):
                 indexes = (
                     stored if given is None or not plan.order.shuffle else given[stored]
                 ).tolist()
+                if catalog is not self._opened:
+                    indexes = list[int](map(TwinIndex, indexes))
                 for start in range(0, len(indexes), step):
                     yield (part := indexes[start : start + step])
                     done += len(part)

@@ -15,6 +15,8 @@ from ._selection import SelectedShard, select
 from ._shard import (
     CHUNK_BYTES,
     EMPTY_CHUNK,
+    NUMBERING,
+    RELEASED_NUMBERING,
     Buffer,
     Chunk,
     Cursor,
@@ -26,6 +28,7 @@ from ._shard import (
     Summary,
     append,
     damage_in,
+    numbering_in,
     sizes_in,
 )
 
@@ -35,6 +38,8 @@ __all__ = [
     "FREE_EXPANSION_BYTES",
     "MAX_CHUNK_SAMPLES",
     "MAX_EXPANSION",
+    "NUMBERING",
+    "RELEASED_NUMBERING",
     "Buffer",
     "Chunk",
     "ChunkCatalog",
@@ -54,6 +59,7 @@ __all__ = [
     "damage_in",
     "each_header",
     "expansion_limit",
+    "numbering_in",
     "prefetch_distance",
     "publish_index",
     "select",

@@ -9,7 +9,7 @@ import numpy as np
 from ....cache._base import Workers
 from ....cache._blocks import has_room_for
 from ._prefetch import Prefetcher, prefetch_distance
-from ._shard import CHUNK_BYTES, Shard
+from ._shard import CHUNK_BYTES, NUMBERING, Shard
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,11 @@ class ChunkCatalog:
         names: Sequence[str],
         *,
         given_index: np.ndarray | None = None,
+        numbering: int = NUMBERING,
+        open_twin: Callable[[], "ChunkCatalog"] | None = None,
     ) -> None:
+        self.numbering, self._open_twin = numbering, open_twin
+        self._twin: ChunkCatalog | None = None
         # Only for a selection that is not in stored order: its own number for each stored sample.
         self.given_index = given_index
         self.stored_index = None if given_index is None else np.argsort(given_index)
@@ -50,6 +54,13 @@ class ChunkCatalog:
         if not self.store.is_local and has_room_for(self.total_bytes, self.store.disk_bytes):
             for shard in shards:
                 shard.fits_cache = True
+
+    def twin(self) -> "ChunkCatalog":
+        """The same URLs in the other numbering. Raises ValueError if they make no dataset in it."""
+        if not self._open_twin:
+            raise ValueError("a selection has only one numbering")
+        self._twin = self._twin or self._open_twin()
+        return self._twin
 
     def first_samples(self) -> np.ndarray:
         """The index of each chunk's first sample, and then the dataset's length."""

@@ -21,7 +21,7 @@ from ..._errors import FormatError
 from ..._validation import DamageError, expect, load_json, require
 from .._errors import DatasetChangedError
 from ._catalog import ChunkCatalog
-from ._shard import INDEX_VERSION, Shard, ShardIndex, Summary
+from ._shard import INDEX_VERSION, NUMBERING, Shard, ShardIndex, Summary, numbering_in
 
 MAGIC = b"MILLPOND-INDEX\r\n"
 MAX_DIRECTORY_BYTES = 2**30
@@ -64,6 +64,7 @@ def _write_index(file: IO[bytes], catalog: ChunkCatalog, indexes: Iterable[Shard
             offsets.append(offset := offset + len(table))
         identity = {"name": name, "size": shard.blob.size, "version": shard.blob.version}
         identity |= {"folder": _folder_name(shard.blob), "stamp": shard.stamp}
+        identity["numbering"] = catalog.numbering
         entries.append({**identity, "layout": shard.layout, "summary": summary, "tables": offsets})
     directory = zlib.compress(json.dumps(entries).encode())
     file.write(directory + _TAIL.pack(len(directory), MAGIC))
@@ -82,12 +83,13 @@ class IndexFile:
     """An index that has been read. It may cover other shards than the dataset's too."""
 
     def __init__(self, blob: Blob) -> None:
-        self._blob = blob
+        self._blob, self.numbering = blob, NUMBERING
         self._entries: dict[tuple[str, int, str], list[_Entry]] = {}  # by base name, size, version
         try:
             for value in expect(load_json(_read_directory(blob)), list, "its list"):
                 identity, entry = _read_entry(value)
                 self._entries.setdefault(identity, []).append(entry)
+                self.numbering = numbering_in(value)
         except DamageError as cause:
             raise _damaged(blob, cause) from cause
 
@@ -109,10 +111,15 @@ class IndexFile:
     def layout_of(self, blob: Blob) -> str | None:
         return (entry := self._entry_of(blob)) and entry.layout
 
-    def give_to(self, shards: Iterable[Shard]) -> None:
+    def give_to(self, shards: Iterable[Shard], *, numbering: int) -> None:
+        """In another numbering than its own, it gives only what holds for both."""
         url, users = self._blob.url, {}
         for shard in shards:
             blob, entry = shard.blob, self._entry_of(shard.blob)
+            if numbering != self.numbering and not (
+                entry and entry.layout == shard.layout and shard.is_unrevised(entry.summary)
+            ):
+                continue
             is_taken = users.setdefault(id(entry), blob.identity) != blob.identity
             if not entry or (is_taken and not _is_checksum(blob.version)):
                 raise DatasetChangedError(

@@ -38,6 +38,9 @@ class SelectedShard(Shard):
     def entry_chunks(self) -> list[int]:
         return list(self._whole.entry_chunks())
 
+    def is_unrevised(self, summary: Summary | None = None) -> bool:
+        return self._whole.is_unrevised()
+
     def describe_offset(self, offset: int) -> str:
         return self._whole.describe_offset(offset)
 
@@ -102,4 +105,4 @@ def select(catalog: ChunkCatalog, indexes: range | np.ndarray) -> ChunkCatalog:
             )
             shards.append(SelectedShard(shard, own))
             names.append(name)
-    return ChunkCatalog(shards, names, given_index=places)
+    return ChunkCatalog(shards, names, given_index=places, numbering=catalog.numbering)

@@ -6,7 +6,7 @@ size alone. A sample belongs to the chunk that completes it.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +21,8 @@ from ._recent import Recent
 # Part of the order's definition, and so of every saved state. It is not the cache's block size.
 CHUNK_BYTES = 4 * 2**20
 INDEX_VERSION = 1
+# Which files and records are samples: as in release 0.1.0, or as today. States and indexes say.
+RELEASED_NUMBERING, NUMBERING = 1, 2
 
 Buffer = bytes | bytearray | memoryview
 Span = tuple[Blob, int, int]  # with a start and a stop
@@ -110,6 +112,10 @@ class Shard(ABC):
     def may_resume(self, chunk: int, offset: int) -> bool:
         """Whether `anchor` could have given this offset for this chunk."""
         return False
+
+    def is_unrevised(self, summary: Summary | None = None) -> bool:
+        """Whether both numberings are known to agree on it, by this summary or else by its own."""
+        return True
 
     def load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, Cursor | None]:
         """Bring a chunk into memory. `cursor` comes from the chunk before, and only saves work."""
@@ -233,6 +239,14 @@ class Shard(ABC):
         if not cursor.carry:
             return self.blob.read(max(start, cursor.offset), stop)
         return append(cursor.carry, self.blob.map(start, stop))
+
+
+def numbering_in(fields: Mapping[str, Any]) -> int:
+    """Of a state's description of its dataset, or of an index's entry."""
+    found = fields.get("numbering", RELEASED_NUMBERING)
+    if found not in (RELEASED_NUMBERING, NUMBERING):
+        raise DamageError(f"its numbering is {found!r:.20}, which a later millpond may know")
+    return int(found)
 
 
 def sizes_in(value: Any, length: int, *, at_most: int, rising: bool = False) -> list[int]:

@@ -23,6 +23,7 @@ class Scan(NamedTuple):
     rest: int  # where the bytes that the next chunk needs begin
     damage: dict[int, Damage]  # by the record's place in `stops`
     overrun: str | None = None  # why nothing from `rest` to the end of the file can be read
+    is_revised: bool = False  # the framing's `released` finds other records, even with no damage
 
 
 class Framing(NamedTuple):
@@ -38,6 +39,7 @@ class Framing(NamedTuple):
     header_bytes: int = 0  # before the file's first record
     # In place of `decode`: (data, the records' bounds, their damage, the data's offset in the file)
     decode_all: Callable[[Buffer, np.ndarray, dict[int, Damage], int], Chunk] | None = None
+    released: "Framing | None" = None  # release 0.1.0's, where that may find other records
 
 
 def describe_foreign(data: Buffer, expected: str) -> str:
@@ -51,7 +53,7 @@ def describe_foreign(data: Buffer, expected: str) -> str:
 
 def scan_in_steps(framing: Framing, data: Buffer, start: int, left: int) -> Scan:
     """Scans take several times their buffer's size in memory, and an unpacked one may be large."""
-    view, step, count = memoryview(data), _STEP_BYTES, 0
+    view, step, count, is_revised = memoryview(data), _STEP_BYTES, 0, False
     stops: list[np.ndarray] = []
     damage: dict[int, Damage] = {}
     while True:
@@ -63,7 +65,7 @@ def scan_in_steps(framing: Framing, data: Buffer, start: int, left: int) -> Scan
             raise DamageError(
                 f"4 MiB of it hold over {MAX_CHUNK_SAMPLES:,} records; store it uncompressed"
             )
-        start += part.rest
+        start, is_revised = start + part.rest, is_revised or part.is_revised
         if stop == len(data) or part.overrun:
-            return Scan(np.concatenate(stops), start, damage, part.overrun)
+            return Scan(np.concatenate(stops), start, damage, part.overrun, is_revised)
         step = _STEP_BYTES if part.rest else 2 * step

@@ -48,10 +48,13 @@ class RecordShard(Shard):
         self._options, self._packing = options, options.packing
         suffix = f".{self._packing.suffixes[0]}" if self._packing else ""
         super().__init__(store, blob, layout=name + suffix)
-        self._given_framing = framing
+        released = framing.released if isinstance(framing, Framing) else None
+        self._has_two_framings = released is not None
+        self._given_framing = released if released and options.as_released else framing
         self._find_start = framing.find_start if isinstance(framing, Framing) else None
         self._shared_tables: tuple[Blob, list[int]] | None = None
-        self._scanned: dict[int, tuple[int, int, list]] = {}  # count, start and damage by chunk
+        # By chunk: the count, the start, the damage, and whether release 0.1.0 may differ.
+        self._scanned: dict[int, tuple[int, int, list, bool]] = {}
         self._cached_tables: CachedTables | None = None
         self._known_framing: Framing | None = None
 
@@ -74,6 +77,15 @@ class RecordShard(Shard):
         if self._cached_tables is None:
             self._cached_tables = CachedTables(self.store, self._key, self.chunk_count)
         return self._cached_tables
+
+    def _key(self, part: object) -> str:
+        is_revised = self._has_two_framings and not self._options.as_released
+        return super()._key(f"revised-{part}" if is_revised else part)
+
+    def is_unrevised(self, summary: Summary | None = None) -> bool:
+        if not self._has_two_framings:
+            return True
+        return (summary or self.known_summary() or {}).get("unrevised") is True
 
     def entry_chunks(self) -> Sequence[int]:
         return range(self.chunk_count if self._find_start else 1)
@@ -183,11 +195,15 @@ class RecordShard(Shard):
             return
         scanned = self._scanned
         damaged = [[at, each.offset, each.reason] for at, each in scan.damage.items()]
-        scanned[chunk] = len(scan.stops), base, damaged
+        scanned[chunk] = len(scan.stops), base, damaged, scan.is_revised or bool(damaged)
         if len(scanned) == self.chunk_count:
-            counts, starts, damage = zip(*(scanned[at] for at in sorted(scanned)), strict=True)
+            notes = (scanned[at] for at in sorted(scanned))
+            counts, starts, damage, revised = zip(*notes, strict=True)
             broken = {str(at): entries for at, entries in enumerate(damage) if entries}
-            self.keep_summary({"counts": list(counts), "starts": list(starts), "damage": broken})
+            summary: Summary = {"counts": list(counts), "starts": list(starts), "damage": broken}
+            if self._has_two_framings and not self._options.as_released:
+                summary["unrevised"] = not any(revised)
+            self.keep_summary(summary)
             self._scanned = {}
 
     def _summarize(self) -> Summary:

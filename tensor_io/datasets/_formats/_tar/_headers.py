@@ -67,7 +67,9 @@ def _parse_pax(body: bytes) -> dict[bytes, bytes]:
     return fields
 
 
-def read_member(data: Buffer, position: int, verify: bool = True) -> Member | None:
+def read_member(
+    data: Buffer, position: int, verify: bool = True, as_released: bool = False
+) -> Member | None:
     """The member whose headers start here, or None if the buffer ends within them."""
     long_name = long_size = None
     is_sparse = False
@@ -87,7 +89,7 @@ def read_member(data: Buffer, position: int, verify: bool = True) -> Member | No
                 magic, prefix = _unpack_prefix(data, position)
                 name = prefix.partition(b"\0")[0] + b"/" + name if magic == b"ustar\0" else name
             size = 0 if kind == DIRECTORY else long_size or size
-            if kind == SPARSE and data[position + 482]:  # its map goes on in further blocks
+            if kind == SPARSE and data[position + 482] and not as_released:  # its map goes on
                 while (start := start + BLOCK) <= len(data) and data[start - 8]:
                     pass
                 if start > len(data):
@@ -106,6 +108,8 @@ def read_member(data: Buffer, position: int, verify: bool = True) -> Member | No
             long_name = fields.get(b"path", long_name)
             long_size = abs(_parse_number(fields.get(b"size", b"0"), 10))
             if is_sparse := any(key.startswith(b"GNU.sparse") for key in fields):
+                if as_released:
+                    raise BadHeaderError
                 long_name = fields.get(b"GNU.sparse.name", long_name)
     return None
 

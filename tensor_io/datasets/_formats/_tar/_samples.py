@@ -3,6 +3,7 @@
 import posixpath
 import re
 from contextlib import suppress
+from functools import partial
 
 from .....fs._access import Store
 from .....fs._objects import Blob
@@ -29,7 +30,7 @@ _CUT_SHORT = "the archive is cut short"
 _is_metadata = re.compile(rb"__[^/]*__($|/)").match  # names that WebDataset reserves
 
 
-def _key_of(name: bytes, kind: int, keeps_metadata: bool = False) -> bytes | None:
+def _key_of(name: bytes, kind: int, keeps_metadata: bool) -> bytes | None:
     """The path up to its base name's first dot. Folders, hidden and dotless files have none."""
     base = name.rfind(b"/") + 1
     dot = name.find(b".", base)
@@ -38,13 +39,13 @@ def _key_of(name: bytes, kind: int, keeps_metadata: bool = False) -> bytes | Non
     return None if name[0] == 0x5F and not keeps_metadata and _is_metadata(name) else name[:dot]
 
 
-def _find_member(data: bytes, start: int) -> tuple[int, Member] | None:
+def _find_member(data: bytes, start: int, as_released: bool) -> tuple[int, Member] | None:
     magic = start + 257
     while (magic := data.find(b"ustar", magic)) >= 0:
         position, magic = magic - 257, magic + 1
         if position % BLOCK == 0:
             try:
-                if member := read_member(data, position):
+                if member := read_member(data, position, True, as_released):
                     return position, member
             except BadHeaderError:
                 continue
@@ -91,27 +92,29 @@ def _explain(data: bytes, start: int, stop: int) -> str:
     return "a tar header is damaged"
 
 
-def scan(data: Buffer, left: int) -> Scan:
+def scan(data: Buffer, left: int, as_released: bool = False) -> Scan:
+    """Release 0.1.0 took metadata for samples, sparse members for damage, and zeros for padding."""
     samples, position, filled_bytes, overrun = _Grouper(), 0, 0, None
+    is_revised = False
     while True:
         try:
-            member = read_member(data, position)
+            member = read_member(data, position, True, as_released)
         except BadHeaderError:
             data = bytes(data)
-            found = _find_member(data, position + BLOCK)
+            found = _find_member(data, position + BLOCK, as_released)
             if not found and left and len(data) - position < MAX_RESYNC_BYTES:
                 break
             if not found and data.count(0, position) == len(data) - position:  # the end marker
                 samples.close(position)
-                if left:
+                if left and not as_released:
                     overrun = ONLY_ZEROS
                     break
-                if len(data) - position > MAX_PADDING_BYTES:
+                if len(data) - position > MAX_PADDING_BYTES and not as_released:
                     samples.fault = Damage(position, _explain(data, position, len(data)))
                     samples.close(len(data))
-                return Scan(samples.stops, len(data), samples.damage)
+                return Scan(samples.stops, len(data), samples.damage, None, is_revised)
             stop = found[0] if found else len(data)
-            samples.bridge(data, position, stop, found and _key_of(*found[1][:2]))
+            samples.bridge(data, position, stop, found and _key_of(*found[1][:2], as_released))
             if not found:
                 samples.close(stop)
                 return Scan(samples.stops, stop, samples.damage)
@@ -123,7 +126,9 @@ def scan(data: Buffer, left: int) -> Scan:
                 samples.fault = samples.fault or Damage(start, reason)
                 samples.close(len(data))
             break
-        key = _key_of(member[0], member[1])
+        key = _key_of(member[0], member[1], as_released)
+        if member[1] == SPARSE or (key is None and _is_metadata(member[0])):
+            is_revised = True
         if key is not None and key != samples.key:
             samples.close(position)
             samples.key = key
@@ -139,7 +144,8 @@ def scan(data: Buffer, left: int) -> Scan:
                     "pack them without --sparse"
                 )
         position = member[4]
-    return Scan(samples.stops, samples.stops[-1] if samples.stops else 0, samples.damage, overrun)
+    rest = samples.stops[-1] if samples.stops else 0
+    return Scan(samples.stops, rest, samples.damage, overrun, is_revised)
 
 
 def decode(data: Buffer, start: int, stop: int, keeps_metadata: bool = False) -> Sample | Damage:
@@ -170,10 +176,7 @@ def decode(data: Buffer, start: int, stop: int, keeps_metadata: bool = False) ->
             position = following
     except BadHeaderError:
         return Damage(position, "a tar header is damaged")
-    if sample:
-        return unfollowed or sample
-    # An index from millpond 0.1.0 counts metadata as samples.
-    return Damage(start, "it has no fields") if keeps_metadata else decode(data, start, stop, True)
+    return unfollowed or sample or Damage(start, "it has no fields")
 
 
 def _link(member: Buffer) -> Link:
@@ -191,7 +194,8 @@ def _recognizes(lead: bytes) -> bool:
         return False
 
 
-_open_records = record_opener("webdataset", Framing(scan, decode))
+_RELEASED = Framing(partial(scan, as_released=True), partial(decode, keeps_metadata=True))
+_open_records = record_opener("webdataset", Framing(scan, decode, released=_RELEASED))
 
 
 def _open_shard(store: Store, blob: Blob, options: ShardOptions) -> Shard:
