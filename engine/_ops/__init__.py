@@ -16,14 +16,14 @@ from ._tape import Tape, pull_back, record
 if TYPE_CHECKING:
     from ._adamw import ADAMW_STEP, adamw_formula, adamw_step
     from ._all_reduce import ALL_REDUCE
-    from ._fused import FUSED, Program
+    from ._fused import FUSED, Program, fuse
 else:
     __getattr__ = import_on_first_use(
         globals(),
         {
             "_adamw": ["ADAMW_STEP", "adamw_formula", "adamw_step"],
             "_all_reduce": ["ALL_REDUCE"],
-            "_fused": ["FUSED", "Program"],
+            "_fused": ["FUSED", "Program", "fuse"],
         },
     )
 
@@ -35,6 +35,7 @@ __all__ = [
     "Tape",
     "adamw_formula",
     "adamw_step",
+    "fuse",
     "pull_back",
     "record",
 ]

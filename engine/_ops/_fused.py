@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Call, Op, Tensor, apply, broadcast_shapes, get_op, register_op
+from .._core import Call, Op, Tensor, apply, as_tensor, broadcast_shapes, get_op, register_op
 from ._tape import pull_back
 
 # Each instruction is (op name, operand numbers, result dtype). The inputs are numbered first,
@@ -50,3 +50,26 @@ FUSED = register_op(
         gradient=_gradient,
     )
 )
+
+
+def fuse(*expression: Any) -> Tensor:
+    """One step in float32, without the passes: `fuse("add", x, ("multiply", y, 0.5))`."""
+    leaves: list[Tensor] = []
+    steps: list[tuple[str, list[int]]] = []  # leaves are numbered from 0, and steps from -1 down
+
+    def number(term: Any) -> int:
+        if isinstance(term, tuple):
+            steps.append((term[0], [number(each) for each in term[1:]]))
+            return -len(steps)
+        leaves.append(as_tensor(term, np.float32))
+        if leaves[-1].dtype == np.float32:
+            return len(leaves) - 1
+        steps.append(("cast", [len(leaves) - 1]))
+        return -len(steps)
+
+    number(expression)
+    program = tuple(
+        (name, tuple(n if n >= 0 else len(leaves) - 1 - n for n in operands), "float32")
+        for name, operands in steps
+    )
+    return apply(FUSED, *leaves, program=program)

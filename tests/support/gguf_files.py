@@ -9,21 +9,28 @@ from gguf import GGMLQuantizationType as Type
 
 from millpond.tensor_io import open_checkpoint
 
-_HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # where a block's float16 scales are
+_RANDOM_BLOCKS = {  # where a block's float16 scales are, and their sizes for a deviation of 1
+    "Q2_K": {80: 1 / 13, 82: 1.5 / 13},
+    "Q3_K": {108: 1 / 43},
+    "Q4_K": {0: 1 / 250, 2: 7 / 250},
+    "Q5_K": {0: 1 / 500, 2: 15 / 500},
+    "Q6_K": {208: 1 / 1400},
+    "IQ4_NL": {0: 1 / 67},
+    "IQ4_XS": {0: 1 / 1240},
+}
 
 
 def encode(values, kind, random=None):
-    """The stored bytes. The package cannot make K blocks, so those are random, of a like size."""
-    if kind not in _HALVES:
+    """The stored bytes. Blocks that the package cannot make are random, of a like size."""
+    if kind not in _RANDOM_BLOCKS:
         return gguf.quantize(values, Type[kind])
     random = random or np.random.default_rng(values.shape)
-    blocks = random.integers(256, size=(values.size // 256, gguf.GGML_QUANT_SIZES[Type[kind]][1]))
-    blocks = blocks.astype(np.uint8)
-    step = values.std() / {"Q4_K": 250, "Q5_K": 500, "Q6_K": 1400}[kind]
-    for at, factor in zip(_HALVES[kind], (1, 15 if kind == "Q5_K" else 7), strict=False):
-        scales = (random.uniform(0.5, 1.5, (len(blocks), 1)) * step * factor).astype("<f2")
+    count, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = random.integers(256, size=(values.size // count, size)).astype(np.uint8)
+    for at, factor in _RANDOM_BLOCKS[kind].items():
+        scales = (random.uniform(0.5, 1.5, (len(blocks), 1)) * values.std() * factor).astype("<f2")
         blocks[:, at : at + 2] = scales.view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 def decode(stored, kind):

@@ -1,19 +1,37 @@
 """The layers of neural networks, most of them single ops so that one kernel can do each."""
 
-from ._activations import ACTIVATE, GELU_CUBIC, GELU_SCALE, activate, elu, gelu, leaky_relu, silu
+from ._activations import (
+    ACTIVATE,
+    GATED,
+    GELU_CUBIC,
+    GELU_SCALE,
+    GELU_SIGMOID_SCALE,
+    activate,
+    elu,
+    gated,
+    gelu,
+    leaky_relu,
+    silu,
+)
 from ._attention import ATTENTION, CACHED_ATTENTION, ROPE, attention, cached_attention, rope
 from ._convolution import avg_pool, conv, max_pool, offset_keys
 from ._embedding import EMBEDDING, embedding
+from ._experts import EXPERT_LINEAR, ExpertOperands, ExpertTable, expert_linear
 from ._linear import LINEAR, bias_add, linear
 from ._normalization import NORMALIZE, batch_norm, layer_norm, rms_norm
 from ._quantized import (
     ENCODINGS,
     QUANTIZED_ROWS,
+    SCALED_ENCODINGS,
     QuantizedWeight,
     decoded_shape,
     encoding_of,
     quantized_rows,
+    scale_block,
+    scales_of,
+    storage_attrs,
 )
+from ._routing import MIX_EXPERTS, ROUTE_SHARES, TOP_K, mix_experts, route
 from ._softmax import (
     TOKEN_LOSSES,
     check_labels,
@@ -30,13 +48,22 @@ __all__ = [
     "CACHED_ATTENTION",
     "EMBEDDING",
     "ENCODINGS",
+    "EXPERT_LINEAR",
+    "GATED",
     "GELU_CUBIC",
     "GELU_SCALE",
+    "GELU_SIGMOID_SCALE",
     "LINEAR",
+    "MIX_EXPERTS",
     "NORMALIZE",
     "QUANTIZED_ROWS",
     "ROPE",
+    "ROUTE_SHARES",
+    "SCALED_ENCODINGS",
     "TOKEN_LOSSES",
+    "TOP_K",
+    "ExpertOperands",
+    "ExpertTable",
     "QuantizedWeight",
     "activate",
     "attention",
@@ -50,19 +77,26 @@ __all__ = [
     "elu",
     "embedding",
     "encoding_of",
+    "expert_linear",
+    "gated",
     "gelu",
     "layer_norm",
     "leaky_relu",
     "linear",
     "log_softmax",
     "max_pool",
+    "mix_experts",
     "offset_keys",
     "one_hot",
     "quantized_rows",
     "rms_norm",
     "rope",
+    "route",
+    "scale_block",
+    "scales_of",
     "silu",
     "softmax",
     "sparse_softmax_cross_entropy",
+    "storage_attrs",
     "token_losses",
 ]

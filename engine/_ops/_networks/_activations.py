@@ -4,17 +4,19 @@ import math
 from typing import Any
 
 from ..._core import Shape, Tensor, apply, as_tensor, sharpen
-from .._elementwise import erf, expm1, sigmoid, where
-from .._formulas import formula_op, given_inputs
+from .._elementwise import clip, erf, expm1, minimum, sigmoid, where
+from .._formulas import attrs_if_set, formula_op, given_inputs
 
 GELU_CUBIC = 0.044715
 GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_SIGMOID_SCALE = 1.702
 
 
 _GATES = {  # an activation is x times its gate
     "silu": sigmoid,
     "gelu": lambda x: (1 + erf(x * math.sqrt(0.5))) * 0.5,
     "gelu_tanh": lambda x: sigmoid((x + x * x * x * GELU_CUBIC) * (2 * GELU_SCALE)),
+    "gelu_sigmoid": lambda x: sigmoid(x * GELU_SIGMOID_SCALE),
     "relu": lambda x: (x > 0).astype(x.dtype),
 }
 
@@ -36,6 +38,33 @@ ACTIVATE = formula_op("activate", _activate, shape=_activate_shape, fused_gradie
 def activate(x: Tensor, kind: str, *, times: Tensor | None = None) -> Tensor:
     """An activation function, multiplied by `times` in a gated layer."""
     return apply(ACTIVATE, *given_inputs(x, times), kind=kind)
+
+
+def _gated(x: Tensor, *, kind: str, interleaved: bool = False, limit: float = 0.0) -> Tensor:
+    half = x.shape[-1] // 2
+    gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+    if limit:
+        gate, up = minimum(gate, limit), clip(up, -limit, limit) + 1
+    return _activate(gate, up, kind=kind)
+
+
+def _gated_shape(x: Shape, *, kind: str, **_: Any) -> Shape:
+    if not x or x[-1] is None or x[-1] % 2:
+        raise ValueError("the last axis must hold as many gates as other values")
+    return _activate_shape((*x[:-1], x[-1] // 2), kind=kind)
+
+
+GATED = formula_op("gated", _gated, shape=_gated_shape)
+
+
+def gated(x: Tensor, kind: str, *, interleaved: bool = False, limit: float | None = None) -> Tensor:
+    """The activation of the last axis's first half, times its second half.
+
+    If `interleaved` the two alternate. With a `limit`, as in gpt_oss, the first is kept below it,
+    and the second is kept within it and then raised by 1.
+    """
+    attrs = attrs_if_set(interleaved=interleaved, limit=float(limit or 0))
+    return apply(GATED, x, kind=kind, **attrs)
 
 
 def silu(x: Tensor) -> Tensor:

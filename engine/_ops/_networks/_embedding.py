@@ -3,7 +3,7 @@
 from ..._core import Shape, Tensor, apply, sharpen
 from .._arrays import take
 from .._formulas import formula_op, given_inputs
-from ._quantized import encoding_of, quantized_rows
+from ._quantized import quantized_rows, scales_of, storage_attrs
 
 
 def _embedding(table: Tensor, ids: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -22,7 +22,7 @@ EMBEDDING = formula_op("embedding", _embedding, shape=_embedding_shape)
 
 def embedding(table: Tensor, ids: Tensor, *, addend: Tensor | None = None) -> Tensor:
     """The table's rows. The caller checks the ids: a kernel answers a bad one with NaN."""
-    if encoding := encoding_of(table):
-        rows = quantized_rows(table, ids, encoding)
+    if storage := storage_attrs(table):
+        rows = quantized_rows(table, ids, scales=scales_of(table), **storage)
         return rows if addend is None else rows + addend
     return apply(EMBEDDING, *given_inputs(table, ids, addend))

@@ -8,10 +8,19 @@ import numpy as np
 
 from ..._core import Call, DType, Op, Shape, Tensor, apply, as_tensor, register_op, sharpen, widen
 from .._formulas import attrs_if_set, widest_float
-from ._quantized import decoded_shape, dequantize, encoding_of, quantized_rows, require_bytes
+from ._quantized import (
+    Block,
+    dequantize,
+    quantized_rows,
+    require_storage,
+    scales_of,
+    storage_attrs,
+    values_shape,
+)
 
 _POSSIBLE_EXTRAS = {
-    bias + addend + low_rank
+    scales + bias + addend + low_rank
+    for scales in ((), ("scales",))
     for bias in ((), ("bias",))
     for addend in ((), ("addend",))
     for low_rank in ((), ("narrow", "up"))
@@ -33,15 +42,17 @@ def _linear_shape(
     transposed: bool,
     extras: Sequence[str],
     encoding: str | None = None,
+    block: Block = None,
     **_: Any,
 ) -> Shape:
     if tuple(extras) not in _POSSIBLE_EXTRAS:
         raise ValueError(f"{extras} are not its optional inputs, in their order")
-    if encoding:
-        if not transposed:
-            raise ValueError("a quantized matrix must be [outputs, inputs]")
-        weight = decoded_shape(weight, encoding)
-    shape, named = _product_shape(x, weight, transposed), dict(zip(extras, others, strict=True))
+    if encoding and not transposed:
+        raise ValueError("a quantized matrix must be [outputs, inputs]")
+    named = dict(zip(extras, others, strict=True))
+    shape = _product_shape(
+        x, values_shape(weight, named.get("scales"), encoding, block), transposed
+    )
     sharpen(named.get("bias"), shape[-1:])
     sharpen(named.get("addend"), shape)
     if "narrow" in named:
@@ -49,9 +60,10 @@ def _linear_shape(
     return shape
 
 
-def _linear_dtype(*dtypes: DType, encoding: str | None = None, **_: Any) -> DType:
-    if encoding:
-        require_bytes(dtypes[1])
+def _linear_dtype(
+    *dtypes: DType, extras: Sequence[str], encoding: str | None = None, **_: Any
+) -> DType:
+    require_storage(encoding, *dtypes[1 : 3 if "scales" in extras else 2])
     return widest_float(*dtypes)
 
 
@@ -63,11 +75,12 @@ def _linear_reference(
     extras: Sequence[str],
     scale: float,
     encoding: str | None = None,
+    block: Block = None,
     reduced: bool = False,
 ) -> np.ndarray:
-    if encoding:
-        weight = dequantize(weight, encoding)
     named = dict(zip(extras, map(widen, others), strict=True))
+    if encoding:
+        weight = dequantize(weight, encoding, named.pop("scales", None), block)
     if "narrow" in named:
         named["narrow"] = named["narrow"] @ named.pop("up").T
     return sum(named.values(), widen(x) @ widen(weight.T if transposed else weight) * scale)
@@ -80,10 +93,13 @@ def _product_gradients(
     needs: Sequence[bool],
     transposed: bool,
     scale: float,
+    reduced: bool = False,
 ) -> list[Tensor | None]:
     gradients: list[Tensor | None] = [None, None]
     if needs[0]:
-        gradients[0] = linear(upstream, weight, transposed=not transposed, scale=scale)
+        gradients[0] = linear(
+            upstream, weight, transposed=not transposed, scale=scale, reduced=reduced
+        )
     if needs[1]:
         rows = -1 if None in x.shape else math.prod(x.shape[:-1])
         given, returned = (each.reshape(rows, each.shape[-1]) for each in (x, upstream))
@@ -96,10 +112,15 @@ def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
     inputs, needs, attrs = call.inputs, call.needs, call.attrs
     x, weight = inputs[:2]
     if needs[0] and (encoding := attrs.get("encoding")):
-        weight = quantized_rows(weight, np.arange(len(weight)), encoding)
-    gradients = _product_gradients(x, weight, upstream, needs, attrs["transposed"], attrs["scale"])
+        scales = inputs[2] if "scales" in attrs["extras"] else None
+        rows = np.arange(len(weight))
+        weight = quantized_rows(weight, rows, encoding, scales=scales, block=attrs.get("block"))
+    options = attrs["transposed"], attrs["scale"], attrs.get("reduced", False)
+    gradients = _product_gradients(x, weight, upstream, needs, *options)
     for index, name in enumerate(attrs["extras"], 2):
-        if name == "bias":
+        if name == "scales":
+            gradients.append(None)
+        elif name == "bias":
             gradients.append(
                 upstream.sum(tuple(range(upstream.ndim - 1))) if needs[index] else None
             )
@@ -130,13 +151,19 @@ def linear(
     """`scale * x @ weight.T + bias + addend`, or with `weight` itself if not `transposed`.
 
     `low_rank=(narrow, up)` adds `narrow @ up.T`, which as an addend the tape would have to keep.
-    `reduced` lets a kernel round `x` to bfloat16 or int8, if the weight is stored that narrowly.
+    `reduced` lets a kernel round the operands to 16 bits, or `x` to 8 for a quantized weight.
     """
     narrow, up = low_rank or (None, None)
-    named = {"bias": bias, "addend": addend, "narrow": narrow, "up": up}
+    named = {
+        "scales": scales_of(weight),
+        "bias": bias,
+        "addend": addend,
+        "narrow": narrow,
+        "up": up,
+    }
     extras = {name: each for name, each in named.items() if each is not None}
     attrs = {"transposed": transposed, "extras": tuple(extras), "scale": float(scale)}
-    attrs |= attrs_if_set(encoding=encoding_of(weight), reduced=reduced)
+    attrs |= storage_attrs(weight) | attrs_if_set(reduced=reduced)
     return apply(LINEAR, x, weight, *extras.values(), **attrs)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from ... import _ops
 from ..._core import Arrays, Step, kernel
 from ..._ops import QUANTIZED_ROWS
-from ._encodings import decode_row
-from ._layouts import is_dense, is_index, weight_type
-from ._threads._launch import Argument, launch
+from ._encodings import StoredRow, decode_row
+from ._layouts import is_dense, is_index, scale_layout, weight_type
+from ._threads._launch import Argument, NativeStep, launch
 from .jit._compiler import Kernel
 from .jit._math import exp, normal_cdf, sigmoid
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .jit._values import Pointer, Value
 
 
-def _launch_rows(emitter: Kernel, like: np.ndarray, arguments: Sequence[Argument]) -> Step:
+def launch_rows(emitter: Kernel, like: np.ndarray, arguments: Sequence[Argument]) -> NativeStep:
     """The kernel's first argument is the length of a row of `like`."""
     width = like.shape[-1] if like.ndim else 1
     return launch(emitter, [width, *arguments], tasks=like.size // width, work=4 * like.size)
@@ -51,27 +51,34 @@ def _bind_embedding(inputs: Arrays, outputs: Arrays) -> Step | None:
     if not ((dtype := weight_type(table)) and is_index(ids) and is_dense(out, *addend)):
         return None
     arguments = [len(table), table, ids, addend[0] if addend else None, out]
-    return _launch_rows((_emit_embedding, dtype), out, arguments)
+    return launch_rows((_emit_embedding, dtype), out, arguments)
 
 
-def _emit_quantized_rows(code: Code, encoding: str) -> None:
-    width, count, stride = code.integers(3)
+def _emit_quantized_rows(code: Code, encoding: str, scale_type: str) -> None:
+    width, count, stride, scale_stride, scale_rows, shift = code.integers(6)
     table, ids, out = code.pointer("uint8"), code.pointer("int64"), code.pointer()
+    scales = code.pointer(scale_type) if scale_type else None
     with code.loop(code.start, code.stop) as row:
         index, result = ids.load(row), out + row * width
         with code.either((index >= 0) & (index < count)) as (valid, invalid):
             with valid:
-                decode_row(code, encoding, table + index * stride, width, result)
+                own_scales = scales and scales + index // scale_rows * scale_stride
+                stored = StoredRow(table + index * stride, own_scales, 0, shift)
+                decode_row(code, encoding, stored, width, result)
             with invalid, code.loop(0, width) as i:
                 result.store(i, code.value(math.nan))
 
 
 @kernel(QUANTIZED_ROWS, "cpu")
-def _bind_quantized_rows(inputs: Arrays, outputs: Arrays, *, encoding: str) -> Step | None:
-    (table, ids), (out,) = inputs, outputs
-    if not (table.flags.c_contiguous and is_index(ids) and is_dense(out)):
+def bind_quantized_rows(
+    inputs: Arrays, outputs: Arrays, *, encoding: str, block: Sequence[int] | None = None
+) -> NativeStep | None:
+    (table, ids, *scales), (out,) = inputs, outputs
+    layout = scale_layout(table, scales[0] if scales else None, encoding, block)
+    if not (layout and table.strides[1] == 1 and is_index(ids) and is_dense(out)):
         return None
-    return _launch_rows((_emit_quantized_rows, encoding), out, [*table.shape, table, ids, out])
+    arguments = [len(table), table.strides[0], *layout[1:], table, ids, out, *scales]
+    return launch_rows((_emit_quantized_rows, encoding, layout.dtype), out, arguments)
 
 
 def _moments(
@@ -110,7 +117,7 @@ def _bind_normalize(
     if not ((dtype := weight_type(*parameters)) and is_dense(x, out)):
         return None
     emitter = (_emit_normalize, dtype, centered, len(parameters) == 2)
-    return _launch_rows(emitter, x, [float(epsilon), x, out, *parameters])
+    return launch_rows(emitter, x, [float(epsilon), x, out, *parameters])
 
 
 def _emit_normalize_backward(code: Code, dtype: str, centered: bool) -> None:
@@ -141,7 +148,7 @@ def _bind_normalize_backward(
     if not ((dtype := weight_type(weight)) and is_dense(x, upstream, out)):
         return None
     emitter = (_emit_normalize_backward, dtype, centered)
-    return _launch_rows(emitter, x, [float(epsilon), x, upstream, out, weight])
+    return launch_rows(emitter, x, [float(epsilon), x, upstream, out, weight])
 
 
 def _gate(x: Value, kind: str) -> tuple[Value, Value]:
@@ -153,6 +160,9 @@ def _gate(x: Value, kind: str) -> tuple[Value, Value]:
     if kind == "silu":
         gate = sigmoid(x)
         return gate, gate * (1.0 - gate)
+    if kind == "gelu_sigmoid":
+        gate = sigmoid(x * _ops.GELU_SIGMOID_SCALE)
+        return gate, gate * (1.0 - gate) * _ops.GELU_SIGMOID_SCALE
     linear, cubic = 2 * _ops.GELU_SCALE, 2 * _ops.GELU_SCALE * _ops.GELU_CUBIC
     gate = sigmoid(x * (x * x * cubic + linear))
     return gate, gate * (1.0 - gate) * (x * x * (3 * cubic) + linear)
@@ -188,7 +198,7 @@ def _emit_activate_backward(code: Code, kind: str, is_gated: bool) -> None:
 def _bind_activate(inputs: Arrays, outputs: Arrays, *, kind: str) -> Step | None:
     if not is_dense(*inputs, *outputs):
         return None
-    return _launch_rows((_emit_activate, kind, len(inputs) == 2), inputs[0], [*inputs, *outputs])
+    return launch_rows((_emit_activate, kind, len(inputs) == 2), inputs[0], [*inputs, *outputs])
 
 
 @kernel("activate_backward", "cpu")
@@ -196,7 +206,36 @@ def _bind_activate_backward(inputs: Arrays, outputs: Arrays, *, kind: str, **_: 
     if not is_dense(*inputs, *outputs):
         return None
     emitter = (_emit_activate_backward, kind, len(outputs) == 2)
-    return _launch_rows(emitter, inputs[0], [*inputs, *outputs])
+    return launch_rows(emitter, inputs[0], [*inputs, *outputs])
+
+
+def _emit_gated(code: Code, kind: str, interleaved: bool, is_limited: bool) -> None:
+    width, limit, (rows, results) = code.integer(), code.real(), code.pointers(2)
+    with code.loop(code.start * width, code.stop * width, width) as offset:
+        x = rows + 2 * offset
+
+        def body(i: Value, lanes: int) -> None:
+            if interleaved:
+                pairs = x.load(2 * i, 2 * lanes)
+                gate, up = (pairs.shuffle(pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
+            else:
+                gate, up = x.load(i, lanes), x.load(width + i, lanes)
+            if is_limited:
+                gate = code.minimum(limit, gate)
+                up = code.maximum(-limit, code.minimum(limit, up)) + 1.0
+            results.store(offset + i, gate * _gate(gate, kind)[0] * up)
+
+        code.sweep(0, width, body)
+
+
+@kernel(_ops.GATED, "cpu")
+def _bind_gated(
+    inputs: Arrays, outputs: Arrays, *, kind: str, interleaved: bool = False, limit: float = 0.0
+) -> Step | None:
+    if not is_dense(*inputs, *outputs):
+        return None
+    emitter = (_emit_gated, kind, interleaved, bool(limit))
+    return launch_rows(emitter, outputs[0], [float(limit), *inputs, *outputs])
 
 
 def _emit_rope(code: Code, interleaved: bool) -> None:
@@ -234,7 +273,7 @@ def _bind_rope(
     (x, rotation, *upstream), (out,) = inputs, outputs
     source, direction = (upstream[0], -1.0) if upstream else (x, 1.0)
     arguments = [rotation.shape[-1], direction, source, rotation, out]
-    return _launch_rows((_emit_rope, interleaved), x, arguments)
+    return launch_rows((_emit_rope, interleaved), x, arguments)
 
 
 def _emit_token_losses(code: Code, is_backward: bool) -> None:
@@ -279,4 +318,4 @@ def _bind_token_losses(inputs: Arrays, outputs: Arrays, **_: Any) -> Step | None
     if pulls is not None and not (pulls.dtype == logits.dtype if is_uniform else is_dense(pulls)):
         return None
     arguments = [logits, labels, *outputs, pulls, 0 if is_uniform else 1]
-    return _launch_rows((_emit_token_losses, bool(upstream)), logits, arguments)
+    return launch_rows((_emit_token_losses, bool(upstream)), logits, arguments)

@@ -93,7 +93,7 @@ def test_norms(dtype, centered):
     )
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "gelu_sigmoid", "relu"])
 def test_activations(kind):
     x = normal(300, 37) * 3
     assert_both_directions_match("activate", x, of=(0,), kind=kind)
@@ -236,7 +236,22 @@ def test_kernels_compile_for_other_processors_and_need_no_compiler_runtime(targe
         pytest.skip("this llvmlite lacks the back end")
     kernels = [(_emit_blocks, "float16"), (_pool._emit_runner,), (_pool._emit_worker,)]
     kernels += [blocked_kernel(Types("float16", True)), streaming_kernel(Types("Q5_0", True), 1)]
+    kernels += [streaming_kernel(Types("MXFP4", True), 1)]
     for kernel in kernels:
         code = _compiler.compile_object(kernel, "kernel_name", target)
         assert b"kernel_name" in code
         assert not re.search(rb"__(extend|trunc|gnu_|aarch64_|atomic|sync_)", code)
+
+
+def test_a_written_out_expression_is_one_native_step():
+    from millpond.engine._ops import fuse
+
+    x, weight = normal(3, 2, 20), normal(10, dtype=bfloat16)
+
+    def gate(x):
+        return fuse("multiply", ("sigmoid", x[..., 10:]), ("add", mp.tensor(weight), 1.0))
+
+    step = mp.function(gate, optimize=False)
+    expected = (weight.astype(np.float32) + 1) / (1 + np.exp(-x[..., 10:]))
+    np.testing.assert_allclose(step(x), expected, atol=1e-6)
+    assert step.plan(x).step_count == 1

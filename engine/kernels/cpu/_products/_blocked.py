@@ -2,7 +2,7 @@
 
 A block is made of panels, and a panel has a line of 32-bit words for each step along the depth,
 with a word for each of its columns. A word is a float32, or else as narrow as the rounded `left`:
-two bfloat16 values, or four levels. Each run of levels is followed by its scales and minimum.
+two bfloat16 values, two int16 levels, or four int8 levels. Levels are followed by their scales.
 """
 
 from __future__ import annotations
@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ...._ops import ENCODINGS
-from .._encodings import READERS, RUN, EncodedRun, decode_row, for_each_run
+from .._encodings import BLOCKS, READERS, RUN, EncodedRun, StoredRow, decode_row, for_each_run
 from ..jit._compiler import Kernel
 from . import _rounding
 from ._rounding import LEVEL_WORDS
@@ -24,6 +23,10 @@ if TYPE_CHECKING:
 
 BLOCK_ROWS = 6
 BLOCK_COLUMNS = 192
+_MAX_LINES = 768
+# Words of the scratch, which starts with the block.
+_DECODED = BLOCK_COLUMNS * _MAX_LINES  # rows on their way into a panel
+_UNROUNDED = BLOCK_COLUMNS * (_rounding.MAX_SHORTS // 2 + 1)  # a panel on its way to int16
 
 
 def blocked_kernel(types: Types) -> Kernel:
@@ -45,7 +48,8 @@ def multiply_panel(
 ) -> list[list[Value]]:
     """For each row, whose words are `step` apart, its product with a panel."""
     lanes, width = code.lanes, panel_width(code.target)
-    sums = [[code.variable(0.0, lanes) for _ in range(width // lanes)] for _ in rows]
+    zero = code.vector([0] * lanes) if panel.dtype == "int32" else 0.0
+    sums = [[code.variable(zero, lanes) for _ in range(width // lanes)] for _ in rows]
     with code.loop(0, lines) as k:
         weights = [panel.load(k * width + offset, lanes) for offset in range(0, width, lanes)]
         for row, totals in zip(rows, sums, strict=True):
@@ -83,23 +87,24 @@ class _Floats:
     def __init__(self, code: Code, types: Types) -> None:
         self.code, self.types, self.width = code, types, panel_width(code.target)
 
+    @property
+    def most_depth(self) -> int:
+        return _max_lines(self.code.target) // self.unit_lines * self.unit
+
     def lines(self, depth: Value) -> Value:
         return depth
 
-    def skip(self, p: Product, k: Value) -> Product:
-        right = p.right + (k if self.types.transposed else k * p.right_stride)
-        return p._replace(left=p.left + k * p.left_step, right=right)
+    def left_words(self, p: Product, k: Value, blocks: Value) -> Value:
+        """How much of a row of `left` so much depth takes, which is so many blocks."""
+        return k * p.left_step
 
     def pack(self, p: Product, panel: Pointer) -> None:
         """Columns past the last hold anything that is quick to multiply."""
         code, lanes, width = self.code, self.code.lanes, self.width
         if self.types.transposed:
             with code.loop(0, width, lanes) as column:
-                first = code.minimum(column, p.columns - 1)
-                rows = (p.right + first * p.right_stride).rows(
-                    lanes, p.right_stride, p.columns - first
-                )
-                self.pack_rows(rows, p.depth, panel + column, lanes * p.right_stride)
+                rest = p.skip(self.types, columns=code.minimum(column, p.columns - 1))
+                self.pack_rows(rest, panel + column, lanes * p.right_stride)
             return
         with code.loop(0, p.depth) as k:
             row, line = p.right + k * p.right_stride, panel + k * width
@@ -111,8 +116,9 @@ class _Floats:
                     line.store(0, code.value(0.0).splat(width))
                     code.sweep(0, p.columns, lambda i, n: line.store(i, row.load(i, n)))
 
-    def pack_rows(self, rows: list[Pointer], depth: Value, panel: Pointer, ahead: Value) -> None:
-        pack_transposed(self.code, rows, depth, panel, self.width, ahead)
+    def pack_rows(self, p: Product, panel: Pointer, ahead: Value) -> None:
+        rows = p.right.rows(self.code.lanes, p.right_stride, p.columns)
+        pack_transposed(self.code, rows, p.depth, panel, self.width, ahead)
 
     def multiply(self, rows: list[Pointer], p: Product, panel: Pointer) -> list[list[Value]]:
         return multiply_panel(self.code, rows, p.left_step, panel, p.depth)
@@ -126,12 +132,13 @@ class _Pairs(_Floats):
     def lines(self, depth: Value) -> Value:
         return depth // 2
 
-    def skip(self, p: Product, k: Value) -> Product:
-        return p._replace(left=p.left + k // 2, right=p.right + k)
+    def left_words(self, p: Product, k: Value, blocks: Value) -> Value:
+        return k // 2
 
-    def pack_rows(self, rows: list[Pointer], depth: Value, panel: Pointer, ahead: Value) -> None:
+    def pack_rows(self, p: Product, panel: Pointer, ahead: Value) -> None:
+        rows = p.right.rows(self.code.lanes, p.right_stride, p.columns)
         words = [row.view("float32") for row in rows]
-        pack_transposed(self.code, words, depth // 2, panel, self.width, ahead // 2)
+        pack_transposed(self.code, words, p.depth // 2, panel, self.width, ahead // 2)
 
     def multiply(self, rows: list[Pointer], p: Product, panel: Pointer) -> list[list[Value]]:
         return multiply_panel(self.code, rows, 1, panel, p.depth // 2, _rounding.add_pair_products)
@@ -142,25 +149,17 @@ class _Dequantized(_Floats):
 
     def __init__(self, code: Code, types: Types) -> None:
         super().__init__(code, types)
-        self.unit, self.unit_bytes = ENCODINGS[types.right]
-        self.unit_lines = self.unit
+        self.unit = self.unit_lines = BLOCKS[types.right][0]
 
-    def skip(self, p: Product, k: Value) -> Product:
-        return p._replace(left=p.left + k * p.left_step, right=self.skip_right(p, k))
+    def pack_rows(self, p: Product, panel: Pointer, ahead: Value) -> None:
+        code, lanes = self.code, self.code.lanes
+        decoded, stride = code.scratch + _DECODED, _MAX_LINES + 16
+        with code.loop(0, lanes) as row:
+            self.decode(p.right_at(row), p.depth, decoded + row * stride, ahead)
+        words = [decoded + row * stride for row in range(lanes)]
+        pack_transposed(code, words, self.lines(p.depth), panel, self.width)
 
-    def skip_right(self, p: Product, k: Value) -> Pointer:
-        return p.right + k // self.unit * self.unit_bytes
-
-    def pack_rows(self, rows: list[Pointer], depth: Value, panel: Pointer, ahead: Value) -> None:
-        code, lines = self.code, self.lines(depth)
-        stride = _max_lines(code.target) + 16
-        decoded, sources = code.scratch + BLOCK_COLUMNS * stride, code.pack(rows)
-        with code.loop(0, len(rows)) as row:
-            self.decode(code.at(sources.load(row), "uint8"), depth, decoded + row * stride, ahead)
-        words = [decoded + row * stride for row in range(len(rows))]
-        pack_transposed(code, words, lines, panel, self.width)
-
-    def decode(self, row: Pointer, depth: Value, out: Pointer, ahead: Value) -> None:
+    def decode(self, row: StoredRow, depth: Value, out: Pointer, ahead: Value) -> None:
         decode_row(self.code, self.types.right, row, depth, out, ahead)
 
 
@@ -171,22 +170,21 @@ class _Bytes(_Dequantized):
         super().__init__(code, types)
         self.width //= 2
         self.encoding = READERS[types.right]
-        self.run_lines = LEVEL_WORDS + self.encoding.scales + self.encoding.has_minimum
+        self.run_lines = LEVEL_WORDS + self.encoding.scales * (1 + self.encoding.has_minimum)
         self.unit_lines = self.unit // RUN * self.run_lines
         self.record_words = _rounding.OFFSETS + self.encoding.scales
 
     def lines(self, depth: Value) -> Value:
         return depth // RUN * self.run_lines
 
-    def skip(self, p: Product, k: Value) -> Product:
-        return p._replace(left=p.left + k // RUN * self.record_words, right=self.skip_right(p, k))
+    def left_words(self, p: Product, k: Value, blocks: Value) -> Value:
+        return k // RUN * self.record_words
 
-    def decode(self, row: Pointer, depth: Value, out: Pointer, ahead: Value) -> None:
+    def decode(self, row: StoredRow, depth: Value, out: Pointer, ahead: Value) -> None:
         def store(index: Value, _: int, run: EncodedRun) -> None:
             words = out + index * self.run_lines
             words.view("uint8").store(0, run.levels)
-            factors = run.scales if run.minimum is None else [*run.scales, run.minimum]
-            for at, factor in enumerate(factors, LEVEL_WORDS):
+            for at, factor in enumerate([*run.scales, *run.minimums], LEVEL_WORDS):
                 words.store(at, factor)
 
         for_each_run(self.code, self.types.right, [row], depth, store, ahead=ahead)
@@ -201,11 +199,11 @@ class _Bytes(_Dequantized):
             lines = panel + run * (self.run_lines * self.width)
             for part in range(self.encoding.scales):
                 self._add_part(sums, records, lines, part)
-            if self.encoding.has_minimum:
-                minimums = self._line(lines, self.run_lines - 1)
+            for part in range(self.encoding.scales * self.encoding.has_minimum):
+                minimums = self._line(lines, LEVEL_WORDS + self.encoding.scales + part)
                 for totals, record in zip(sums, records, strict=True):
                     for total, minimum in zip(totals, minimums, strict=True):
-                        total.add(minimum * record.load(_rounding.SUM))
+                        total.add(minimum * record.load(_rounding.SUMS + part))
         return [[total.get() for total in totals] for totals in sums]
 
     def _line(self, lines: Pointer, index: int) -> list[Value]:
@@ -233,17 +231,69 @@ class _Bytes(_Dequantized):
                 total.add(code.to_real(dot) * (scale * record.load(_rounding.SCALE)))
 
 
+class _Shorts(_Floats):
+    """Panels of int16, rounded from those of float32."""
+
+    def __init__(self, code: Code, types: Types) -> None:
+        super().__init__(code, types)
+        self.floats = (_Dequantized if types.right in READERS else _Floats)(code, types)
+        self.unit = _rounding.unit_depth(types.right)
+
+    @property
+    def most_depth(self) -> int:
+        return _rounding.MAX_SHORTS
+
+    def lines(self, depth: Value) -> Value:
+        return depth // 2 + 1
+
+    def left_words(self, p: Product, k: Value, blocks: Value) -> Value:
+        return k // 2 + blocks
+
+    def pack(self, p: Product, panel: Pointer) -> None:
+        code, width, floats = self.code, self.width, self.code.scratch + _UNROUNDED
+        self.floats.pack(p, floats)
+        squares = [code.variable(0.0, width) for _ in range(4)]
+        with code.loop(0, p.depth * width, 4 * width) as at:
+            for index, total in enumerate(squares):
+                line = floats.load(at + index * width, width)
+                total.add(line * line)
+        scales = _rounding.short_scale(sum((each.get() for each in squares[1:]), squares[0].get()))
+        panel.store(0, scales)
+        factors = 1.0 / scales
+        with code.loop(0, p.depth // 2 * width, width) as at:
+            low, high = (
+                code.nearest_integer(floats.load(2 * at + first, width) * factors).reinterpret(16)
+                for first in (0, width)
+            )
+            order = [2 * column + side for column in range(width) for side in (0, 2 * width)]
+            panel.view("int32").store(width + at, low.shuffle(high, order).reinterpret(32))
+
+    def multiply(self, rows: list[Pointer], p: Product, panel: Pointer) -> list[list[Value]]:
+        code, lanes = self.code, self.code.lanes
+        words, lines = [(row + 1).view("int32") for row in rows], (panel + self.width).view("int32")
+        dots = multiply_panel(code, words, 1, lines, p.depth // 2, _rounding.add_short_products)
+        scales = [panel.load(at, lanes) for at in range(0, self.width, lanes)]
+        return [
+            [
+                code.to_real(dot) * (scale * row.load())
+                for dot, scale in zip(line, scales, strict=True)
+            ]
+            for row, line in zip(rows, dots, strict=True)
+        ]
+
+
+_ROUNDED_PANELS = {_rounding.PAIRS: _Pairs, _rounding.BYTES: _Bytes, _rounding.SHORTS: _Shorts}
+
+
 def _max_lines(target: Target) -> int:
     """So that a block stays in the level 2 cache, which is larger where there is AVX-512."""
-    return 768 if target.lanes == 16 else 384
+    return _MAX_LINES if target.lanes == 16 else _MAX_LINES // 2
 
 
 def _emit_blocked(code: Code, types: Types) -> None:
-    if types.right in READERS:
-        panels = (_Bytes if types.rounded else _Dequantized)(code, types)
-    else:
-        panels = (_Pairs if types.rounded else _Floats)(code, types)
-    width, most_units = panels.width, _max_lines(code.target) // panels.unit_lines
+    unrounded = _Dequantized if types.right in READERS else _Floats
+    panels = _ROUNDED_PANELS.get(types.rounding, unrounded)(code, types)
+    width = panels.width
 
     def multiply_block(p: Product, lines: Value) -> None:
         columns = code.minimum(p.columns, BLOCK_COLUMNS)
@@ -251,19 +301,19 @@ def _emit_blocked(code: Code, types: Types) -> None:
             panels.pack(p.skip(types, columns=column), code.scratch + column * lines)
         with code.loop(0, p.rows, BLOCK_ROWS) as row, code.loop(0, columns, width) as column:
             q = p.skip(types, rows=row, columns=column)
-            with code.loop(0, BLOCK_ROWS) as index:
+            with code.loop(0, code.minimum(q.rows, BLOCK_ROWS)) as index:
                 for line in range(0, width, 16):
-                    q.out.prefetch(index * q.out_stride + line)
-            rows = q.left.rows(BLOCK_ROWS, q.left_stride, q.rows)
+                    q.out.prefetch(q.out_offset(index) + line)
+            rows = q.left_rows(BLOCK_ROWS)
             store_sums(code, q, panels.multiply(rows, q, code.scratch + column * lines))
 
     def compute(p: Product) -> None:
-        units = (p.depth + panels.unit - 1) // panels.unit
-        blocks = code.maximum((units + most_units - 1) // most_units, 1)
-        depth = (units + blocks - 1) // blocks * panels.unit
+        depth = _rounding.block_depth(code.maximum(p.depth, 1), panels.unit, panels.most_depth)
         with code.loop(0, p.columns, BLOCK_COLUMNS) as first, code.loop(0, p.depth, depth) as k:
-            block = panels.skip(p.skip(types, columns=first), k)
+            block = p.skip(types, columns=first)
+            block = block.skip_right(types, *((0, k) if types.transposed else (k, 0)))
             block = block._replace(  # all but the first add to what is there
+                left=block.left + panels.left_words(p, k, k // depth),
                 depth=code.minimum(p.depth - k, depth),
                 addend=code.at(code.select(k > 0, block.out.address, block.addend.address)),
                 bias=code.at(code.select(k > 0, 0, block.bias.address), types.bias),

@@ -6,18 +6,15 @@ import numpy as np
 
 from ...._core import FLOAT32, Arrays, Step, kernel
 from ...._ops import LINEAR
-from .._encodings import RUN
-from .._layouts import WEIGHT_TYPES, element_strides, is_dense, weight_type
+from .._layouts import element_strides, is_dense, weight_type
 from .._threads._launch import NativeStep, launch
 from .._threads._pool import thread_count
 from ..jit._target import host
 from ._blocked import BLOCK_ROWS, blocked_kernel, panel_width
-from ._rounding import can_round_for, launch_rounding
+from ._operands import Right, describe_right, round_left
 from ._streaming import streaming_kernel
-from ._tiles import Product, Types
+from ._tiles import Product
 
-# Up to so many rows, packing the weights costs more than it saves.
-_STREAMED_ROWS = {True: 16, False: 3}  # by whether they are transposed
 _STREAMED_COLUMNS = 16  # a cache line of the result; tiles side by side are joined
 _ROWS_WORTH_PACKING_FOR = 128
 _MAX_TILE_ROWS = 1024
@@ -52,77 +49,62 @@ def _bind_linear(
     extras: Sequence[str],
     scale: float,
     encoding: str | None = None,
+    block: Sequence[int] | None = None,
     reduced: bool = False,
 ) -> Step | None:
     (x, weight, *others), (out,) = inputs, outputs
     named = dict(zip(extras, others, strict=True))
     terms = {"bias": named.get("bias"), "addend": named.get("addend")}
-    main = _launch_product(x, weight, out, transposed, scale, encoding, reduced, **terms)
+    right = describe_right(weight, transposed, encoding, named.get("scales"), block)
+    main = _launch_product(x, right, out, scale, reduced, **terms)
     if main is None or "narrow" not in named:
         return main
-    low_rank = _launch_product(named["narrow"], named["up"], out, addend=out)
+    low_rank = _launch_product(named["narrow"], describe_right(named["up"]), out, addend=out)
     return low_rank and NativeStep.merge([main, low_rank])
 
 
 def _launch_product(
     x: np.ndarray,
-    weight: np.ndarray,
+    right: Right | None,
     out: np.ndarray,
-    transposed: bool = True,
     scale: float = 1.0,
-    encoding: str | None = None,
     reduced: bool = False,
     *,
     bias: np.ndarray | None = None,
     addend: np.ndarray | None = None,
 ) -> NativeStep | None:
-    if weight.flags.f_contiguous and not weight.flags.c_contiguous and not encoding:
-        weight, transposed = weight.T, not transposed
     if x.flags.c_contiguous and x.size:
         x = x.reshape(-1, x.shape[-1])
-    x_strides, weight_strides = element_strides(x), element_strides(weight)
-    kind = encoding or WEIGHT_TYPES.get(weight.dtype)
+    x_strides = element_strides(x)
     bias_type = "float32" if bias is None else weight_type(bias)
     if not (
-        x.ndim == 2
+        right
+        and x.ndim == 2
         and x.dtype == FLOAT32
         and x.size
         and x_strides
-        and kind
         and bias_type
-        and weight_strides
-        and (weight_strides[1] == 1 or weight.shape[1] == 1)
         and is_dense(out if addend is None else addend, out)
     ):
         return None
     (rows, depth), columns = x.shape, out.shape[-1]
-    streaming = rows <= _STREAMED_ROWS[transposed] and x_strides[1] == 1
-    rounded = (
-        reduced
-        and transposed
-        and is_dense(x)
-        and depth % RUN == 0
-        and (rows > 1 or kind != "bfloat16")  # one row waits for memory either way
-        and can_round_for(kind, host())
-    )
-    rounding = None
-    if rounded:
-        rounding, x = launch_rounding(x, kind, streaming=streaming)
-        x_strides = [x.shape[1], 1]
-    tile_rows, tile_columns = _tile(rows, columns, streaming=streaming, transposed=transposed)
+    streaming = rows <= right.streamed_rows and x_strides[1] == 1
+    left = round_left(x, right, columns, streaming=streaming, reduced=reduced)
+    tile_rows, tile_columns = _tile(rows, columns, streaming=streaming, transposed=right.transposed)
     product = Product(
-        *(x, weight, out, rows, columns, depth),
-        left_stride=x_strides[0],
-        left_step=x_strides[1],
-        right_stride=weight_strides[0],
+        *(left.array, right.array, out, rows, columns, depth),
+        left_stride=left.stride,
+        left_step=1 if left.rounding else x_strides[1],
         out_stride=columns,
         tile_rows=tile_rows,
         tile_columns=tile_columns,
         bias=bias,
         addend=addend,
         scale=float(scale),
+        scales=right.scales,
+        **right.strides,
     )
-    types = Types(kind, transposed, bias_type, rounded)
+    types = right.types(bias=bias_type, rounding=left.rounding)
     step = launch(
         streaming_kernel(types, rows) if streaming else blocked_kernel(types),
         product,
@@ -130,4 +112,4 @@ def _launch_product(
         work=rows * columns * depth,
         writes=out,
     )
-    return NativeStep.merge([rounding, step]) if rounding else step
+    return NativeStep.merge([left.step, step]) if left.step else step

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._encodings import READERS, RUN, EncodedRun, for_each_run
+from .._encodings import READERS, RUN, EncodedRun, StoredRow, for_each_run
 from ..jit._compiler import Kernel
 from . import _rounding
 from ._tiles import Product, Types, for_each_tile, store_sums
@@ -31,9 +31,13 @@ class _Dots(NamedTuple):
 
     code: Code
     lefts: Sequence[Pointer]
-    rights: Sequence[Pointer]
+    stored: Sequence[StoredRow]
     depth: Value
     ahead: Value  # how far on, in elements of `right`, to prefetch
+
+    @property
+    def rights(self) -> list[Pointer]:
+        return [row.start for row in self.stored]
 
     def _prefetch(self, offset: Value, count: int) -> None:
         (self.rights[0] + self.ahead).prefetch_stream(offset, count, rows=len(self.rights))
@@ -87,10 +91,10 @@ class _Dots(NamedTuple):
 
         def add(index: Value, column: int, run: EncodedRun) -> None:
             inputs = [[left.load(index * RUN + at, lanes) for at in starts] for left in self.lefts]
-            if len(inputs) == len(run.scales) == 1 and run.minimum is None:
+            if len(inputs) == len(run.scales) == 1 and not run.minimums:
                 # With one row, scaling the run's sum is less work than scaling its values.
                 terms = [
-                    x * run.integers(at, lanes) for x, at in zip(inputs[0], starts, strict=True)
+                    x * run.unscaled(at, lanes) for x, at in zip(inputs[0], starts, strict=True)
                 ]
                 sums[0][column].add(sum(terms[1:], terms[0]) * run.scales[0])
                 return
@@ -99,7 +103,7 @@ class _Dots(NamedTuple):
                 for row, xs in zip(sums, inputs, strict=True):
                     row[column].add(xs[number] * weights)
 
-        for_each_run(self.code, encoding, self.rights, self.depth, add, ahead=self.ahead)
+        for_each_run(self.code, encoding, self.stored, self.depth, add, ahead=self.ahead)
         return self._folded(sums)
 
     def of_bytes(self, encoding: str) -> list[Value]:
@@ -113,13 +117,18 @@ class _Dots(NamedTuple):
                 levels, offsets = (
                     record.view("int32").load(at, lanes) for at in (0, _rounding.OFFSETS)
                 )
-                dots = _rounding.add_byte_products(offsets, run.levels.reinterpret(32), levels)
+                dots = _rounding.run_products(run, levels, offsets)
                 row[column].add(code.to_real(dots) * (scales * record.load(_rounding.SCALE)))
-                if run.minimum is not None:
-                    share = record.load(_rounding.SUM).splat(lanes) * (1 / lanes)
-                    row[column].add(share * run.minimum)
+                if run.minimums:
+                    part = lanes // len(run.minimums)
+                    shares = [
+                        (record.load(_rounding.SUMS + n) * (1 / part)).splat(part)
+                        for n in range(len(run.minimums))
+                    ]
+                    minimums = [minimum.splat(part) for minimum in run.minimums]
+                    row[column].add(code.join(shares) * code.join(minimums))
 
-        for_each_run(code, encoding, self.rights, self.depth, add, ahead=self.ahead)
+        for_each_run(code, encoding, self.stored, self.depth, add, ahead=self.ahead)
         return self._folded(sums)
 
 
@@ -130,14 +139,12 @@ def _emit_dots(code: Code, types: Types, tile_rows: int) -> None:
         ahead = streams * p.right_stride + _PREFETCH_BYTES // p.right.itemsize
         with code.loop(0, p.columns, streams) as column, code.loop(0, p.rows, tile_rows) as row:
             q = p.skip(types, rows=row, columns=column)
-            lefts = q.left.rows(tile_rows, q.left_stride, q.rows)
-            dots = _Dots(
-                code, lefts, q.right.rows(streams, q.right_stride, q.columns), p.depth, ahead
-            )
+            rights = [q.right_at(index) for index in range(streams)]
+            dots = _Dots(code, q.left_rows(tile_rows), rights, p.depth, ahead)
             if types.right in READERS:
-                sums = (dots.of_bytes if types.rounded else dots.of_quantized)(types.right)
+                sums = (dots.of_bytes if types.rounding else dots.of_quantized)(types.right)
             else:
-                sums = dots.of_pairs() if types.rounded else dots.of_floats()
+                sums = dots.of_pairs() if types.rounding else dots.of_floats()
             store_sums(code, q, [[row_sums] for row_sums in sums])
 
     for_each_tile(code, types, compute)
@@ -150,7 +157,7 @@ def _emit_weighted_rows(code: Code, types: Types) -> None:
         streams = [p.right + (k + index) * p.right_stride for index in range(count)]
         ahead = code.maximum(count * p.right_stride, _PREFETCH_BYTES // p.right.itemsize)
         with code.loop(0, p.rows) as row:
-            left, out = p.left + row * p.left_stride + k, p.out + row * p.out_stride
+            left, out = p.left_row(row) + k, p.out + p.out_offset(row)
             factors = [left.load(index) * p.scale for index in range(count)]
 
             def add(column: Value, lanes: int) -> None:

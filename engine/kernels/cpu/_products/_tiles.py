@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._encodings import READERS
+from .._encodings import BLOCKS, READERS, StoredRow
 from .._threads._pool import SCRATCH_BYTES
 
 if TYPE_CHECKING:
     from ..jit._code import Code
-    from ..jit._values import Value, Variable
+    from ..jit._values import Operand, Pointer, Value, Variable
 
 PRODUCT_SCRATCH_BYTES = SCRATCH_BYTES * 3 // 4  # a kernel that calls a product has the rest
 
@@ -26,7 +26,9 @@ class Types(NamedTuple):
     right: str  # a float type or an encoding
     transposed: bool
     bias: str = "float32"
-    rounded: bool = False  # whether `left` is as `_rounding` leaves it
+    rounding: str = ""  # how `_rounding` has left `left`, if it has
+    scales: str = ""  # their type, where they lie apart from `right`
+    indexed: bool = False  # whether `picks` names the rows
 
 
 class Product(NamedTuple):
@@ -47,30 +49,73 @@ class Product(NamedTuple):
     bias: Any = 0  # [columns]
     addend: Any = 0  # laid out as `out`, which it may be
     scale: Any = 1.0
+    picks: Any = 0  # for each row in turn: which of `left` it reads, and which of `out` it fills
+    scales: Any = 0  # this and the next three are as in `ScaleLayout`
+    scale_stride: Any = 0
+    scale_rows: Any = 1
+    scale_shift: Any = 0
+    right_row: Any = 0  # how far `right` has moved, as it is stored, from where `scales` starts
+    right_column: Any = 0
 
     def skip(self, types: Types, *, rows: Any = 0, columns: Any = 0) -> Product:
         """What is left of the product from this row and column on."""
-        corner = rows * self.out_stride + columns
-        return self._replace(
-            left=self.left + rows * self.left_stride,
-            right=self.right + (columns * self.right_stride if types.transposed else columns),
+        down = 0 if self.picks else rows
+        corner = down * self.out_stride + columns
+        moved = self.skip_right(types, *((columns, 0) if types.transposed else (0, columns)))
+        return moved._replace(
+            left=self.left + down * self.left_stride,
             out=self.out + corner,
+            picks=self.picks and self.picks + 2 * rows,
             rows=self.rows - rows,
             columns=self.columns - columns,
             bias=self.bias.advance_unless_null(columns),
             addend=self.addend.advance_unless_null(corner),
         )
 
+    def skip_right(self, types: Types, rows: Any, columns: Any) -> Product:
+        """Moves only `right`, by rows and columns as it is stored."""
+        values, size = BLOCKS.get(types.right, (1, 1))
+        return self._replace(
+            right=self.right + (rows * self.right_stride + columns // values * size),
+            right_row=self.right_row + rows,
+            right_column=self.right_column + columns,
+        )
+
+    def left_row(self, row: Operand) -> Pointer:
+        return self.left + (self.picks.load(2 * row) if self.picks else row) * self.left_stride
+
+    def left_rows(self, count: int) -> list[Pointer]:
+        """The last of those that exist stands in for any that do not."""
+        last = self.rows - 1
+        return [self.left_row(row and last.code.minimum(row, last)) for row in range(count)]
+
+    def out_offset(self, row: Operand) -> Value:
+        return (self.picks.load(2 * row + 1) if self.picks else row) * self.out_stride
+
+    def right_at(self, column: Operand) -> StoredRow:
+        """For a transposed `right`. The last column stands in for any beyond it."""
+        row = column if isinstance(column, int) and not column else self._within(column)
+        start = self.right + row * self.right_stride
+        if not self.scales:
+            return StoredRow(start)
+        scales = self.scales + (self.right_row + row) // self.scale_rows * self.scale_stride
+        return StoredRow(start, scales, self.right_column, self.scale_shift)
+
+    def _within(self, column: Operand) -> Value:
+        return self.columns.code.minimum(column, self.columns - 1)
+
 
 def for_each_tile(code: Code, types: Types, compute: Callable[[Product], None]) -> None:
-    p = Product(
-        code.pointer(),
-        code.pointer("uint8" if types.right in READERS else types.right),
-        code.pointer(),
-        *code.integers(9),
-        bias=code.pointer(types.bias),  # pyright: ignore[reportCallIssue]
-        addend=code.pointer(),
-        scale=code.real(),
+    words = Product(*code.integers(len(Product._fields)))
+    p = words._replace(
+        left=code.at(words.left),
+        right=code.at(words.right, "uint8" if types.right in READERS else types.right),
+        out=code.at(words.out),
+        bias=code.at(words.bias, types.bias),
+        addend=code.at(words.addend),
+        scale=code.as_real(words.scale),
+        picks=code.at(words.picks, "int64") if types.indexed else None,
+        scales=code.at(words.scales, types.scales) if types.scales else None,
     )
     across = (p.columns + p.tile_columns - 1) // p.tile_columns
     task = code.variable(code.start)
@@ -91,7 +136,7 @@ def store_sums(code: Code, p: Product, sums: Sequence[Sequence[Value]]) -> None:
 
     def finish(totals: Sequence[tuple[Any, Any, Value]]) -> None:
         results: list[tuple[Any, Any, Variable]] = [
-            (row * p.out_stride + column, column, code.variable(total * p.scale))
+            (p.out_offset(row) + column, column, code.variable(total * p.scale))
             for row, column, total in totals
         ]
         count = totals[0][2].lanes

@@ -119,12 +119,14 @@ def launch(
     tasks: int,
     work: int,
     writes: np.ndarray | None = None,
+    owned: object = None,
 ) -> NativeStep:
     """A step that runs the kernel's tasks. Arrays are passed by address, and None as 0.
 
-    If the one argument that it `writes` is named, it may run beside other such steps.
+    If the one argument that it `writes` is named, it may run beside other such steps. `owned` keeps
+    alive the arrays that it reaches through a table of addresses.
     """
     words = array.array("q", map(_word, arguments))
     is_shared = 1 < tasks <= MAX_TASKS and work >= _WORK_WORTH_SHARING and thread_count() > 1
     row = (address_of(kernel), words.buffer_info()[0], tasks, is_shared)
-    return NativeStep([_Launch(row, work, words, arguments, writes)])
+    return NativeStep([_Launch(row, work, (words, owned), arguments, writes)])

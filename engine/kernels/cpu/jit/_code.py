@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 
 from ._target import Target
-from ._values import ADDRESS, F32, F64, I32, I64, Operand, Pointer, Value, Variable
+from ._values import ADDRESS, F32, F64, I8, I32, I64, Operand, Pointer, Value, Variable
 
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64, ADDRESS])
 
@@ -50,7 +50,10 @@ class Code:
         return [self.integer() for _ in range(count)]
 
     def real(self, dtype: str = "float32") -> Value:
-        double = self.integer().convert("bitcast", F64)
+        return self.as_real(self.integer(), dtype)
+
+    def as_real(self, argument: Value, dtype: str = "float32") -> Value:
+        double = argument.convert("bitcast", F64)
         return double if dtype == "float64" else double.convert("fptrunc", F32)
 
     def pointer(self, dtype: str = "float32") -> Pointer:
@@ -92,6 +95,22 @@ class Code:
                 a, b = rows[row], rows[row + bit]
                 rows[row], rows[row + bit] = a.shuffle(b, low), a.shuffle(b, [i + bit for i in low])
         return rows
+
+    def look_up(self, table: Sequence[int], indexes: Value) -> Value:
+        """For each of 32 bytes below 16, that entry of a table of bytes."""
+        entries = Value(self, ir.Constant(ir.VectorType(I8, 16), list(table)))
+        if self.target.has("avx2"):
+            twice = entries.shuffle(entries, range(32)).ir
+            return Value(self, self.call("llvm.x86.avx2.pshuf.b", twice.type, twice, indexes.ir))
+        if self.target.has("ssse3") or self.target.triple.startswith(("aarch64", "arm64")):
+            name = "x86.ssse3.pshuf.b.128" if self.target.is_x86 else "aarch64.neon.tbl1.v16i8"
+            halves = (indexes.part(first, 16).ir for first in (0, 16))
+            found = (self.call(f"llvm.{name}", x.type, entries.ir, x) for x in halves)
+            return self.join([Value(self, each) for each in found])
+        chosen = indexes
+        for index in range(16):
+            chosen = self.select(indexes.equals(index), entries.shuffle(entries, [index]), chosen)
+        return chosen
 
     def unify(self, *operands: Operand) -> list[Value]:
         """The operands at one type and width."""

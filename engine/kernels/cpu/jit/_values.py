@@ -86,9 +86,9 @@ class Value:
         """Wraps what a raw call returned."""
         return Value(self.code, value)
 
-    def extend(self) -> Value:
-        """Signed integers as int32."""
-        return self.convert("sext", I32)
+    def extend(self, bits: int = 32) -> Value:
+        """Signed integers as wider ones."""
+        return self.convert("sext", ir.IntType(bits))
 
     def truncate(self, bits: int) -> Value:
         return self.convert("trunc", ir.IntType(bits))
@@ -97,6 +97,17 @@ class Value:
         """The same bits, as integers of another width."""
         kind = vector_of(ir.IntType(bits), self.lanes * self.element.width // bits)
         return Value(self.code, self.code.builder.bitcast(self.ir, kind))
+
+    def widen_half(self) -> Value:
+        """The bits of float16 values, as float32."""
+        if self.code.target.converts_halves:
+            return self.convert("bitcast", ir.HalfType()).convert("fpext", F32)
+        # Without the instruction, LLVM would call a compiler runtime that may not be loaded.
+        wide = self.convert("zext", I32)
+        shifted = (wide & 0x7FFF) << 13
+        finite = (shifted.convert("bitcast", F32) * 2.0**112).convert("bitcast", I32)
+        magnitude = self.code.select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
+        return (magnitude | (wide & 0x8000) << 16).convert("bitcast", F32)
 
     def part(self, start: int, lanes: int) -> Value:
         return self.shuffle(self, range(start, start + lanes))
@@ -171,7 +182,7 @@ class Pointer:
         stored = Value(self.code, self.code.builder.load((self + offset).typed(lanes), align=1))
         if self.dtype == "bfloat16":
             return (stored.convert("zext", I32) << 16).convert("bitcast", F32)
-        return self._widen_half(stored) if self.dtype == "float16" else stored
+        return stored.widen_half() if self.dtype == "float16" else stored
 
     def store(self, offset: Operand, value: Value) -> None:
         """Float32 values are rounded to the nearest, if the elements are 16-bit floats."""
@@ -208,13 +219,3 @@ class Pointer:
         magnitude = code.select(size < 2.0**-14, subnormal, normal)
         signed = magnitude | code.bits(value) >> 16 & 0x8000
         return code.select(value.differs(value), 0x7E00, signed).truncate(16)
-
-    def _widen_half(self, bits: Value) -> Value:
-        if self.code.target.converts_halves:
-            return bits.convert("bitcast", ir.HalfType()).convert("fpext", F32)
-        # Without the instruction, LLVM would call a compiler runtime that may not be loaded.
-        wide = bits.convert("zext", I32)
-        shifted = (wide & 0x7FFF) << 13
-        finite = (shifted.convert("bitcast", F32) * 2.0**112).convert("bitcast", I32)
-        magnitude = self.code.select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
-        return (magnitude | (wide & 0x8000) << 16).convert("bitcast", F32)
