@@ -13,7 +13,7 @@ from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ... import _ops
 from ..._core import Tensor, Weight
 from ..._ops import decoded_shape, encoding_of, linear
-from .._families._architecture import Architecture, LowRank, Parameters
+from .._families._architecture import Layout, LowRank, Parameters
 from .._files._folder import ModelFolder
 from .._files._weights import match_weights
 from ._account import Account
@@ -38,7 +38,7 @@ class Streaming:
     def __init__(
         self,
         folder: ModelFolder,
-        architecture: Architecture,
+        architecture: Layout,
         budget: int,
         adapters: Mapping[str, LowRank],
         progress: ByteProgress | None,
@@ -48,18 +48,17 @@ class Streaming:
         self.url = folder.url
         self._stored = stored = match_weights(folder, architecture)
         self._checkpoint = folder.checkpoint
-        embedding = architecture.embedding_name
-        head = embedding if architecture.is_tied else "lm_head.weight"
+        embedding, head = architecture.embedding_name, architecture.head_name
         body = {
             name: Piece(it.entry) for name, it in stored.items() if name not in (embedding, head)
         }
         self._part_bytes = max(piece.size for piece in body.values())
-        self._head = split_rows(stored[head], self._part_bytes)
+        self._head = split_rows(stored[head], self._part_bytes) if head else []
         self._groups = [
             (layer, [body[name] for name in names])
             for layer, names in itertools.groupby(body, _layer_of)
         ]
-        named = [*body.items(), *((head, piece) for piece in self._head)]
+        named = [*body.items(), *((head, piece) for piece in self._head if head)]
         self._forward = [piece for _, piece in named]
         layer_bytes = max(sum(piece.size for piece in group) for _, group in self._groups)
         fetch_bytes = plan_disk(folder.store, self._forward, layer_bytes=layer_bytes)
@@ -81,7 +80,7 @@ class Streaming:
                 width=architecture.width,
                 fetch_bytes=fetch_bytes,
             )
-            for name in {embedding, head}
+            for name in {embedding, head or embedding}
         }
         self.weights: dict[str, Tensor] = {
             name: handles[body[name]] if name in body else self._whole_table(name)

@@ -36,30 +36,28 @@ def is_reduced(precision: str) -> bool:
     return precision == "reduced"
 
 
-class Architecture(ABC):
-    """A decoder, written once in engine ops. It holds sizes and no weights."""
+class Layout(ABC):
+    """The tensors that a decoder or an encoder is made of. Loading needs to know no more."""
 
-    prefix: str  # of every name but the head's; checkpoints of a bare decoder leave it out
+    prefix: str  # of every name but the head's; checkpoints of a bare model leave it out
     embedding_name: str
-    transposed: bool  # whether projections are stored as [outputs, inputs]
-    vocabulary_size: int
-    context_length: int
     width: int
-    inner_width: int
     layers: int
-    key_heads: int
-    head_size: int
-    is_tied: bool
-    # Past this length, all of a sequence's positions are encoded otherwise, so it is read again.
-    short_context: int | None = None
+    is_tied: bool = False
     stored: Container[str] = ()  # the names in the checkpoint
 
+    @abstractmethod
     def shapes(self) -> Iterator[NamedShape]:
         """Every tensor, in the order of first use."""
-        yield self.embedding_name, (self.vocabulary_size, self.width)
-        yield from self._decoder_shapes()
-        if not self.is_tied:
-            yield HEAD, (self.vocabulary_size, self.width)
+
+    @abstractmethod
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """What an adapter may change, each with its numbers of inputs and outputs."""
+
+    @property
+    def head_name(self) -> str | None:
+        """The table that scores tokens, if there is one."""
+        return None
 
     def spellings(self, name: str) -> Sequence[str]:
         """What a checkpoint may call a tensor, the most usual first."""
@@ -72,8 +70,34 @@ class Architecture(ABC):
         """Whether a stored tensor that `shapes` lacks is known to have no part in the answer."""
         return False
 
+    def mixture(self, layer: int) -> Mixture | None:
+        """The layer's experts, if it has any."""
+        return None
+
+
+class Architecture(Layout):
+    """A decoder, written once in engine ops. It holds sizes and no weights."""
+
+    transposed: bool  # whether projections are stored as [outputs, inputs]
+    vocabulary_size: int
+    context_length: int
+    inner_width: int
+    key_heads: int
+    head_size: int
+    # Past this length, all of a sequence's positions are encoded otherwise, so it is read again.
+    short_context: int | None = None
+
+    def shapes(self) -> Iterator[NamedShape]:
+        yield self.embedding_name, (self.vocabulary_size, self.width)
+        yield from self._decoder_shapes()
+        if not self.is_tied:
+            yield HEAD, (self.vocabulary_size, self.width)
+
+    @property
+    def head_name(self) -> str:
+        return self.embedding_name if self.is_tied else HEAD
+
     def projections(self) -> dict[str, tuple[int, int]]:
-        """What an adapter may change, each with its numbers of inputs and outputs."""
         return {
             name.removesuffix(".weight"): (shape[1], shape[0]) if self.transposed else shape
             for name, shape in self._decoder_shapes()
@@ -83,10 +107,6 @@ class Architecture(ABC):
     def cache(self, layer: int) -> KeysAndValues | States:
         """What a layer keeps of the tokens that it has seen."""
         return KeysAndValues(self.key_heads, self.head_size)
-
-    def mixture(self, layer: int) -> Mixture | None:
-        """The layer's experts, if it has any."""
-        return None
 
     @property
     def token_values(self) -> int:
@@ -100,8 +120,7 @@ class Architecture(ABC):
         return x
 
     def logits(self, parameters: Parameters, hidden: Tensor) -> Tensor:
-        head = self.embedding_name if self.is_tied else HEAD
-        return parameters.score(head, self.final_norm(parameters, hidden))
+        return parameters.score(self.head_name, self.final_norm(parameters, hidden))
 
     def encode_positions(
         self, positions: np.ndarray, lengths: np.ndarray | None = None

@@ -11,7 +11,7 @@ import numpy as np
 from ....cache._settings import ConfigLike
 from ....tensor_io._mpi import Ranks
 from ..._core import format_shape, tensor
-from .._families._architecture import Architecture, LowRank
+from .._families._architecture import Layout, LowRank
 from .._settings import Settings
 from ._folder import ModelFolder
 
@@ -49,7 +49,7 @@ def base_model_name(url: str) -> str:
 
 def load_adapter(
     url: str | os.PathLike[str],
-    architecture: Architecture,
+    architecture: Layout,
     device: str,
     *,
     config: ConfigLike,

@@ -67,6 +67,10 @@ class ModelFolder:
     def describe(self, name: str) -> str:
         return self._files[name].url if name in self._files else f"{self.url}/{name}"
 
+    def version(self, name: str) -> str | None:
+        """None if there is no such file."""
+        return self._files[name].version if name in self._files else None
+
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
         if (blob := self._files.get(name) or self._find_rare(name)) is None:

@@ -11,7 +11,7 @@ from ....tensor_io.checkpoints._layout import TensorEntry, whole
 from ....tensor_io.checkpoints._loading import Checkpoint, CheckpointInternals
 from ..._core import CPU, FLOAT32, Tensor, Weight, backend_of, bfloat16, format_shape
 from ..._ops import ENCODINGS, QuantizedWeight
-from .._families._architecture import HEAD, Architecture
+from .._families._architecture import HEAD, Layout
 from ._folder import ModelFolder
 from ._scaled import ACTIVATION_SCALES, Quantization, Viewed, stored_bytes
 
@@ -46,7 +46,7 @@ class StoredWeight(NamedTuple):
         return Weight(load, dtype=spec.dtype, **options)
 
 
-def choose_head(folder: ModelFolder, architecture: Architecture) -> None:
+def choose_head(folder: ModelFolder, architecture: Layout) -> None:
     """A head that is stored apart from the embedding is used, even if the config ties the two.
 
     transformers does so if they differ, and if they are equal it makes no difference.
@@ -62,7 +62,7 @@ def choose_head(folder: ModelFolder, architecture: Architecture) -> None:
         architecture.is_tied = embedding == head
 
 
-def match_weights(folder: ModelFolder, architecture: Architecture) -> dict[str, StoredWeight]:
+def match_weights(folder: ModelFolder, architecture: Layout) -> dict[str, StoredWeight]:
     """Checks the headers, and fetches nothing. The weights are in the order of first use."""
     checkpoint, weights = folder.checkpoint, {}
     internals, quantization = CheckpointInternals(checkpoint), _quantization(folder)
@@ -127,7 +127,7 @@ def _check(folder: ModelFolder, key: str, shape: tuple[int, ...], is_matrix: boo
         )
 
 
-def _refuse_leftovers(folder: ModelFolder, architecture: Architecture, used: set[str]) -> None:
+def _refuse_leftovers(folder: ModelFolder, architecture: Layout, used: set[str]) -> None:
     """A config has no key for some variants of an architecture. Only their tensors give them away.
 
     A folder may hold other things beside the model, such as a vision tower or a value head. There,
@@ -152,7 +152,7 @@ def _home(key: str) -> str:
 
 def open_weights(
     folder: ModelFolder,
-    architecture: Architecture,
+    architecture: Layout,
     progress: Callable[[int, int], None] | None,
     device: str = CPU,
 ) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from ._history import REWRITTEN_TOKENS, Bookmark, History
 CHUNK_TOKENS = 512  # bounds the memory that a long prompt's activations take
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Otherwise each layer's activations go back to the system and are faulted in again, which
     takes a quarter of a long prompt's time. glibc keeps twice the largest block that was freed,
     if that is below 32 MiB. This one is never touched."""
@@ -91,7 +91,7 @@ class Decoder:
 
         Ops run one by one here, so each waits only for its own weights to arrive.
         """
-        _keep_freed_memory()
+        keep_freed_memory()
         (count, length), history = ids.shape, self._history
         lengths = np.full(count, length) if lengths is None else lengths
         if not history:

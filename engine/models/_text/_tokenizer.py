@@ -41,7 +41,7 @@ class Tokenizer:
         with self._blaming_the_file():
             files = TokenizerFiles(folder)
         self._settings, self._backend = files.settings, files.backend
-        self._special_tokens = files.special_tokens
+        self._special_tokens, self._truncation_side = files.special_tokens, files.truncation_side
 
     @property
     def eos_token_id(self) -> int | None:

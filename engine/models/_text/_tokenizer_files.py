@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from .._files._folder import ModelFolder
 from .._settings import Settings
@@ -23,6 +23,14 @@ _CLASS_TOKENS = {  # what a class assumes where the files name nothing
     "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+}
+_DEFAULT_CLASSES = {  # by model_type
+    "gpt2": "GPT2",
+    "bert": "Bert",
+    "distilbert": "DistilBert",
+    "mpnet": "MPNet",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
 }
 # Their folders name a class, but only tokenizer.json is right about them.
 _FAMILIES_WITHOUT_CLASS = ("mistral", "mixtral", "phi3", "granite", "granitemoe")
@@ -39,6 +47,7 @@ class TokenizerFiles:
             )
         self.backend: Any = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         require_bounded_growth(self.backend)
+        self.truncation_side = (self.backend.truncation or {}).get("direction", "right")
         self.backend.no_truncation()
         self.backend.no_padding()
         self._class = self._class_name()
@@ -55,7 +64,7 @@ class TokenizerFiles:
         config = self._folder.settings("config.json")
         if (family := config.get("model_type")) in _FAMILIES_WITHOUT_CLASS:
             return ""
-        default = {"gpt2": "GPT2"}.get(str(family), "")
+        default = _DEFAULT_CLASSES.get(str(family), "")
         name = self.settings.get("tokenizer_class", config.get("tokenizer_class", default))
         return str(name).removesuffix("Fast").removesuffix("Tokenizer")
 
@@ -68,6 +77,17 @@ class TokenizerFiles:
                 step.add_prefix_space = settings.switch("add_prefix_space")
         elif self._class == "Llama" and not byte_levels:
             self._use_llama_spaces()
+        elif self._class in ("Bert", "DistilBert", "MPNet"):
+            strips = settings.get("strip_accents")
+            backend.normalizer = normalizers.BertNormalizer(
+                handle_chinese_chars=settings.switch("tokenize_chinese_chars", True),
+                strip_accents=None if strips is None else settings.switch("strip_accents"),
+                lowercase=settings.switch("do_lower_case", True),
+            )
+        elif self._class == "XLMRoberta":
+            scheme = "always" if settings.switch("add_prefix_space", True) else "never"
+            words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(_SPACE, scheme)]
+            backend.pre_tokenizer = pre_tokenizers.Sequence(words)
         if settings.switch("fix_mistral_regex") and byte_levels and len(steps) > 1:
             split = pre_tokenizers.Split(Regex(TEKKEN), "isolated")
             backend.pre_tokenizer = pre_tokenizers.Sequence([split, *steps[1:]])
