@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial, wraps
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import ParamSpec, TypeVar
 
 from ._forks import start_afresh_after_forks
 from ._tasks import Task, this_thread
 
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS, _SPARE_THREADS = 5.0, 2
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -59,6 +60,7 @@ class Workers:
         # Only the threads themselves change these, so no interrupt can make them wrong.
         self._threads: set[int] = set()
         self._idle: set[int] = set()
+        self._all_needed_at = 0.0
         self._newest_arrival = [True]  # empty while the newest thread has yet to count itself
 
     def run(self, task: Callable[[], object], *, urgent: bool = False) -> None:
@@ -124,7 +126,12 @@ class Workers:
         return None
 
     def _rest(self, me: int) -> bool:
-        """False if no work came."""
+        """False if no work came, or if other threads have long been idle too."""
+        # Idle threads wake in turn, so a trickle of work would keep all those of one burst alive.
+        if len(self._idle) < _SPARE_THREADS:
+            self._all_needed_at = monotonic()
+        elif monotonic() - self._all_needed_at > _IDLE_SECONDS:
+            return False
         self._idle.add(me)
         try:
             if not (self._urgent or self._background):

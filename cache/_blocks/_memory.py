@@ -28,8 +28,8 @@ class MemoryTier(Tier):
             out[:] = memoryview(block)[start : start + len(out)]
         return bool(block)
 
-    def write(self, source: BlockSource, index: int, block: bytes) -> bool:
-        return not source.retired and self.put(source.block_name(index), block)
+    def write(self, source: BlockSource, index: int, block: bytes | memoryview) -> bool:
+        return not source.retired and self.put(source.block_name(index), bytes(block))
 
     def discard(self, source: BlockSource, indexes: Iterable[int]) -> None:
         for index in indexes:

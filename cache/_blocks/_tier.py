@@ -33,7 +33,7 @@ class Tier(ABC):
     @abstractmethod
     def read_into(self, source: BlockSource, index: int, start: int, out: memoryview) -> bool: ...
 
-    def write(self, source: BlockSource, index: int, block: bytes) -> bool:
+    def write(self, source: BlockSource, index: int, block: bytes | memoryview) -> bool:
         """Whether the block was kept."""
         return False
 
@@ -60,7 +60,7 @@ class BlockFiles(Tier):
     def read_into(self, source: BlockSource, index: int, start: int, out: memoryview) -> bool:
         return self._disk.read_into(source.block_name(index), start, out)
 
-    def write(self, source: BlockSource, index: int, block: bytes) -> bool:
+    def write(self, source: BlockSource, index: int, block: bytes | memoryview) -> bool:
         name, passing = source.block_name(index), source.is_passing(index)
         return self._disk.has(name) or self._disk.write(name, block, source.label, passing=passing)
 

@@ -83,14 +83,14 @@ class Tiers:
 
     def offer(self, source: BlockSource, index: int, block: bytes) -> None:
         """Store a block that arrived unasked, as part of a whole object."""
-        on_disk = self._write_to_disk(source, index, block)
+        on_disk = self.write_to_disk(source, index, block)
         self.note_fetched(source.block_name(index), unread=True, on_disk=on_disk)
         if not on_disk:
             self.memory.write(source, index, block)
 
     def accept(self, source: BlockSource, index: int, block: bytes) -> None:
         """Store a block that another process fetched. Others may be storing it here too."""
-        if self.disk and not (self.has(source, index) or self._write_to_disk(source, index, block)):
+        if self.disk and not (self.has(source, index) or self.write_to_disk(source, index, block)):
             self.disk.folder.await_claim(source.block_name(index))
         if not self.has(source, index):
             self.memory.write(source, index, block)
@@ -148,8 +148,13 @@ class Tiers:
         if self.disk:
             self.disk.space.tally.publish()
 
-    def _write_to_disk(self, source: BlockSource, index: int, block: bytes) -> bool:
+    def write_to_disk(self, source: BlockSource, index: int, block: bytes | memoryview) -> bool:
         return any(tier.write(source, index, block) for tier in self._on_disk)
+
+    def move(self, old: BlockSource, new: BlockSource, index: int) -> None:
+        """Make a block on disk that of another source, which has the same bytes."""
+        if self.disk:
+            self.disk.rename(old.block_name(index), new.block_name(index), new.label)
 
 
 def _count_evictions(stats: CacheStats, count: int) -> None:

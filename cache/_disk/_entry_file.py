@@ -19,6 +19,7 @@ from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
 
 PIECE_BYTES = 2**16
 MAX_LABEL_BYTES = 2**14
+_RESEALED_BYTES = 2**18  # at once, so that the second hash finds them in the CPU's cache
 _FIELDS = struct.Struct("<QIQ")
 _FOOTER_BYTES = _FIELDS.size + 8
 
@@ -124,6 +125,22 @@ def read_trailer(descriptor: int, name: str) -> Trailer:
         raise DamageError("its trailer fails its checksum")
     label = trailer[table_bytes : table_bytes + label_bytes].decode(errors="replace")
     return Trailer(length, seed, checksum, trailer[:table_bytes], label)
+
+
+def reseal(descriptor: int, old_name: str, name: str, label: str) -> None:
+    """Give a file the trailer for another name and label, once its payload has proved intact."""
+    old, writer = read_trailer(descriptor, old_name), EntryWriter(descriptor, name)
+    before = xxh3_64(seed=old.seed)
+    for start in range(0, old.length, _RESEALED_BYTES):
+        before.update(
+            chunk := os.pread(descriptor, min(_RESEALED_BYTES, old.length - start), start)
+        )
+        writer._checksum.update(chunk)
+    if before.intdigest() != old.checksum:
+        raise DamageError("it fails its checksum")
+    writer._pieces, writer.length = [old.pieces], os.lseek(descriptor, old.length, os.SEEK_SET)
+    writer.finish(label)
+    os.ftruncate(descriptor, file_size(old.length, label))
 
 
 def read_payload(descriptor: int, trailer: Trailer, start: int, stop: int) -> bytes:

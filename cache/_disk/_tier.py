@@ -19,6 +19,7 @@ from ._entry_file import (
     read_payload,
     read_payload_into,
     read_trailer,
+    reseal,
 )
 from ._folder import Claim, Folder, disk_charge, record_charge
 from ._ledger import Row
@@ -87,6 +88,16 @@ class Draft:
         self._writer = None
         self._claim.release()
         return True
+
+    def publish_entry(self, name: str) -> None:
+        """In place of writing: take over the file of another entry, which nobody reads."""
+        if self._writer:
+            with open(path := self._disk.folder.entry_path(name), "r+b", buffering=0) as file:
+                reseal(file.fileno(), name, self._claim.name, self._label)
+                os.rename(path, self._claim.draft)
+                self._claim.publish()
+                self._disk.note_written(self._claim.name, file.fileno())
+            self._writer = None
 
     def abandon(self, *, reserved: bool = True) -> None:
         if self._writer:
@@ -248,6 +259,21 @@ class DiskTier:
             self.reserve([draft])
             draft.write(payload)
             return draft.publish()
+
+    @shielded
+    def rename(self, old: str, name: str, label: str) -> None:
+        """Move an entry that nobody reads. If that cannot be done, its payload is not cached."""
+        with suppress(OSError), self.pinned(old) as entry:
+            if entry and not self.has(name) and (claim := self.claim(name)):
+                with claim:
+                    draft = self.draft(claim, entry[1].length, label, passing=False)
+                    try:
+                        self.reserve([draft], allocate=False)
+                        draft.publish_entry(old)
+                    finally:
+                        draft.abandon()
+        with suppress(OSError):
+            self._remove([old], None)
 
     def discard(self, names: Sequence[str], *, about: str | None = None) -> None:
         """Remove entries that are not in use, and the records whose subject starts as `about`."""

@@ -1,21 +1,20 @@
-"""Uploads an object, and puts what was sent into the cache, so that reading it moves nothing."""
+"""Uploads an object, and keeps what passes in the cache, so that reading it moves nothing."""
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-
-from xxhash import xxh3_128_digest
+from functools import partial
 
 from ...cache._base import Workers
 from ...cache._records import OfflineError
-from .._objects import DEFAULT_BLOCK_SIZE, Catalog, RemoteBlob, entry_in
-from .._stores import S3Uploads, uploads_of
+from .._objects import Catalog, RemoteBlob, entry_in
+from .._stores import ObjectInfo, Uploads, uploads_to
 from ._store import Store, _CachedStore
 
 Chunks = Iterable[bytes | memoryview]
 
-_PART_BYTES = 2**24
+_PART_BYTES, _PART_STEP_BYTES = 2**24, 2**20
 _MAX_THREADS = 4
 
 _workers = Workers(min(_MAX_THREADS, os.cpu_count() or 1))
@@ -24,68 +23,98 @@ _workers = Workers(min(_MAX_THREADS, os.cpu_count() or 1))
 class Uploader:
     """For a store where an object of any size appears at once, so that it needs no draft."""
 
-    def __init__(self, catalog: Catalog, uploads: S3Uploads) -> None:
+    def __init__(self, catalog: Catalog, uploads: Uploads) -> None:
         self._catalog, self._uploads = catalog, uploads
         self.abort_unfinished = uploads.abort_unfinished
 
     @classmethod
-    def of(cls, store: Store) -> "Uploader | None":
-        if isinstance(store, _CachedStore) and (uploads := uploads_of(store._catalog.backend)):
-            return cls(store._catalog, uploads)
-        return None
+    def of(cls, store: Store, folder: str) -> "Uploader | None":
+        if not isinstance(store, _CachedStore):
+            return None
+        if store._catalog.config_for(folder).offline:  # where its filesystem refuses to write
+            return None
+        uploads = uploads_to(store._catalog.backend, folder)
+        return cls(store._catalog, uploads) if uploads else None
 
-    def upload(
-        self, path: str, chunks: Chunks, *, size: int, again: Callable[[], Chunks] | None
-    ) -> None:
-        """A block's name holds its object's version, which the store gives only at the end. So
-        the cache is filled from `again`, with the parts that prove to be those that were sent."""
-        catalog, config = self._catalog, self._catalog.config_for(path)
-        if config.offline:
+    def upload(self, path: str, chunks: Chunks, *, size: int) -> None:
+        catalog = self._catalog
+        if catalog.config_for(path).offline:
             url = catalog.backend.describe(path)
             raise OfflineError(f"cannot change {url} while offline is set; unset it to write")
-        unit = max(_PART_BYTES, -(-size // self._uploads.max_parts))
-        unit += -unit % (config.block_size or DEFAULT_BLOCK_SIZE)
-        checksums: list[bytes] = []
-
-        def noted(part: bytes) -> bytes:
-            checksums.append(xxh3_128_digest(part))
-            return part
-
+        part_bytes = max(_PART_BYTES, -(-size // self._uploads.max_parts))
+        part_bytes += -part_bytes % _PART_STEP_BYTES
+        # Copies, so that the store and the cache get the same bytes.
+        parts = map(b"".join, _cut(chunks, part_bytes, size))
+        passing = _PassingBlocks(catalog, path, size)
         try:
-            version = self._uploads.upload(path, map(noted, _parts(chunks, unit, size)), size=size)
-        finally:
-            catalog.invalidate(path, below=False)
-        if again and size <= catalog.cache.prefetch_bytes:
+            try:
+                version = self._uploads.upload(path, passing.keep(parts), size=size)
+            finally:
+                catalog.invalidate(path, below=False)
             with suppress(OSError):  # the object is written, whatever happens here
-                record = catalog.stat(path, as_of=time.time())
-                if (entry := entry_in(record)) and (entry.version, entry.size) == (version, size):
-                    blob = RemoteBlob.of_record(catalog, path, record)
-                    _fill(blob, _parts(again(), unit, size), checksums, unit)
+                passing.name_after(version)
+        finally:
+            passing.discard()
 
 
-def _fill(blob: RemoteBlob, parts: Iterable[bytes], checksums: list[bytes], unit: int) -> None:
-    def store(numbered: tuple[int, bytes]) -> None:
-        number, part = numbered
-        if xxh3_128_digest(part) == checksums[number]:
-            for at in range(0, len(part), blob.block_size):
-                index = (number * unit + at) // blob.block_size
-                blob.cache.tiers.accept(blob.source, index, part[at : at + blob.block_size])
+class _PassingBlocks:
+    """A block's name holds its object's version, which the store gives only at the end.
 
-    for _ in _workers.map(store, enumerate(parts)) if blob.caches else ():
-        pass
+    Until then the blocks are stored under a version that no reader can know.
+    """
+
+    def __init__(self, catalog: Catalog, path: str, size: int) -> None:
+        self._catalog, self._path, self._size = catalog, path, size
+        entry = ObjectInfo.of({"size": size}, f"uploading-{os.urandom(16).hex()}")
+        blob = RemoteBlob(catalog, path, entry, None)
+        self._source, self._tiers, self._count = blob.source, catalog.cache.tiers, 0
+        self._is_wanted = blob.caches and self._tiers.disk and size <= catalog.cache.prefetch_bytes
+
+    def keep(self, parts: Iterable[bytes]) -> Iterator[bytes]:
+        cutter = _Cutter(self._source.block_size, self._size)
+        for part in parts:
+            for pieces in cutter.add(part) if self._is_wanted else ():
+                block = pieces[0] if len(pieces) == 1 else b"".join(pieces)
+                self._count += 1
+                self._tiers.write_to_disk(self._source, self._count - 1, block)
+            yield part
+
+    def name_after(self, version: str | None) -> None:
+        """Unless another writer has already replaced the object."""
+        if not (self._count and version):
+            return
+        record = self._catalog.stat(self._path, as_of=time.time())
+        if (entry := entry_in(record)) and (entry.version, entry.size) == (version, self._size):
+            source = RemoteBlob.of_record(self._catalog, self._path, record).source
+            move = partial(self._tiers.move, self._source, source)
+            for _ in _workers.map(move, range(self._count)):
+                pass
+
+    def discard(self) -> None:
+        self._tiers.discard(self._source, range(self._count))
 
 
-def _parts(chunks: Chunks, length: int, size: int) -> Iterator[bytes]:
-    """Copies, so that a part cannot change between its checksum and its upload."""
-    pieces, total = list[memoryview](), 0
-    for chunk in chunks:
+class _Cutter:
+    """Cuts a stream of known size into runs of one length, each given as views of the stream."""
+
+    def __init__(self, length: int, size: int) -> None:
+        self._length, self._size, self._pieces, self.total = length, size, list[memoryview](), 0
+
+    def add(self, chunk: bytes | memoryview) -> Iterator[list[memoryview]]:
         view = memoryview(chunk)
         while view:
-            pieces.append(view[: length - total % length])
-            view, total = view[len(pieces[-1]) :], total + len(pieces[-1])
-            if total % length == 0:
-                yield b"".join(pieces)
-                pieces.clear()
-    assert total == size
-    if pieces or not size:
-        yield b"".join(pieces)
+            piece = view[: self._length - self.total % self._length]
+            view, self.total = view[len(piece) :], self.total + len(piece)
+            self._pieces.append(piece)
+            if self.total % self._length == 0 or self.total == self._size:
+                pieces, self._pieces = self._pieces, []
+                yield pieces
+
+
+def _cut(chunks: Chunks, length: int, size: int) -> Iterator[list[memoryview]]:
+    cutter = _Cutter(length, size)
+    for chunk in chunks:
+        yield from cutter.add(chunk)
+    assert cutter.total == size
+    if not size:
+        yield []

@@ -5,7 +5,7 @@ from ._choosing import backend_for, target_of
 from ._download import Download
 from ._info import FOLDER, FolderPath, ObjectInfo
 from ._table import client_class, kind_of
-from ._uploads import S3Uploads, uploads_of
+from ._uploads import Uploads, uploads_to
 
 __all__ = [
     "FOLDER",
@@ -16,12 +16,12 @@ __all__ = [
     "Listing",
     "ObjectInfo",
     "Request",
-    "S3Uploads",
     "Scan",
     "Target",
+    "Uploads",
     "backend_for",
     "client_class",
     "kind_of",
     "target_of",
-    "uploads_of",
+    "uploads_to",
 ]

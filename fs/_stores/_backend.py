@@ -74,13 +74,16 @@ class Request(NamedTuple):
     name: str  # stands for the URL in errors
     follow: bool = True  # redirects
     decode: bool = False  # a Content-Encoding
+    body: bytes | None = None
 
     def __repr__(self) -> str:
         return f"Request({self.method} {self.name})"
 
     def send(self) -> "Reply":
-        method, url, headers, transport, name, follow, decode = self
-        return transport.request(method, url, headers, name=name, follow=follow, decode=decode)
+        method, url, headers, transport, name, follow, decode, body = self
+        return transport.request(
+            method, url, headers, name=name, follow=follow, decode=decode, body=body
+        )
 
 
 class Scan(NamedTuple):

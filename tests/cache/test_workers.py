@@ -53,6 +53,16 @@ def test_urgent_work_overtakes_and_cancelled_work_never_runs():
         cancelled.result()
 
 
+def test_the_threads_of_a_burst_end_although_work_trickles_on(monkeypatch):
+    monkeypatch.setattr("millpond.cache._base._workers._IDLE_SECONDS", 0.2)
+    workers, together = Workers(20), threading.Barrier(20)
+    for task in [workers.submit(lambda: together.wait(20)) for _ in range(20)]:
+        task.result(20)
+    deadline = time.monotonic() + 20
+    while len(workers._threads) > 4:
+        assert workers.submit(lambda: 1).result(20) and time.monotonic() < deadline
+
+
 def test_a_wait_ends_with_the_first_task_or_the_time():
     slow, quick = Task(), Task()
     assert first_done([slow, quick], 0.01) is None

@@ -6,6 +6,7 @@ import uuid
 import fsspec
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from millpond.fs import ObjectChangedError, local_path
 from millpond.tensor_io import open_checkpoint, save_checkpoint
@@ -116,13 +117,24 @@ def test_writes_pass_through(bucket):
 
 
 def test_a_checkpoint_is_saved_and_opened_again(bucket):
-    if bucket.protocol == "gs":
-        pytest.skip("the emulator cannot move objects")
     for seed in (0, 1):
         tensors = {name: np.random.default_rng(seed).random((40, 40)) for name in "abc"}
         save_checkpoint(bucket.url, tensors, max_shard_bytes=20_000, storage_options=bucket.options)
         with open_checkpoint(bucket.url, storage_options=bucket.options) as checkpoint:
             np.testing.assert_equal(checkpoint.load(), tensors)
+
+
+@pytest.mark.parametrize("megabytes", [1, 35])
+def test_a_save_makes_no_copy_in_the_store_and_is_read_back_from_the_cache(
+    bucket, megabytes, monkeypatch
+):
+    monkeypatch.setattr(type(bucket.bare), "_cp_file", None)
+    tensors = {"w": np.frombuffer(noise(megabytes * 10**6), np.uint8)}
+    options = {"storage_options": bucket.options, "block_size": 3_000_000}
+    save_checkpoint(bucket.url, iter(tensors.items()), **options)
+    assert np.array_equal(open_checkpoint(bucket.url, offline=True, **options)["w"], tensors["w"])
+    (path,) = bucket.bare.find(bucket.root)
+    assert np.array_equal(safetensors.numpy.load(bucket.bare.cat_file(path))["w"], tensors["w"])
 
 
 @pytest.mark.parametrize("bucket", ["s3", "s3 through s3fs"], indirect=True)

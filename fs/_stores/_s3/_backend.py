@@ -1,8 +1,10 @@
 """S3 and its look-alikes. Every read carries If-Match, and its reply's ETag is compared too."""
 
+import base64
 import os
 import re
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ from ..transport import public_url
 from ._credentials import Credentials
 from ._pages import page_parameters, parse_page
 from ._setup import Origin, Setup, read_aws_files
-from ._signing import signed_headers
+from ._signing import BODY_HEADER, signed_headers
 
 if TYPE_CHECKING:
     from ..transport import Transport
@@ -98,6 +100,16 @@ class S3Backend(BucketBackend):
         query = {"versionId": version} if version else {}
         return self._request(method, bucket, key, query, headers, self.url(path)) if key else None
 
+    def part_request(self, path: str, upload_id: str, number: int, data: bytes) -> Request | None:
+        """For a multipart upload. None where only the client knows what the user asks of one."""
+        (bucket, key, _), setup = self.address(path), self._setup
+        if not (self.is_direct and setup.has_usual_uploads and self._origin(bucket)[1]):
+            return None
+        checksum = base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()
+        headers = {BODY_HEADER: "UNSIGNED-PAYLOAD", "x-amz-checksum-crc32": checksum}
+        query = {"partNumber": str(number), "uploadId": upload_id}
+        return self._request("PUT", bucket, key, query, headers, self.url(path))._replace(body=data)
+
     def page_request(self, query: Query, name: str) -> Request:
         parameters = page_parameters(query, versions=self._lists_ids)
         return self._request("GET", query.bucket, "", parameters, {}, name)
@@ -113,10 +125,8 @@ class S3Backend(BucketBackend):
     ) -> Request:
         transport, setup = self._transport, self._setup
         follow = "/." not in f"/{key}"  # only without redirects is a ".." in a key sent as it is
-        region = self._regions.get(bucket) or setup.region
-        if (bucket, region) not in self._origins:
-            self._origins[bucket, region] = setup.origin(bucket, region)
-        if not (origin := self._origins[bucket, region]):
+        region, origin = self._origin(bucket)
+        if not origin:
             url, headers = self._client_signer.prepare(
                 method, bucket, key, query, headers, region=self._regions.get(bucket), name=name
             )
@@ -132,6 +142,12 @@ class S3Backend(BucketBackend):
             )
         url = f"{origin.scheme}://{origin.host}{path}{text and '?'}{text}"
         return Request(method, url, headers, transport, name, follow)
+
+    def _origin(self, bucket: str) -> tuple[str, Origin | None]:
+        region = self._regions.get(bucket) or self._setup.region
+        if (bucket, region) not in self._origins:
+            self._origins[bucket, region] = self._setup.origin(bucket, region)
+        return region, self._origins[bucket, region]
 
     @on_first_use
     def _read_headers(self) -> dict[str, str]:

@@ -139,6 +139,17 @@ class Setup:
         )
 
     @on_first_use
+    def has_usual_uploads(self) -> bool:
+        """Whether a CRC32 and an unsigned body are all that a part needs, as by AWS's defaults."""
+        name = "request_checksum_calculation"
+        checksums = self.config.get(name) or self._setting(name, f"AWS_{name.upper()}")
+        return not (
+            str(checksums).lower() == "when_required"
+            or self._s3_config.get("payload_signing_enabled")
+            or "ChecksumAlgorithm" in (self.options.get("s3_additional_kwargs") or {})
+        )
+
+    @on_first_use
     def transport_options(self) -> dict[str, Any]:
         verify = self.client_options.get("verify")
         if verify is None:

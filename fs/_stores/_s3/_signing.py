@@ -1,4 +1,4 @@
-"""AWS Signature Version 4, for requests without a body.
+"""AWS Signature Version 4.
 
 botocore's signer takes longer than fetching a small object does.
 """
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+BODY_HEADER = "X-Amz-Content-SHA256"
 _NO_BODY = hashlib.sha256().hexdigest()
 
 
@@ -32,14 +33,17 @@ def signed_headers(
     region: str,
     stamp: str,
 ) -> dict[str, str]:
-    """`path` and `query` are as sent: escaped, and the query sorted. `stamp` is in UTC."""
-    sent = {**headers, "X-Amz-Content-SHA256": _NO_BODY, "X-Amz-Date": stamp}
+    """`path` and `query` are as sent: escaped, and the query sorted. `stamp` is in UTC.
+
+    A request with a body says in BODY_HEADER what stands for it.
+    """
+    sent = {BODY_HEADER: _NO_BODY, **headers, "X-Amz-Date": stamp}
     if keys.token:
         sent["X-Amz-Security-Token"] = keys.token
     fields = sorted([("host", host), *[(name.lower(), value) for name, value in sent.items()]])
     names = ";".join([name for name, _ in fields])
     lines = "".join([f"{name}:{' '.join(value.split())}\n" for name, value in fields])
-    request = f"{method}\n{path}\n{query}\n{lines}\n{names}\n{_NO_BODY}"
+    request = f"{method}\n{path}\n{query}\n{lines}\n{names}\n{sent[BODY_HEADER]}"
     scope = f"{stamp[:8]}/{region}/s3/aws4_request"
     text = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
     signature = _signer(keys.secret_key, scope).copy()

@@ -73,13 +73,15 @@ class Transport:
         name: str,
         follow: bool = True,
         decode: bool = False,
+        body: bytes | None = None,
     ) -> Reply:
         """One attempt. `name` stands for the URL in errors.
 
         Without `follow`, the URL and the headers go exactly as given, as a signature needs.
+        A request with a `body` is never redirected.
         """
-        if not follow:
-            return self._send(method, url, headers, name, decode)
+        if not follow or body is not None:
+            return self._send(method, url, headers, name, decode, body)
         for _ in range(_MAX_REDIRECTS):
             url, sent = self.as_a_browser(url, headers, name)
             reply = self._send(method, url, sent, name, decode)
@@ -119,13 +121,19 @@ class Transport:
         return Exchange
 
     def _send(
-        self, method: str, url: str, headers: Mapping[str, str], name: str, decode: bool
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        name: str,
+        decode: bool,
+        body: bytes | None = None,
     ) -> Reply:
         self.stats.requests += 1
         start, lines = self._exchange, header_lines(headers, name)
         while True:
             route = self.router.route(url, name)
-            exchange = start(route, method, url, lines, self.pace, name)
+            exchange = start(route, method, url, lines, self.pace, name, body)
             try:
                 status, found = exchange.await_head()
                 break

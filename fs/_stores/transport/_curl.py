@@ -9,12 +9,12 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from ctypes import byref, c_char_p, c_int, c_long, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_int64, c_long, c_size_t, c_void_p
 from typing import Any
 
-from curl_cffi import CurlHttpVersion, CurlMOpt, CurlOpt, ffi, lib
+from curl_cffi import CurlHttpVersion, CurlInfo, CurlMOpt, CurlOpt, ffi, lib
 
-_ERROR_BYTES, _RECEIVE_BYTES = 256, 2**17
+_ERROR_BYTES, _RECEIVE_BYTES, _SEND_BYTES = 256, 2**17, 2**20
 _URL, _HEADERS = int(CurlOpt.URL), int(CurlOpt.HTTPHEADER)
 _NO_ARGUMENT = c_void_p(None)
 
@@ -38,6 +38,7 @@ _new_easy = _bind("curl_easy_init", c_void_p)
 _free_easy = _bind("curl_easy_cleanup", None, c_void_p)
 _reset_easy = _bind("curl_easy_reset", None, c_void_p)
 _set_easy = _bind("_curl_easy_setopt", c_int, c_void_p, c_int, c_void_p)
+_get_info = _bind("curl_easy_getinfo", c_int, c_void_p, c_int, c_void_p)
 _describe = _bind("curl_easy_strerror", c_char_p, c_int)
 _append = _bind("curl_slist_append", c_void_p, c_void_p, c_char_p)
 _free_list = _bind("curl_slist_free_all", None, c_void_p)
@@ -109,6 +110,7 @@ class Transfer:
         self._lists: dict[int, int | None] = {}
         self._options: Options | None = None
         self._method, self._max_bytes = "", 0
+        self._sent: bytes | None = None  # libcurl reads it in place
         _release_with(self, self._close, self.handle, self._lists, self._cause)
 
     @staticmethod
@@ -130,8 +132,18 @@ class Transfer:
             self._set_list(CurlOpt.RESOLVE, [addresses] if addresses else [])
             self._options = options
 
-    def prepare(self, method: str, url: bytes, header_lines: Iterable[bytes]) -> None:
-        if method != self._method:
+    def prepare(
+        self, method: str, url: bytes, header_lines: Iterable[bytes], body: bytes | None = None
+    ) -> None:
+        if body is not None:
+            self._sent = body
+            self._set(CurlOpt.CUSTOMREQUEST, method.encode())
+            self._set(CurlOpt.NOBODY, 0)
+            self._set(CurlOpt.UPLOAD_BUFFERSIZE, _SEND_BYTES)
+            self._set(CurlOpt.POSTFIELDSIZE_LARGE, len(body))
+            self._set(CurlOpt.POSTFIELDS, body)
+            header_lines = [*header_lines, b"Content-Type:", b"Expect:"]  # a form's, by default
+        elif method != self._method:
             self._set({"GET": CurlOpt.HTTPGET, "HEAD": CurlOpt.NOBODY}[method], 1)
             self._method = method
         if _set_easy(self.handle, _URL, url):
@@ -139,6 +151,19 @@ class Transfer:
         self._set_list(_HEADERS, header_lines)
         self.head.empty()
         self.body.empty()
+
+    @property
+    def has_body(self) -> bool:
+        return self._sent is not None
+
+    def forget_body(self) -> None:
+        """Once the request has stopped."""
+        _reset_easy(self.handle)
+        self._options = self._sent = None
+
+    def sent_bytes(self) -> int:
+        _get_info(self.handle, CurlInfo.SIZE_UPLOAD_T, byref(count := c_int64()))
+        return count.value
 
     def limit(self, max_bytes: int) -> None:
         """A longer body fails, before it is received if its length is stated."""

@@ -20,11 +20,13 @@ _FLOWING_BYTES = 2**17  # after a step that brought this much, more is likely to
 _MAX_DRAINED_BYTES, _MAX_DRAIN_SECONDS = 2**16, 0.1
 _MAX_RESERVED_BYTES = 2**26  # a reply's stated length is not trusted with more
 _MAX_IDLE_LINES, _FILES_A_LINE = 256, 3
+_MAX_IDLE_SECONDS = 20.0  # stores close a connection by then, and a line holds large buffers
 
 
 class _Line:
     def __init__(self, origin: str) -> None:
         self.origin, self.transfer, self.driver = origin, Transfer(), Driver(kept_connections=1)
+        self.idle_since = 0.0
 
 
 class _IdleLines:
@@ -46,10 +48,12 @@ class _IdleLines:
 
     def keep(self, line: _Line) -> None:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._lines.append(line)
+        most, lines = min(files // (4 * _FILES_A_LINE), _MAX_IDLE_LINES), self._lines
+        line.idle_since = now = time.monotonic()
+        lines.append(line)
         with suppress(IndexError):
-            while len(self._lines) > min(files // (4 * _FILES_A_LINE), _MAX_IDLE_LINES):
-                self._lines.popleft()
+            while len(lines) > most or now - lines[0].idle_since > _MAX_IDLE_SECONDS:
+                lines.popleft()
 
 
 _idle = _IdleLines()
@@ -59,20 +63,27 @@ class Exchange:
     """One request and its reply. Bytes move only while the caller waits for them."""
 
     def __init__(
-        self, route: Route, method: str, url: str, lines: Iterable[bytes], pace: Pace, name: str
+        self,
+        route: Route,
+        method: str,
+        url: str,
+        lines: Iterable[bytes],
+        pace: Pace,
+        name: str,
+        body: bytes | None = None,
     ) -> None:
         self._pace, self._name = pace, name
         self.code: int | None = None  # libcurl's, once the transfer has ended
         self._fault: OSError | None = None
         self._unread = memoryview(b"")  # lies in the transfer's spool
         self._left: int | None = None
-        self._received = self._received_at_check = 0
+        self._received = self._moved_at_check = 0
         self._waited = self._waited_at_check = 0.0
         self._is_flowing = True
         self._made_in = os.getpid()
         line = _idle.take(route.origin)
         line.transfer.configure(route.options, route.addresses)
-        line.transfer.prepare(method, url.encode(), lines)
+        line.transfer.prepare(method, url.encode(), lines, body)
         line.driver.start(line.transfer)
         self._line: _Line | None = line
 
@@ -114,7 +125,9 @@ class Exchange:
                 self._step(line, patience=_MAX_DRAIN_SECONDS)
         self._unread = memoryview(b"")
         line.driver.stop(line.transfer)
-        if self.code == 0:
+        if line.transfer.has_body:  # which also says nothing of how fast replies come
+            line.transfer.forget_body()
+        elif self.code == 0:
             self._pace.note_reply(self._received, self._waited)
         _idle.keep(line)
 
@@ -137,8 +150,9 @@ class Exchange:
         # Capped, since a process that was stopped or starved has not been waiting for the store.
         self._waited += min(time.monotonic() - began, 5 * _POLL_SECONDS)
         if self.code is None and self._waited - self._waited_at_check >= self._pace.seconds:
+            moved = self._received + transfer.sent_bytes()
             try:
-                self._pace.check(self._received - self._received_at_check, self._name)
+                self._pace.check(moved - self._moved_at_check, self._name)
             except StallError as error:
                 self._unread, self._fault, self.code = memoryview(b""), error, -1
-            self._received_at_check, self._waited_at_check = self._received, self._waited
+            self._moved_at_check, self._waited_at_check = moved, self._waited

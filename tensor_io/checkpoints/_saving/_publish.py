@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from ....cache._base import on_first_use
 from ....fs._access import Store, Uploader
 from ..._validation import DamageError, expect, load_json, require
 from .._formats import SAVED_SHARD
@@ -41,19 +42,17 @@ _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
 class _File(NamedTuple):
     size: int
     chunks: Iterable[bytes | memoryview]
-    again: Callable[[], Iterable[bytes | memoryview]] | None
 
 
 def _small_file(data: bytes) -> _File:
-    return _File(len(data), [data], lambda: [data])
+    return _File(len(data), [data])
 
 
 def _shard_file(shard: OutputShard, metadata: Mapping[str, str]) -> _File:
-    header, again = encode_header(shard.slots, metadata), shard.again
+    header = encode_header(shard.slots, metadata)
     return _File(
         len(header) + sum(slot.nbytes for slot in shard.slots),
         itertools.chain([header], shard.chunks),
-        (lambda: itertools.chain([header], again())) if again else None,
     )
 
 
@@ -62,7 +61,6 @@ class Destination:
 
     def __init__(self, store: Store, path: str) -> None:
         self._store, self._token = store, secrets.token_hex(6)
-        self._uploader = Uploader.of(store)
         self._unpublished: list[str] = []
         self.folder, name = store.split(path)
         self._wants_index = name.lower().endswith(_SUFFIX + _INDEX_SUFFIX)
@@ -75,6 +73,10 @@ class Destination:
                     "safetensors; name a .safetensors file or a folder"
                 )
             self.folder, self._name = path, _DEFAULT_NAME
+
+    @on_first_use
+    def _uploader(self) -> Uploader | None:
+        return Uploader.of(self._store, self.folder)
 
     def publish(self, shards: Iterable[OutputShard], metadata: Mapping[str, str]) -> None:
         if self._name == _DEFAULT_NAME:
@@ -103,7 +105,7 @@ class Destination:
 
     def add(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
         """Write a file under a new name, which nothing refers to yet."""
-        self._write(name, _File(sum(map(len, chunks)), chunks, lambda: chunks))
+        self._write(name, _File(sum(map(len, chunks)), chunks))
 
     def clear_litter(self, names: Iterable[str], is_over: Callable[[str], bool]) -> None:
         """Remove what killed writers left of the files for whose names `is_over` holds."""
@@ -139,7 +141,7 @@ class Destination:
 
     def _upload(self, name: str, file: _File) -> None:
         assert self._uploader
-        self._uploader.upload(self._path(name), file.chunks, size=file.size, again=file.again)
+        self._uploader.upload(self._path(name), file.chunks, size=file.size)
 
     def _own_shards(self, index_name: str) -> set[str]:
         """The shards of the present index that millpond wrote. Other tools' files are left."""

@@ -41,8 +41,7 @@ def save_checkpoint(
         flat = FlatState(tensors)
         tensors, text = flat.tensors, text | flat.metadata
     if isinstance(tensors, Mapping):
-        can_repeat = not isinstance(tensors, Checkpoint)
-        shards = planned_shards(*_plan(tensors), max_bytes=max_bytes, can_repeat=can_repeat)
+        shards = planned_shards(*_plan(tensors), max_bytes=max_bytes)
     else:
         shards = spooled_shards(tensors, max_bytes=max_bytes)
     store, path = open_store_to_write(

@@ -5,7 +5,6 @@ import json
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -37,7 +36,6 @@ class OutputShard(NamedTuple):
     slots: list[Slot]
     chunks: Iterable[bytes | memoryview]  # the data of all the slots, in order
     is_last: bool
-    again: Callable[[], Iterable[bytes | memoryview]] | None = None  # the chunks once more
 
 
 def checked_slot(name: object, dtype: np.dtype, shape: tuple[int, ...]) -> Slot:
@@ -52,9 +50,9 @@ def checked_slot(name: object, dtype: np.dtype, shape: tuple[int, ...]) -> Slot:
 
 
 def planned_shards(
-    slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float, can_repeat: bool = False
+    slots: Iterable[Slot], fetch: Fetch, *, max_bytes: float
 ) -> Iterator[OutputShard]:
-    """Shards of tensors whose shapes are known. `can_repeat` says that fetching is cheap."""
+    """Shards of tensors whose shapes are known."""
     groups: list[list[Slot]] = [[]]
     filled = 0
     for slot in slots:
@@ -65,13 +63,8 @@ def planned_shards(
         filled += slot.nbytes
     groups = [_widest_first(group) for group in groups]
     tensors = fetch([slot.name for group in groups for slot in group])
-
-    def again(group: list[Slot]) -> Iterator[memoryview]:
-        return _group_chunks(group, fetch([slot.name for slot in group]))
-
     for group in groups:
-        repeat = partial(again, group) if can_repeat else None
-        yield OutputShard(group, _group_chunks(group, tensors), group is groups[-1], repeat)
+        yield OutputShard(group, _group_chunks(group, tensors), group is groups[-1])
 
 
 def _group_chunks(slots: list[Slot], tensors: Iterator[Any]) -> Iterator[memoryview]:
@@ -129,7 +122,7 @@ def _spooled_shard(spool: IO[bytes], starts: Mapping[Slot, int], *, is_last: boo
             for done in range(0, slot.nbytes, _CHUNK_BYTES):
                 yield spool.read(min(_CHUNK_BYTES, slot.nbytes - done))
 
-    return OutputShard(slots, chunks(), is_last, chunks)
+    return OutputShard(slots, chunks(), is_last)
 
 
 def _tensor_chunks(slot: Slot, tensor: Any) -> Iterator[memoryview]:

@@ -44,7 +44,7 @@ class Snapshots:
             pass
         self._memory = memory
         fetch = lambda names: (copies[name] for name in names)  # noqa: E731
-        return next(planned_shards(slots, fetch, max_bytes=math.inf, can_repeat=True))
+        return next(planned_shards(slots, fetch, max_bytes=math.inf))
 
 
 def _allocate(size: int) -> np.ndarray:

@@ -15,7 +15,9 @@ import safetensors.numpy
 
 from millpond.cache import OfflineError
 from millpond.fs import CachedFileSystem
+from millpond.fs._stores._s3 import S3Backend
 from millpond.tensor_io import CheckpointManager, open_checkpoint, save_checkpoint
+from tests.support.caches import flip_byte
 from tests.support.servers import seaweedfs  # noqa: F401
 
 LARGE = np.random.default_rng(0).integers(0, 2**32, (9, 2**20), np.uint32)  # three parts
@@ -202,6 +204,43 @@ def test_an_upload_is_in_parts_with_no_copy_and_reading_it_back_moves_nothing(s3
     path, info = max(client.find(url, detail=True).items(), key=lambda it: it[1]["size"])
     assert info["ETag"].endswith('-3"')
     assert np.array_equal(safetensors.numpy.load(client.cat_file(path))["large"], LARGE)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_parts_go_by_our_own_requests_and_through_s3fs_once_the_store_refuses_one(
+    s3, is_refused, monkeypatch
+):
+    url, options, client = s3
+    operations, call = [], type(client)._call_s3
+
+    async def noted(self, operation, *arguments, **fields):
+        operations.append(operation)
+        return await call(self, operation, *arguments, **fields)
+
+    monkeypatch.setattr(type(client), "_call_s3", noted)
+    monkeypatch.setattr(type(client), "call_s3", fsspec.asyn.sync_wrapper(noted))
+    if is_refused:
+        signed = S3Backend.part_request
+        monkeypatch.setattr(S3Backend, "part_request", lambda *it: signed(*it)._replace(headers={}))
+    save_checkpoint(url, {"large": LARGE}, **options)
+    assert operations.count("upload_part") == 3 * is_refused
+    stored = safetensors.numpy.load(client.cat_file(f"{url}/model.safetensors"))
+    assert np.array_equal(stored["large"], LARGE)
+
+
+def test_a_block_that_is_damaged_during_an_upload_is_fetched_again(s3, tmp_path):
+    class Damaging:
+        dtype, shape = np.dtype("u1"), (1,)
+
+        def __array__(self, *_, **__):
+            for block in tmp_path.glob("v1/entries/b-*-1"):
+                flip_byte(block, 70_000)
+            return np.zeros(1, "u1")
+
+    url, options, _ = s3
+    save_checkpoint(url, {"large": LARGE, "last": Damaging()}, cache_dir=tmp_path, **options)
+    assert len(list(tmp_path.glob("v1/entries/b-*"))) == LARGE.nbytes // 2**22  # of one more
+    assert np.array_equal(open_checkpoint(url, cache_dir=tmp_path, **options)["large"], LARGE)
 
 
 def test_a_tensor_that_changes_during_a_save_is_never_cached_as_other_bytes(s3):
