@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Generator, Iterable, Sequence
-from typing import Self
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ._files._folder import ModelFolder
 from ._generation import _batching
 from ._generation._batching import Request
 from ._generation._decoder import Decoder
+from ._generation._rules import Overridden, Rules
 from ._generation._sampling import Sampler
 from ._text._tokenizer import Tokenizer
 
@@ -24,8 +25,13 @@ class Model:
     """A language model, made by `load_model`. Any number of threads may use it at once."""
 
     def __init__(
-        self, folder: ModelFolder, architecture: Architecture, parameters: Parameters
+        self,
+        folder: ModelFolder,
+        architecture: Architecture,
+        parameters: Parameters,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> None:
+        self._generation_config = generation_config or {}
         self._folder, self._architecture, self._parameters = folder, architecture, parameters
         self._idle: list[Decoder] = []  # the last one used, for its plan and its cache
 
@@ -41,7 +47,8 @@ class Model:
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """The tokens that end a generation, from generation_config.json or else config.json."""
-        files = map(self._folder.settings, ("generation_config.json", "config.json"))
+        generation, config = map(self._folder.settings, ("generation_config.json", "config.json"))
+        files = generation, config, config.table("text_config")
         return tuple(next(filter(None, (file.token_ids("eos_token_id") for file in files)), ()))
 
     @functools.cached_property
@@ -110,6 +117,8 @@ class Model:
                 # The last token is never read back, so it needs no place in the context.
                 min(max_tokens, self.context_length - len(ids) + 1),
                 Sampler(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed),
+                self._rules,
+                len(ids),
             )
             for index, ids in enumerate(checked)
         ]
@@ -129,6 +138,14 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model at {self._folder.url}>"
+
+    @functools.cached_property
+    def _rules(self) -> Rules:
+        # Older folders have these settings in config.json, and a GGUF file in its header.
+        file = self._folder.settings("generation_config.json")
+        file = file if file.values else self._folder.settings("config.json")
+        settings = Overridden(file, self._generation_config)
+        return Rules(settings, self.vocabulary_size, self.stop_tokens)
 
     def _generate(
         self, requests: Sequence[Request], batch_size: int, stops: frozenset[int], reuse: bool

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._decoder import CHUNK_TOKENS, Decoder
+from ._rules import Rules
 from ._sampling import Sampler
 
 _PADDING_WORTH_A_PASS = 16  # tokens that cost about as much as reading the weights once more
@@ -18,6 +19,8 @@ class Request:
     ids: list[int]  # the prompt, and then what is generated. The model has yet to read the last
     count: int  # of the tokens still to come
     sampler: Sampler
+    rules: Rules
+    prompt_length: int
 
     @property
     def length(self) -> int:
@@ -35,6 +38,7 @@ def generate(
 
     def advance(slot: int, logits: np.ndarray) -> tuple[int, int]:
         request = active[slot]
+        logits = request.rules.apply(logits, request.ids, request.prompt_length)
         request.ids.append(token := request.sampler(logits))
         request.count -= 1
         if not request.count or token in stops:

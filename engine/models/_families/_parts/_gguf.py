@@ -21,6 +21,11 @@ _KEYS = {  # of config.json: of the file, after the architecture's name
     "rope_theta": "rope.freq_base",
     "is_causal": "attention.causal",
 }
+_GENERATION_KEYS = {  # of generation_config.json: of the file
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "penalty_last_n": "general.sampling.penalty_last_n",
+    "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+}
 _ROPE_KEYS = {
     "rope_type": "type",
     "factor": "factor",
@@ -68,6 +73,8 @@ class GGUFConfig(_Respelled):
         if "token_embd.weight" not in checkpoint:
             raise ValueError(f"{url} has no tensor token_embd.weight; give a whole model's file")
         self.take(_KEYS)
+        self.spellings |= _GENERATION_KEYS
+        self.values |= {name: self._keys.get(key) for name, key in _GENERATION_KEYS.items()}
         self.values |= {
             "vocab_size": next(iter(checkpoint.specs["token_embd.weight"].shape), 0),
             "tie_word_embeddings": "output.weight" not in checkpoint,
