@@ -25,6 +25,14 @@ TemplateOption = Annotated[
         help="For the chat template, such as enable_thinking=false. Repeatable.",
     ),
 ]
+GenerationOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--generation-config",
+        metavar="NAME=VALUE",
+        help="Replaces one of the model's settings, such as repetition_penalty=1. Repeatable.",
+    ),
+]
 
 
 def read_text(path: Path) -> str:
@@ -44,17 +52,22 @@ def read_text(path: Path) -> str:
 
 
 def template_options(pairs: Sequence[str] | None, tools: Path | None = None) -> dict[str, Any]:
+    options = named_values(pairs, "--template-option")
+    return options if tools is None else options | {"tools": _read_tools(tools)}
+
+
+def named_values(pairs: Sequence[str] | None, flag: str) -> dict[str, Any]:
     """A value is JSON where it can be, and otherwise text."""
     options = {}
     for pair in pairs or ():
         name, sign, text = (part.strip() for part in pair.partition("="))
         if not (sign and name.isidentifier()):
-            raise ValueError(f"--template-option is {pair!r:.80}; write it as NAME=VALUE")
+            raise ValueError(f"{flag} is {pair!r:.80}; write it as NAME=VALUE")
         try:
             options[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
         except (ValueError, RecursionError):
             options[name] = text
-    return options if tools is None else options | {"tools": _read_tools(tools)}
+    return options
 
 
 def _read_tools(path: Path) -> list[dict[str, Any]]:

@@ -11,7 +11,14 @@ import typer
 
 from .._advice import advising_flags
 from .._options import ConfigOption, JsonOption
-from .._prompting import SystemOption, TemplateOption, ToolsOption, template_options
+from .._prompting import (
+    GenerationOption,
+    SystemOption,
+    TemplateOption,
+    ToolsOption,
+    named_values,
+    template_options,
+)
 from .._terminal import byte_progress, one_line
 from .run import (
     AdapterOption,
@@ -48,6 +55,7 @@ def chat(
     top_k: TopKOption = None,
     top_p: TopPOption = None,
     seed: SeedOption = None,
+    generation_config: GenerationOption = None,
     adapter: AdapterOption = None,
     precision: PrecisionOption = "full",
     device: DeviceOption = "cpu",
@@ -70,6 +78,7 @@ def chat(
             adapter=adapter,
             precision=precision,
             progress=progress,
+            generation_config=named_values(generation_config, "--generation-config"),
         )
         try:
             conversation = _Conversation(

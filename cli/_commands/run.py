@@ -13,9 +13,11 @@ from .._advice import advising_flags
 from .._options import ConfigOption, JsonOption
 from .._prompting import (
     STDIN,
+    GenerationOption,
     SystemOption,
     TemplateOption,
     ToolsOption,
+    named_values,
     read_text,
     template_options,
 )
@@ -77,6 +79,7 @@ def run(
     top_k: TopKOption = None,
     top_p: TopPOption = None,
     seed: SeedOption = None,
+    generation_config: GenerationOption = None,
     adapter: AdapterOption = None,
     batch_size: Annotated[int, typer.Option(help="The most prompts to decode at once.")] = 16,
     precision: PrecisionOption = "full",
@@ -102,6 +105,7 @@ def run(
             adapter=adapter,
             precision=precision,
             progress=progress,
+            generation_config=named_values(generation_config, "--generation-config"),
         )
         try:
             stops = stop_tokens_of(model)

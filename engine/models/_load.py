@@ -9,6 +9,7 @@ from ...cache._settings import ConfigLike
 from ...tensor_io.checkpoints._opening import opening_together
 from ._families._table import read_architecture
 from ._files._weights import choose_head
+from ._generation._rules import checked_overrides
 from ._loading import Loading
 from ._model import Model
 
@@ -24,6 +25,7 @@ def load_model(
     precision: str = "full",
     progress: Callable[[int, int], None] | None = None,
     comm: Any = None,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> Model:
     """Open a folder as transformers saves it, or a GGUF file. The weights arrive in the background.
 
@@ -31,8 +33,10 @@ def load_model(
     `config` is the cache's. `adapter` is a LoRA folder as PEFT saves it; it gets `storage_options`
     if its protocol is the model's. `precision="reduced"` lets products round their inputs to the
     weights' type, and halves the key-value cache. `progress(done, total)` is told, from any thread,
-    how many bytes of the weights are here. `comm` is as for `open_checkpoint`.
+    how many bytes of the weights are here. `comm` is as for `open_checkpoint`. `generation_config`
+    replaces settings of the model's generation_config.json.
     """
+    overrides = checked_overrides(generation_config)
     with ExitStack() as on_failure, opening_together(comm, url) as ranks:
         loading = Loading(url, device, memory_budget, config, storage_options, precision, ranks)
         folder = loading.open_folder(progress=progress)
@@ -41,4 +45,4 @@ def load_model(
         architecture = read_architecture(settings, folder.checkpoint)
         choose_head(folder, architecture)
         parameters = loading.open_parameters(folder, architecture, adapter, progress)
-        return Model(folder, architecture, parameters)
+        return Model(folder, architecture, parameters, overrides)

@@ -12,6 +12,7 @@ from ._budget._account import CommandBudget
 from ._budget._streamed import StreamedParameters, Streaming, lean_config
 from ._families._architecture import Layout, Parameters, is_reduced
 from ._files._adapters import load_adapter
+from ._files._addresses import model_url
 from ._files._folder import ModelFolder
 from ._files._weights import match_weights, open_weights
 
@@ -76,4 +77,4 @@ def _parse_budget(memory_budget: int | str, device: str) -> int:
 
 
 def _protocol(url: Url) -> str:
-    return os.fspath(url).rpartition("://")[0]
+    return model_url(url).rpartition("://")[0]

@@ -87,20 +87,22 @@ class Gemma3(Llama):
         yield "post_feedforward_layernorm.weight", (self.width,)
 
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor:
-        return super().embed(parameters, tokens) * self.width**0.5
+        return _ops.fuse("multiply", super().embed(parameters, tokens), self.width**0.5)
 
     def block(self, parameters: Parameters, tokens: Tokens, layer: int, x: Tensor) -> Tensor:
-        def norm(part: str, x: Tensor, addend: Tensor | None = None) -> Tensor:
-            return self._norm(parameters, self._name(layer, f"{part}_layernorm"), x, addend=addend)
+        def norm(part: str, x: Tensor) -> Tensor:
+            return self._norm(parameters, self._name(layer, f"{part}_layernorm"), x)
 
         mixed = self._attention(parameters, tokens, layer, norm("input", x), None)
-        x = norm("post_attention", mixed, x)
+        x = _ops.fuse("add", x, norm("post_attention", mixed))
         fed = self._feed_forward(parameters, layer, norm("pre_feedforward", x), None)
-        return norm("post_feedforward", fed, x)
+        return _ops.fuse("add", x, norm("post_feedforward", fed))
 
     def logits(self, parameters: Parameters, hidden: Tensor) -> Tensor:
         logits = super().logits(parameters, hidden)
-        return _ops.tanh(logits / self.cap) * self.cap if self.cap else logits
+        if not self.cap:
+            return logits
+        return _ops.fuse("multiply", ("tanh", ("divide", logits, self.cap)), self.cap)
 
     def _rotate(self, tokens: Tokens, layer: int, x: Tensor) -> Tensor:
         return _ops.rope(x, tokens.positions[1 if self.windows[layer] else 0])

@@ -86,8 +86,10 @@ class GptOss(Mixtral):
         return tuple(map(completed, super()._stacks(module)))
 
     def _gate(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        joined = gate if up is None else _ops.concatenate([gate, up], axis=-1)
-        return _ops.gated(joined, "gelu_sigmoid", interleaved=not self.is_gguf, limit=self.limit)
+        if up is None:
+            return _ops.gated(gate, "gelu_sigmoid", interleaved=not self.is_gguf, limit=self.limit)
+        factor = _ops.fuse("add", ("maximum", ("minimum", up, self.limit), -self.limit), 1.0)
+        return _ops.activate(_ops.fuse("minimum", gate, self.limit), "gelu_sigmoid", times=factor)
 
     def _attention_parts(self, layer: int) -> Iterator[Part]:
         *inputs, output = super()._attention_parts(layer)

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 
 from ..._core import Tensor
+from ..._ops import fuse
 from .._settings import Settings
 from ._architecture import Parameters, Tokens
 from ._llama import Llama
@@ -47,7 +48,7 @@ class GraniteMoe(Mixtral):
         return [None] * self.layers
 
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor:
-        return super().embed(parameters, tokens) * self.embedding_scale
+        return fuse("multiply", super().embed(parameters, tokens), self.embedding_scale)
 
     def final_norm(self, parameters: Parameters, x: Tensor) -> Tensor:
-        return super().final_norm(parameters, x) * (1 / self.logit_divisor)
+        return fuse("divide", super().final_norm(parameters, x), self.logit_divisor)

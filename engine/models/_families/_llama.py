@@ -271,11 +271,11 @@ class Llama(Architecture):
         name, scale = self._name(layer, part), self.residual_scale
         return parameters.project(name, x, addend=addend, scale=scale, order=order)
 
-    def _norm(self, parameters: Parameters, name: str, x: Tensor, **options: Any) -> Tensor:
-        if self.norm_offset:
-            options["offset"] = self.norm_offset
+    def _norm(self, parameters: Parameters, name: str, x: Tensor) -> Tensor:
         weight = parameters.tensors[f"{name}.weight"]
-        return _ops.rms_norm(x, weight, epsilon=self.epsilon, **options)
+        if self.norm_offset:
+            weight = _ops.fuse("add", weight, self.norm_offset)
+        return _ops.rms_norm(x, weight, epsilon=self.epsilon)
 
 
 def split(x: Tensor, widths: Sequence[int]) -> list[Tensor]:

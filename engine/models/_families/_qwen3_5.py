@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from ... import _ops
-from ..._core import FLOAT32, Tensor
+from ..._core import Tensor
 from .._settings import Settings
 from ._architecture import Parameters, Tokens
 from ._llama import MAX_HEAD_SIZE, MAX_LAYERS, QKV, Llama, Part, Projection, split
@@ -115,8 +115,8 @@ class Qwen35(Llama):
             yield Projection(part, size, self.width)
         kernel = (self.kernel,) if self.is_gguf else (1, self.kernel)
         yield "linear_attn.conv1d.weight", (channels, *kernel)
-        yield "linear_attn.dt_bias", (self.value_heads,)
         yield "linear_attn.A_log", (self.value_heads,)
+        yield "linear_attn.dt_bias", (self.value_heads,)
         yield "linear_attn.norm.weight", (self.value_size,)
         yield Projection("linear_attn.out_proj", self.width, values)
 
@@ -139,9 +139,12 @@ class Qwen35(Llama):
             return self._output(parameters, layer, "linear_attn.out_proj", mixed, addend)
         joined, key, value = self._project(parameters, layer, QKV, x)
         heads = joined.reshape(*x.shape[:-1], self.heads, 2 * self.head_size)
-        query, gate = (it.reshape(*x.shape[:-1], -1) for it in split(heads, [self.head_size] * 2))
+        query, gate = split(heads, [self.head_size] * 2)
+        query = _ops.fuse("multiply", query, 1.0).reshape(*x.shape[:-1], -1)  # a native copy
         mixed = self._attend(parameters, tokens, layer, (query, key, value))
-        gated = _ops.activate(gate, "sigmoid", times=mixed)
+        gated = _ops.fuse("multiply", ("sigmoid", gate), mixed.reshape(gate.shape)).reshape(
+            mixed.shape
+        )
         return self._output(parameters, layer, "self_attn.o_proj", gated, addend)
 
     def _linear_attention(
@@ -153,11 +156,14 @@ class Qwen35(Llama):
         joined, gate = self._project(parameters, layer, _QKV_AND_GATE, x)
         strength, decay = self._project(parameters, layer, _STRENGTH_AND_DECAY, x)
         joined = tokens.convolve(layer, joined, tensor("conv1d.weight").reshape(-1, self.kernel))
-        steps = _ops.logaddexp(decay + tensor("dt_bias").astype(FLOAT32), 0.0)
-        rates = tensor("A_log").astype(FLOAT32)
-        log_decay = steps * (rates if self.is_gguf else -_ops.exp(rates))
-        inputs = *split(joined, self.widths), log_decay, _ops.sigmoid(strength)
-        mixed = tokens.recur(layer, inputs, key_heads=self.linear_key_heads, tiled=self.is_gguf)
+        rate = tensor("A_log") if self.is_gguf else _ops.fuse("negative", ("exp", tensor("A_log")))
+        mixed = tokens.recur(
+            layer,
+            (*split(joined, self.widths), decay, strength),
+            (rate, tensor("dt_bias")),
+            key_heads=self.linear_key_heads,
+            tiled=self.is_gguf,
+        )
         heads = mixed.reshape(*x.shape[:-1], self.value_heads, self.value_size)
         normed = _ops.rms_norm(heads, tensor("norm.weight"), epsilon=self.epsilon)
         return _ops.activate(gate, "silu", times=normed.reshape(gate.shape))

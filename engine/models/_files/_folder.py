@@ -20,6 +20,7 @@ from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ....tensor_io.checkpoints._opening import open_with_companions
 from .._families._table import read_gguf_config
 from .._settings import Settings
+from ._addresses import choose_file, model_url, require_no_bare_name, split_tag
 
 MODEL_FILES = (
     "config.json",
@@ -49,7 +50,11 @@ class ModelFolder:
         progress: ByteProgress | None = None,
     ) -> None:
         """`weights` names the weights' file, where it is not one that folders are searched for."""
+        url, tag = split_tag(model_url(url))
+        require_no_bare_name(url)
         store, path = open_store(url, config=config, storage_options=storage_options)
+        if tag:
+            path = choose_file(store, path, tag)
         self.store, self.url = store, store.describe(path).rstrip("/")
         self.checkpoint, self._files = open_with_companions(
             store,

@@ -74,7 +74,10 @@ class Rules:
         self._min_new = settings.count("min_new_tokens", 0, least=0)
         self._ends, self._never, self._not_first = (
             [each for each in ids if 0 <= each < vocabulary_size]
-            for ids in (ends, *map(settings.token_ids, ("suppress_tokens", "begin_suppress_tokens")))
+            for ids in (
+                ends,
+                *map(settings.token_ids, ("suppress_tokens", "begin_suppress_tokens")),
+            )
         )
         self._biases: dict[tuple[int, ...], dict[int, float]] = {}  # by the tokens that go before
         for pair in settings.sequence("sequence_bias", list, []):

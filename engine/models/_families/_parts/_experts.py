@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from .... import _ops
 from ...._core import Tensor
@@ -10,7 +10,7 @@ from ...._core import Tensor
 if TYPE_CHECKING:
     from ._parameters import Parameters
 
-Matrices = Tensor | Sequence[Tensor]
+Matrices: TypeAlias = "Tensor | Sequence[Tensor] | _ops.ExpertTable"
 
 
 class Stack(NamedTuple):
@@ -63,11 +63,10 @@ class Mixture:
         x: Tensor,
         choices: Tensor,
         weights: Sequence[Matrices] | None = None,
-        slots: Tensor | None = None,
     ) -> Tensor:
         """What each chosen expert makes of its token: [..., chosen, width].
 
-        `weights` stand in for the stacks, and `slots` says where each expert lies in them.
+        `weights` stand in for the stacks, where only some of the experts are in memory.
         """
 
         def product(index: int, x: Tensor) -> Tensor:
@@ -75,7 +74,7 @@ class Mixture:
             matrices = stack.matrices(parameters) if weights is None else weights[index]
             bias = parameters.tensors[stack.bias] if stack.bias else None
             options = {"transposed": stack.transposed, "reduced": parameters.reduced}
-            return _ops.expert_linear(x, matrices, choices, bias, slots=slots, **options)
+            return _ops.expert_linear(x, matrices, choices, bias, **options)
 
         last = len(self.stacks) - 1
         return product(last, self.gate(*(product(index, x) for index in range(last))))

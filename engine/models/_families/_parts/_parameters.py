@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .... import _ops
-from ...._core import FLOAT32, Tensor
+from ...._core import Tensor
 from ...._ops import embedding, linear
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Parameters:
         """`addend` plus `scale` times the projection, its bias and its adapter."""
         weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
         if bias is not None and scale != 1:
-            bias = bias.astype(FLOAT32) * scale
+            bias = _ops.fuse("multiply", bias, scale)
         low_rank = self._low_rank(name, x, scale, order)
         options = {"addend": addend, "scale": scale, "low_rank": low_rank, "reduced": self.reduced}
         return linear(x, weight, bias, transposed=transposed, **options)

@@ -59,13 +59,17 @@ class Tokens(NamedTuple):
             layer, 0, [x], lambda inputs, state, _: _ops.causal_conv(*inputs, weight, state=state)
         )
 
-    def recur(self, layer: int, inputs: Sequence[Tensor], **options: Any) -> Tensor:
-        """`delta_rule`, whose state is the layer's second."""
+    def recur(
+        self, layer: int, inputs: Sequence[Tensor], weights: Sequence[Tensor], **options: Any
+    ) -> Tensor:
+        """`delta_rule`, whose state is the layer's second. Only `inputs` have a token axis."""
+
+        def recur(part: Sequence[Tensor], state: Tensor | None, _: int) -> Tensor:
+            return _ops.delta_rule(*part, *weights, state=state, **options)
+
         if self.starts is None:
-            return _ops.delta_rule(*inputs, **options)
-        return self._through_cache(
-            layer, 1, inputs, lambda part, state, _: _ops.delta_rule(*part, state=state, **options)
-        )
+            return recur(inputs, None, 0)
+        return self._through_cache(layer, 1, inputs, recur)
 
     def _through_cache(
         self,
