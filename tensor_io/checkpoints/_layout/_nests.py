@@ -2,10 +2,12 @@
 
     {"version": 1, "root": NODE}
 
+With "flat": true beside those, the tensors are a flat dict's values, and need no place in the nest.
 A node is null, a boolean, a number, text or a list of nodes, standing for itself, or an object
 with one key that names its kind:
 
     numpy, torch, jax          the name of a tensor, and the framework that it came from
+    row                        [the framework, a tensor's name, [an index for each first axis]]
     numpy_state                the same, for an array inside the state of a NumPy generator
     jax_key                    [the name of a PRNG key's data, the name of its algorithm]
     dict, ordered, counter     [[key, value], ...]
@@ -46,6 +48,7 @@ class Leaf:
     framework: str  # that it was saved from
     is_numpy_state: bool = False  # so that no other framework's tensor will do
     key_algorithm: str | None = None  # of a JAX PRNG key
+    index: tuple[int, ...] = ()  # of a row of the entry
 
 
 def map_leaves(nest: Any, change: Callable[[Any], Any], *, kind: type = Leaf) -> Any:
@@ -72,7 +75,7 @@ def decode_nest(text: str, entries: Mapping[str, TensorEntry], *, url: str) -> A
         nest = decoder.decode(require(record, "root"), 0)
     except (TypeError, ValueError) as cause:
         raise DamageError(f"its nesting is malformed ({cause})") from cause
-    if unplaced := entries.keys() - decoder.leaves.keys():
+    if not record.get("flat") and (unplaced := entries.keys() - {it for it, _ in decoder.leaves}):
         raise DamageError(f"its nesting has no place for the tensor {min(unplaced)!r}")
     return nest
 
@@ -86,7 +89,7 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 class _Decoder:
     def __init__(self, entries: Mapping[str, TensorEntry]) -> None:
         self._entries = entries
-        self.leaves: dict[str, Leaf] = {}
+        self.leaves: dict[tuple[str, tuple[int, ...]], Leaf] = {}
 
     def decode(self, node: Any, depth: int) -> Any:
         if depth > MAX_NEST_DEPTH:
@@ -99,6 +102,8 @@ class _Decoder:
         match kind, value:
             case "numpy" | "torch" | "jax", str(name):
                 return self._leaf(name, kind)
+            case "row", ["numpy" | "torch" | "jax" as framework, str(name), list(index)]:
+                return self._leaf(name, framework, tuple(index))
             case "numpy_state", str(name):
                 return self._leaf(name, "numpy", is_numpy_state=True)
             case "jax_key", [str(name), str(algorithm)]:
@@ -118,7 +123,12 @@ class _Decoder:
                 return scalar
         raise DamageError(f"its nesting holds a value of the unknown kind {kind!r}")
 
-    def _leaf(self, name: str, framework: str, **marks: Any) -> Leaf:
+    def _leaf(self, name: str, framework: str, index: tuple[int, ...] = (), **marks: Any) -> Leaf:
         if name not in self._entries:
             raise DamageError(f"its nesting calls for the tensor {name!r}, which it lacks")
-        return self.leaves.setdefault(name, Leaf(name, self._entries[name], framework, **marks))
+        entry = self._entries[name]
+        sizes = entry.spec.shape[: len(index)]
+        if not all(type(at) is int and 0 <= at < n for at, n in zip(index, sizes, strict=True)):
+            raise DamageError(f"its nesting calls for a row that {name!r} lacks")
+        leaf = Leaf(name, entry, framework, index=index, **marks)
+        return self.leaves.setdefault((name, index), leaf)

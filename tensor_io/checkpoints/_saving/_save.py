@@ -13,7 +13,7 @@ from .._layout import NEST_KEY
 from .._loading import Checkpoint, CheckpointInternals, describe_tensor
 from ._publish import Destination
 from ._shard_writer import Fetch, Slot, checked_slot, planned_shards, spooled_shards
-from ._state import FlatState, is_flat, is_tensor
+from ._state import FlatState, is_flat, is_tensor, lists_tensors
 
 
 def save_checkpoint(
@@ -39,6 +39,9 @@ def save_checkpoint(
             text[NEST_KEY] = tensors.metadata[NEST_KEY]
     elif _is_nest(tensors):
         flat = FlatState(tensors)
+        tensors, text = flat.tensors, text | flat.metadata
+    elif isinstance(tensors, dict) and any(map(lists_tensors, tensors.values())):
+        flat = FlatState(tensors, stacks=True)
         tensors, text = flat.tensors, text | flat.metadata
     if isinstance(tensors, Mapping):
         shards = planned_shards(*_plan(tensors), max_bytes=max_bytes)

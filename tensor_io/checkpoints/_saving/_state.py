@@ -11,6 +11,7 @@ import numpy as np
 
 from .._formats._safetensors import METADATA_KEY
 from .._layout import GROUP_KINDS, MAPPING_KINDS, MAX_NEST_DEPTH, NEST_KEY, NEST_VERSION
+from .._loading import describe_tensor
 
 _ROOT_NAME = "data"  # of a tensor that is the whole state
 
@@ -20,39 +21,42 @@ def is_tensor(value: object) -> bool:
 
 
 def is_flat(pairs: Any) -> bool:
-    """Whether the pairs are only names and arrays. Numbers, and lists of them, count as arrays."""
+    """Whether the pairs are only names and arrays. Numbers, and even lists, count as arrays."""
     return all(
         isinstance(pair, tuple | list)
         and len(pair) == 2
         and isinstance(pair[0], str)
-        and ((is_tensor(pair[1]) and not _is_jax_key(pair[1])) or _is_numbers(pair[1]))
+        and (not _is_jax_key(pair[1]) if is_tensor(pair[1]) else _makes_an_array(pair[1]))
         for pair in pairs
     )
 
 
-def _is_numbers(value: object) -> bool:
+def _makes_an_array(value: object) -> bool:
     try:
-        return not _has_parts(value) and np.asarray(value).dtype.kind in "biuf"
-    except (RecursionError, TypeError, ValueError):  # it holds itself, or is ragged
+        return np.asarray(value).dtype.kind not in "OSUMm"
+    except (RuntimeError, TypeError, ValueError):  # it holds itself, is ragged or is on a device
         return False
 
 
-def _has_parts(value: object) -> bool:
-    """Whether it holds a tensor or a mapping, which one array could not give back."""
-    if isinstance(value, list | tuple):
-        return any(map(_has_parts, value))
-    return isinstance(value, Mapping) or (is_tensor(value) and not isinstance(value, np.generic))
+def lists_tensors(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(
+        (is_tensor(it) and not isinstance(it, np.generic)) or lists_tensors(it) for it in value
+    )
 
 
 class FlatState:
-    """`tensors` by dotted name, and the `metadata` from which `restore` rebuilds the nest."""
+    """`tensors` by dotted name, and the `metadata` from which `restore` rebuilds the nest.
 
-    def __init__(self, state: object) -> None:
-        self.tensors: dict[str, Any] = {}
+    With `stacks`, each value of a flat dict is one tensor, and those in a list are rows of it.
+    """
+
+    def __init__(self, state: Any, *, stacks: bool = False) -> None:
+        self.tensors: dict[str, Any] = dict(state) if stacks else {}
+        self._stacks = {name: describe_tensor(it)[0].name for name, it in self.tensors.items()}
         self._nodes: dict[object, dict[str, Any]] = {}  # by the memory that each tensor shows
         self._alive: list[object] = []  # so that no other tensor is given that memory
         root = self._encode(state, (), in_generator=False)
-        record = {"version": NEST_VERSION, "root": root}
+        record = {"version": NEST_VERSION, "root": root} | ({"flat": True} if stacks else {})
         self.metadata = {NEST_KEY: json.dumps(record, separators=(",", ":"))}
 
     def _encode(self, value: Any, path: tuple[object, ...], *, in_generator: bool) -> Any:
@@ -82,11 +86,14 @@ class FlatState:
         framework = _framework_of(tensor, path)
         if (memory := _memory_of(tensor, framework)) in self._nodes:
             return self._nodes[memory]
+        self._alive.append(tensor)
+        if self._is_in_stack(tensor, path):
+            self._nodes[memory] = {"row": [framework, path[0], path[1:]]}
+            return self._nodes[memory]
         name = stem = ".".join(map(str, path)) or _ROOT_NAME
         count = 1
         while name in self.tensors or name == METADATA_KEY:  # as for "a.b" beside "a" then "b"
             name = f"{stem}#{(count := count + 1)}"
-        self._alive.append(tensor)
         if _is_jax_key(tensor):
             random = sys.modules["jax"].random
             node = {"jax_key": [name, str(random.key_impl(tensor))]}
@@ -95,6 +102,11 @@ class FlatState:
             node = {"numpy_state" if in_generator else framework: name}
         self.tensors[name], self._nodes[memory] = tensor, node
         return node
+
+    def _is_in_stack(self, tensor: Any, path: tuple[object, ...]) -> bool:
+        """Not if stacking changed its dtype."""
+        is_indexed = self._stacks and all(isinstance(it, int) for it in path[1:])
+        return bool(is_indexed) and self._stacks[path[0]] == describe_tensor(tensor)[0].name
 
 
 def _plain(value: Any, path: tuple[object, ...]) -> Any:

@@ -132,11 +132,11 @@ def test_a_flat_dict_has_no_record_of_nesting(tmp_path):
 
 
 def test_copying_and_converting_keep_the_nest(tmp_path):
-    save_checkpoint(tmp_path / "a", {"model": [np.ones(1, "f4")], "step": 7})
+    save_checkpoint(tmp_path / "a", {"model": {0: np.ones(1, "f4")}, "step": 7})
     save_checkpoint(tmp_path / "b", open_checkpoint(tmp_path / "a"))
     run_command("convert", tmp_path / "b", tmp_path / "c", "--dtype", "float16")
     assert repr(open_checkpoint(tmp_path / "c").restore()) == repr(
-        {"model": [np.ones(1, "f2")], "step": 7}
+        {"model": {0: np.ones(1, "f2")}, "step": 7}
     )
     run_command("convert", tmp_path / "b", tmp_path / "d", "--prefix", "model.")
     assert list(open_checkpoint(tmp_path / "d").restore()) == ["0"]
@@ -206,3 +206,24 @@ def test_a_damaged_record_is_refused(tmp_path, root, complaint):
     with pytest.raises(FormatError, match=complaint):
         open_checkpoint(path).restore()
     assert list(open_checkpoint(path).load()) == ["w"]
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
+def test_lists_in_a_flat_dict_are_stacked_for_other_readers_and_restored_as_lists(tmp_path, shape):
+    rows = [np.full(shape, number, np.float32) for number in range(3)]
+    state = {
+        "rows": rows,
+        "grid": [(rows[0], rows[1]), (rows[2], rows[0])],
+        "mixed": [np.full(shape, 2**60 + 1), np.full(shape, 0.5)],
+        "torch": [torch.full(shape, 7), torch.full(shape, 8)],
+        "one": np.ones(2),
+        "step": 5,
+    }
+    save_checkpoint(tmp_path, state)
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    for name, value in state.items():
+        np.testing.assert_array_equal(stored[name], np.asarray(value), strict=True)
+    assert stored.keys() - state.keys() == {"mixed.0"}  # which stacking would round
+    restored = open_checkpoint(tmp_path).restore()
+    assert repr(restored) == repr(state)
+    assert restored["grid"][1][1] is restored["rows"][0]
