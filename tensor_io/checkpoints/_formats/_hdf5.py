@@ -113,6 +113,7 @@ class _Walk:
         self._source, h5py = source, _h5py()
         self.entries: dict[str, TensorEntry] = {}
         self.texts: list[str] = []
+        self._text_bytes = 0
         self.unread: dict[str, Placeholder] = {}
         aliases: dict[str, str] = {}
         waiting, places, count = deque([("", file)]), {file["/"].id: ""}, 0
@@ -152,7 +153,8 @@ class _Walk:
         dtype = dtype_named("bfloat16") if is_bfloat else np.dtype(stored.str)
         spec = plain_spec(dtype, dataset.shape, name=name)
         room = min(dataset.id.get_storage_size(), self._source.size) * _MAX_RATIO
-        if spec.nbytes > MAX_HEADER_BYTES + (0 if is_text else room):
+        self._text_bytes += spec.nbytes * is_text  # which are all read together
+        if max(spec.nbytes - room, self._text_bytes) > MAX_HEADER_BYTES:
             raise DamageError(f"{name!r} claims {spec.nbytes:,} bytes, far more than it stores")
         if is_text:
             self.texts.append(name)

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from ....cache._blocks import ReadAhead, RunningTotal
 from ....fs._objects import Blob
 from .._layout import COPY, PRIVATE, SHARED, Contents, TensorEntry, TensorSpec, whole
 from ._batches import Part, Reading, read_all
+from ._expansion import require_bounded
 from ._frameworks import exporter, floating_dtype, gpu_number, read_only
 from ._restoring import restored
 from ._slicing import rank_box, read_indexed
@@ -93,6 +94,9 @@ class Checkpoint(Mapping[str, np.ndarray]):
         gpu = gpu_number(framework, device)
         export, reading = exporter(framework, gpu), self._reading(framework, dtype)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
+        self._require_bounded(
+            parts.values(), converts=dtype is not None or gpu is not None or framework == "jax"
+        )
         with self._cancelling_on_error():
             if loader := _gpu_loader(gpu, framework, reading):
                 return loader.load(parts, window_bytes=self._prefetch_bytes)
@@ -117,6 +121,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         export, reading = exporter(framework, gpu), self._reading(framework, dtype)
         loader = _gpu_loader(gpu, framework, reading)
         parts = self._parts(names, rank, world_size, split_axis, dequantize)
+        self._require_bounded(parts.values(), converts=True)  # a stream is rarely just held
         window_bytes = min(self._prefetch_bytes, _STREAM_AHEAD_BYTES)
 
         def pairs() -> Generator[tuple[str, Any], None, None]:
@@ -144,7 +149,8 @@ class Checkpoint(Mapping[str, np.ndarray]):
         reading = Reading(self._access if self._access.copy else PRIVATE, None)
         with self._cancelling_on_error():
             nest = self._contents.nest(self._url)
-            return restored(nest, framework, reading, window_bytes=self._prefetch_bytes)
+            check = partial(self._require_bounded, converts=framework == "jax")
+            return restored(nest, framework, reading, check, window_bytes=self._prefetch_bytes)
 
     def close(self) -> None:
         """Stop fetching ahead, and refuse further reads."""
@@ -183,6 +189,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         entry = self._entries([name])[name]
         entry = entry if dequantize else entry.packed()
         box = whole(entry.spec.shape)
+        self._require_bounded([(entry, box)], converts=False)
         if self._ahead and name in self._steps:
             self._ahead.reach(self._steps[name])
         if len(spans := list(entry.spans(box))) > 1:
@@ -209,6 +216,14 @@ class Checkpoint(Mapping[str, np.ndarray]):
                 advice = f"did you mean {nearest[0]!r}?" if nearest else "see .specs and .metadata"
                 raise KeyError(f"{self._url} has no tensor {name!r}; {advice}")
         return self._contents.entries(names)
+
+    def _require_bounded(self, parts: Iterable[Part], *, converts: bool) -> None:
+        copies = converts or self._access.copy
+        require_bounded(parts, file_bytes=self._file_bytes, url=self._url, copies=copies)
+
+    @cached_property
+    def _file_bytes(self) -> int:
+        return sum(blob.size for blob in self._blobs)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -1,23 +1,32 @@
 """Fills a saved nest with its tensors."""
 
 import sys
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from .._layout import Box, Leaf, map_leaves, whole
-from ._batches import Reading, read_all
+from ._batches import Part, Reading, read_all
 from ._frameworks import exporter, gpu_number
 
 
-def restored(nest: Any, framework: str | None, reading: Reading, *, window_bytes: int) -> Any:
+def restored(
+    nest: Any,
+    framework: str | None,
+    reading: Reading,
+    check: Callable[[Iterable[Part]], None],
+    *,
+    window_bytes: int,
+) -> Any:
     if framework is not None:
         gpu_number(framework, None)  # refuses an unknown one before anything is fetched
     keys: dict[Leaf, str] = {}
     map_leaves(nest, lambda leaf: keys.setdefault(leaf, str(len(keys))))
     leaves = sorted(keys, key=_place_in_files)
     parts = {keys[leaf]: (leaf.entry, _box(leaf)) for leaf in leaves}
+    check(parts.values())
     arrays = read_all(parts, reading, window_bytes=window_bytes)
     export = cache(lambda name: exporter(name, None))
 
