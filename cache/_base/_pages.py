@@ -13,6 +13,7 @@ _MAP_FIXED = 0x10  # on Linux and macOS alike
 MADV_POPULATE_READ = 22  # Linux 5.14 and later
 # On Linux, WILLNEED reads only the start of a long range.
 _BRING = MADV_POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED
+_REQUEST_BYTES = 2**20
 _DEFAULT_MAX_MAPS = 65530
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -89,9 +90,9 @@ class Region(mmap.mmap):
         self._replace(at, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
         self.file_bytes -= length
 
-    def advise(self, advice: int) -> None:
+    def advise(self, advice: int, start: int = 0, stop: int = sys.maxsize) -> None:
         """Unlike `madvise`, it releases the GIL and ignores a refusal."""
-        _libc.madvise(self._address, self.length, advice)
+        _libc.madvise(self._address + start, min(stop, self.length) - start, advice)
 
     def allow_writes(self) -> None:
         """Writes copy the pages that they touch, and never reach the files."""
@@ -112,7 +113,7 @@ def _last_error() -> OSError:
 class FilePages:
     """A read-only mapping with files behind all of it. What is dropped comes back when touched.
 
-    Both calls are only advice, so they are safe while other threads read, and cannot fail.
+    Its calls are only advice, so they are safe while other threads read, and cannot fail.
     """
 
     def __init__(self, region: Region) -> None:
@@ -127,6 +128,16 @@ class FilePages:
 
     def bring(self) -> None:
         self._region.advise(_BRING)
+
+    def request(self) -> None:
+        """Have the disk start on just these pages. A fault would read their neighbours too."""
+        for start in range(0, self._region.length, _REQUEST_BYTES):
+            self._region.advise(mmap.MADV_WILLNEED, start, start + _REQUEST_BYTES)
+
+    def read_in_huge_pages(self) -> None:
+        """For when the neighbours are wanted too. Such pages are far quicker to map and drop."""
+        if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+            self._region.advise(advice)
 
     def drop(self) -> None:
         self._region.advise(mmap.MADV_DONTNEED)

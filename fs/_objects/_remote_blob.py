@@ -96,6 +96,13 @@ class RemoteBlob(Blob):
             return self._sparse.read(start, stop)
         return self.cache.read(self.source, start, stop)
 
+    def read_without_storing(self, start: int, stop: int) -> bytes:
+        """For bytes that the disk has no room for: only they are fetched, and not whole blocks."""
+        start, stop = self._clamp(start, stop)
+        if self.has_range(start, stop) or self.source.config.shared_cache:  # which holds blocks
+            return self.read(start, stop)
+        return self._read_directly(start, stop) or self.read(start, stop)
+
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out`, which must not reach past the end. Untraced too."""
         if self._sparse and len(out):
@@ -144,6 +151,10 @@ class RemoteBlob(Blob):
             self._sparse.cancel_prefetch()
         else:
             self.cache.cancel_prefetch(self.source)
+
+    def has_range(self, start: int, stop: int) -> bool:
+        tiers, source = self.cache.tiers, self.source
+        return all(tiers.has(source, index) for index in source.blocks_of(start, stop))
 
     def is_on_disk(self) -> bool:
         tiers, source = self.cache.tiers, self.source

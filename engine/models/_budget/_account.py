@@ -1,4 +1,4 @@
-"""Divides a budget between working memory, the stream's window and resident weights."""
+"""Divides a budget between working memory, the stream's window, resident weights and experts."""
 
 import math
 import weakref
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ....cache._base import ForkSafeLock, format_size
 from ..._core import Weight
+from ._expert_cache import ExpertCache
 from ._pieces import Piece
 
 # Working memory up to this is part of the process's fixed overhead, not of the budget.
@@ -55,14 +56,16 @@ class Account:
         *,
         favoured: Sequence[Piece],
         working_bytes: int,
+        experts: ExpertCache | None,
     ) -> None:
         """`working_bytes` are taken for good. The `favoured` pieces are the last to give way."""
-        self.budget, self._weights = budget, weights
-        matrices = [piece for piece in weights if not piece.is_vector]
-        self._vector_bytes = sum(piece.size for piece in weights if piece.is_vector)
+        self.budget, self._weights, self._experts = budget, weights, experts
+        matrices = [piece for piece in weights if not piece.always_stays]
+        self._fixed_bytes = sum(piece.size for piece in weights if piece.always_stays)
+        self._fixed_bytes += experts.least_bytes if experts else 0
         self._matrix_bytes = sum(piece.size for piece in matrices)
         self._window_bytes = 2 * max(piece.size for piece in matrices)  # in use, and coming next
-        self._least_weight_bytes = self._vector_bytes + min(self._window_bytes, self._matrix_bytes)
+        self._least_weight_bytes = self._fixed_bytes + min(self._window_bytes, self._matrix_bytes)
         self._by_merit = _by_merit(matrices, set(favoured))
         self._lock = ForkSafeLock()  # guards the below, and which pieces are resident
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -79,6 +82,13 @@ class Account:
         """The most that `owner` could claim."""
         taken = self._least_weight_bytes + self._claimed_by_others(owner)
         return self.budget + FREE_WORKING_BYTES - taken
+
+    def loose_bytes(self) -> int:
+        """The most that could be claimed at the cost of cached experts alone."""
+        with self._lock:
+            experts = self._experts
+            unclaimed = max(FREE_WORKING_BYTES - self._claimed_by_others(None), 0)
+            return unclaimed + (max(experts.room - experts.wanted_bytes, 0) if experts else 0)
 
     def require(self, owner: object, size: int, purpose: str) -> None:
         if (smallest := self._smallest_budget(owner, size)) > self.budget:
@@ -111,8 +121,15 @@ class Account:
             return sum(size for other, size in self._claims.items() if other is not owner)
 
     def _settle(self, working_bytes: int) -> bool:
-        """Chooses the resident pieces, and says whether they changed."""
-        room = self.budget - self._vector_bytes - max(working_bytes - FREE_WORKING_BYTES, 0)
+        """Chooses the resident pieces, and says whether they changed.
+
+        Every token needs all of those and only a few experts, so experts get what is left.
+        """
+        room = self.budget - self._fixed_bytes - max(working_bytes - FREE_WORKING_BYTES, 0)
+        experts, set_aside = self._experts, 0
+        if experts:  # but a layer's experts in one pass are worth a little streaming
+            set_aside = max(min(experts.wanted_bytes - experts.least_bytes, room // 4), 0)
+            room -= set_aside
         if room < self._matrix_bytes:
             room -= self._window_bytes
         changed = False
@@ -123,4 +140,6 @@ class Account:
                 piece.is_resident = self._weights[piece].resident = stays
                 piece.release()
                 changed = True
+        if experts:
+            experts.resize(experts.least_bytes + set_aside + max(room, 0))
         return changed

@@ -1,4 +1,4 @@
-"""The unit that is kept or streamed: a weight, or a run of a vocabulary table's rows."""
+"""The unit that is kept or streamed: a weight, an expert's matrix, or a run of a table's rows."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ....cache._base import FilePages
-from ....tensor_io.checkpoints._layout import COPY, SHARED, TensorEntry, box_shape, whole
+from ....tensor_io.checkpoints._layout import COPY, SHARED, Access, TensorEntry, box_shape, whole
 from ....tensor_io.checkpoints._loading import read_only
+
+_LARGE_BYTES = 16 * 2**20  # beside which a huge page at each end is little
 
 
 class Piece:
@@ -17,8 +19,10 @@ class Piece:
     read anew for each use, so that it pins nothing in between.
     """
 
-    def __init__(self, entry: TensorEntry, rows: range | None = None) -> None:
-        shape = entry.spec.shape
+    def __init__(self, entry: TensorEntry, rows: range | int | None = None) -> None:
+        """One number for `rows` picks a matrix from a stack."""
+        shape, self._is_of_stack = entry.spec.shape, isinstance(rows, int)
+        rows = range(rows, rows + 1) if isinstance(rows, int) else rows
         self.entry, self.rows = entry, range(shape[0]) if rows is None else rows
         self._box = (self.rows, *whole(shape[1:]))
         self.size = math.prod(box_shape(self._box)) * entry.spec.dtype.itemsize  # bytes
@@ -29,35 +33,44 @@ class Piece:
             for blob, start, stop in self.spans
             for index in range(start // self.block_size, -(-stop // self.block_size))
         }
-        self.is_vector = len(shape) == 1
+        self.always_stays = len(shape) == 1
         self.is_resident = False
         self.stays_on_disk = True  # false where the cache needs its blocks' room for others
         self.kept: np.ndarray | None = None
         self._pages: FilePages | None = None
 
-    def read(self) -> np.ndarray:
+    def read(self, access: Access = SHARED) -> np.ndarray:
         if (array := self.kept) is not None:
             return array
-        access = COPY if self.is_resident and not self.stays_on_disk else SHARED
+        access = COPY if self.is_resident and not self.stays_on_disk else access
         array = read_only(self.entry.read(self._box, access))
+        array = array[0] if self._is_of_stack else array
         if self.stays_on_disk and (pages := FilePages.behind(array)):
             self._pages, self.kept = pages, array
         elif self.is_resident:
             self.kept = array
         return array
 
-    def bring_pages(self) -> None:
-        if self._pages:
-            self._pages.bring()
+    def bring_pages(self, *, alone: bool = False) -> None:
+        """`alone` says that what lies beside it in its file is not wanted."""
+        if pages := self._pages:
+            if alone and self.size < _LARGE_BYTES:
+                pages.request()
+            else:
+                pages.read_in_huge_pages()
+            pages.bring()
 
     def release(self) -> None:
         """Give its memory back, unless it is resident. Whoever is reading it can go on."""
         if self.is_resident:
             return
-        if self._pages:
-            self._pages.drop()
+        if pages := self._pages:
+            pages.drop()
         else:
             self.kept = None
+
+    def unmap(self) -> None:
+        self._pages = self.kept = None
 
     def lend(self, array: np.ndarray) -> np.ndarray:
         """The piece's array, released once the result and every view of it are gone."""

@@ -1,7 +1,6 @@
 """Has pieces fetched and mapped ahead of the computation, whose order is known."""
 
 import itertools
-import resource
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -10,6 +9,7 @@ import numpy as np
 from ....cache._base import ForkSafeLock, Task, Workers, start_afresh_after_forks
 from ....cache._blocks import ReadAhead
 from ....tensor_io.checkpoints._layout import Span
+from ._cold_spell import ColdSpell
 from ._pieces import Piece
 
 _workers = Workers(4)
@@ -24,8 +24,7 @@ class Stream:
     def __init__(self, cycle: Sequence[Piece], *, map_bytes: int, fetch_bytes: int) -> None:
         self._map_bytes, self._fetch_bytes = map_bytes, fetch_bytes
         self._cycle, self._position = list(cycle), -1
-        self._faults = _faults_from_disk()
-        self._cold_turns = 0
+        self._cold = ColdSpell(turns=len(cycle))
         self._lock = ForkSafeLock()  # guards all that changes
         start_afresh_after_forks(self)
 
@@ -37,6 +36,7 @@ class Stream:
         """Expect this order, from its start."""
         with self._lock:
             self._cycle, self._position = list(cycle), -1
+            self._cold.turns = len(cycle)
             self._plan_fetches()
 
     def start(self) -> None:
@@ -48,7 +48,7 @@ class Stream:
             return array
         with self._lock:
             arriving = self._mapping.pop(piece, None)
-            if not piece.is_vector:  # a bias is used out of turn
+            if not piece.always_stays:  # such a piece is used out of turn
                 self._move_to(piece)
         # A failure in the background is met again here, or was a passing one.
         has_come = arriving and not arriving.cancel() and not arriving.exception()
@@ -61,16 +61,13 @@ class Stream:
         )
         if move := next(moves, 0):
             self._position, self._step = (self._position + move) % count, self._step + move
-        # Pages that the kernel still caches fault in fastest on the cores that compute. Once it
-        # has had to read from disk, they are brought ahead, until a whole cycle has needed none.
-        faults, self._faults = self._faults, _faults_from_disk()
-        self._cold_turns = count if self._faults > faults else max(self._cold_turns - 1, 0)
+        self._cold.take_turn()
         self._fetch_ahead(piece)
         room, upcoming = self._map_bytes, []
         for each in self._upcoming(piece):
             if (room := room - each.size) < 0:
                 break
-            if each.kept is None or self._cold_turns:
+            if each.kept is None or self._cold:
                 upcoming.append(each)
         self._map_only(upcoming)
 
@@ -102,19 +99,15 @@ class Stream:
             if not (future := self._mapping.pop(piece)).cancel():
                 future.add_done_callback(lambda _, piece=piece: piece.release())
         for piece in pieces:
-            if piece not in self._mapping and not piece.is_vector:
+            if piece not in self._mapping and not piece.always_stays:
                 self._mapping[piece] = _workers.submit(lambda piece=piece: self._prepare(piece))
 
     def _prepare(self, piece: Piece) -> np.ndarray:
         array = piece.read()
-        if self._cold_turns:
+        if self._cold:
             piece.bring_pages()
         return array
 
 
 def _spans_to_fetch(piece: Piece, *, limit: int) -> Sequence[Span]:
     return piece.spans if piece.kept is None and piece.size <= limit else ()
-
-
-def _faults_from_disk() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt

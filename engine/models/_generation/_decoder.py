@@ -81,7 +81,7 @@ class Decoder:
             self._history.bookmark = Bookmark(self._cache, position, reach)
         (hidden,) = collections.deque(self.read(ids, first_slot, lengths), maxlen=1)
         count, tokens, width = hidden.shape
-        ends = np.arange(count) * tokens + (lengths - 1 - known) % CHUNK_TOKENS
+        ends = np.arange(count) * tokens + lengths - 1 - (ids.shape[1] - tokens)
         return self.logits(_ops.take(hidden.reshape(-1, width), ends, axis=0))
 
     def read(
@@ -97,16 +97,22 @@ class Decoder:
         if not history:
             self._cache.clear(first_slot, count)
         cache = self._cache.of_slots(first_slot, count)
-        for start in range(len(history), length, CHUNK_TOKENS):
-            part = ids[:, start : start + CHUNK_TOKENS]
-            inputs = self._inputs(part, np.full(count, start), lengths)
-            chunk, positions, starts = (tensor(each, self._device) for each in inputs)
-            pause = history.bookmark and history.bookmark.pause(start, start + part.shape[1])
-            history.begin(part.shape[1])
-            tokens = Tokens(chunk, positions, cache, starts, pause)
-            hidden = self._architecture.hidden_states(self._parameters, tokens)
-            history.finish(part[0].tolist() if self._reuses else [])
-            yield hidden
+        further, values = (
+            max(length - len(history) - CHUNK_TOKENS, 0),
+            self._architecture.token_values,
+        )
+        with self._parameters.reading_further(further, count * values) as granted:
+            step = CHUNK_TOKENS + granted
+            for start in range(len(history), length, step):
+                part = ids[:, start : start + step]
+                inputs = self._inputs(part, np.full(count, start), lengths)
+                chunk, positions, starts = (tensor(each, self._device) for each in inputs)
+                pause = history.bookmark and history.bookmark.pause(start, start + part.shape[1])
+                history.begin(part.shape[1])
+                tokens = Tokens(chunk, positions, cache, starts, pause)
+                hidden = self._architecture.hidden_states(self._parameters, tokens)
+                history.finish(part[0].tolist() if self._reuses else [])
+                yield hidden
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         return self._architecture.logits(self._parameters, hidden).numpy()

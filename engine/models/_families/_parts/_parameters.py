@@ -1,6 +1,7 @@
 """A model's tensors, and the products that use them."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -78,6 +79,10 @@ class Parameters:
     def make_room(self, owner: object, size: int) -> bool:
         """Say that `owner` holds `size` bytes while it lives. True if its plans are outdated."""
         return False
+
+    def reading_further(self, tokens: int, token_values: int) -> AbstractContextManager[int]:
+        """Of a prompt's `tokens` past its first chunk, how many are to join each pass meanwhile."""
+        return nullcontext(0)
 
     def _low_rank(
         self, name: str, x: Tensor, scale: float, order: Order
