@@ -25,6 +25,22 @@ def torch_rope(x, rotation):
     return torch.cat([turned.real, turned.imag], -1).flatten(-2)
 
 
+def torch_sinks(query, key, value, sinks):
+    query, key, value = (
+        each.unflatten(-1, (-1, 3)).transpose(1, 2) for each in (query, key, value)
+    )
+    ages = torch.arange(5)[:, None] - torch.arange(5)
+    scores = (query @ key.mT / 3**0.5).exp() * ((ages >= 0) & (ages < 2))
+    weights = scores / (scores.sum(-1, keepdim=True) + sinks.exp()[:, None, None])
+    return (weights @ value).transpose(1, 2).flatten(2)
+
+
+def torch_partial_rope(x, rotation):
+    first, rest = x.unflatten(-1, (-1, 7)).split([4, 3], -1)
+    turned = torch_rope(first.flatten(-2), rotation).unflatten(-1, (-1, 4))
+    return torch.cat([turned, rest], -1).flatten(-2)
+
+
 CASES = {  # name: (ours, torch's, the inputs' shapes)
     "linear": (
         lambda x, w, b, a: layers.linear(x, w, b, addend=a, scale=0.5),
@@ -65,6 +81,23 @@ CASES = {  # name: (ours, torch's, the inputs' shapes)
         [(3, 5)],
     ),
     "rope": (layers.rope, torch_rope, [(2, 3, 8), (2, 3, 4)]),
+    "partial rope": (
+        lambda x, rotation: layers.rope(x, rotation, head_size=7),
+        torch_partial_rope,
+        [(2, 3, 14), (2, 3, 4)],
+    ),
+    "causal_conv": (
+        layers.causal_conv,
+        lambda x, w: functional.silu(
+            functional.conv1d(x.mT, w[:, None], padding=3, groups=3).mT[:, :5]
+        ),
+        [(2, 5, 3), (3, 4)],
+    ),
+    "attention with sinks": (
+        lambda q, k, v, sinks: attention(q, k, v, heads=2, window=2, sinks=sinks),
+        torch_sinks,
+        [(2, 5, 6), (2, 5, 3), (2, 5, 3), (2,)],
+    ),
     "token_losses": (
         lambda x: layers.token_losses(x, IDS[0]),
         lambda x: functional.cross_entropy(x, torch.tensor(IDS[0]), reduction="none"),

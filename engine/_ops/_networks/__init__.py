@@ -31,6 +31,15 @@ from ._quantized import (
     scales_of,
     storage_attrs,
 )
+from ._recurrent import (
+    CACHED_CAUSAL_CONV,
+    CACHED_DELTA_RULE,
+    CAUSAL_CONV,
+    DELTA_NORM_EPSILON,
+    DELTA_RULE,
+    causal_conv,
+    delta_rule,
+)
 from ._routing import MIX_EXPERTS, ROUTE_SHARES, TOP_K, mix_experts, route
 from ._softmax import (
     TOKEN_LOSSES,
@@ -46,6 +55,11 @@ __all__ = [
     "ACTIVATE",
     "ATTENTION",
     "CACHED_ATTENTION",
+    "CACHED_CAUSAL_CONV",
+    "CACHED_DELTA_RULE",
+    "CAUSAL_CONV",
+    "DELTA_NORM_EPSILON",
+    "DELTA_RULE",
     "EMBEDDING",
     "ENCODINGS",
     "EXPERT_LINEAR",
@@ -71,9 +85,11 @@ __all__ = [
     "batch_norm",
     "bias_add",
     "cached_attention",
+    "causal_conv",
     "check_labels",
     "conv",
     "decoded_shape",
+    "delta_rule",
     "elu",
     "embedding",
     "encoding_of",

@@ -40,15 +40,25 @@ def activate(x: Tensor, kind: str, *, times: Tensor | None = None) -> Tensor:
     return apply(ACTIVATE, *given_inputs(x, times), kind=kind)
 
 
-def _gated(x: Tensor, *, kind: str, interleaved: bool = False, limit: float = 0.0) -> Tensor:
-    half = x.shape[-1] // 2
-    gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+def _gated(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    kind: str,
+    interleaved: bool = False,
+    limit: float = 0.0,
+) -> Tensor:
+    if up is None:
+        x, half = gate, gate.shape[-1] // 2
+        gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
     if limit:
         gate, up = minimum(gate, limit), clip(up, -limit, limit) + 1
     return _activate(gate, up, kind=kind)
 
 
-def _gated_shape(x: Shape, *, kind: str, **_: Any) -> Shape:
+def _gated_shape(x: Shape, up: Shape | None = None, *, kind: str, **_: Any) -> Shape:
+    if x and up is not None:
+        return _activate_shape(x, up, kind=kind)
     if not x or x[-1] is None or x[-1] % 2:
         raise ValueError("the last axis must hold as many gates as other values")
     return _activate_shape((*x[:-1], x[-1] // 2), kind=kind)
@@ -57,14 +67,21 @@ def _gated_shape(x: Shape, *, kind: str, **_: Any) -> Shape:
 GATED = formula_op("gated", _gated, shape=_gated_shape)
 
 
-def gated(x: Tensor, kind: str, *, interleaved: bool = False, limit: float | None = None) -> Tensor:
-    """The activation of the last axis's first half, times its second half.
+def gated(
+    x: Tensor,
+    kind: str,
+    *,
+    up: Tensor | None = None,
+    interleaved: bool = False,
+    limit: float | None = None,
+) -> Tensor:
+    """The activation of the last axis's first half, times its second half; or of `x`, times `up`.
 
-    If `interleaved` the two alternate. With a `limit`, as in gpt_oss, the first is kept below it,
-    and the second is kept within it and then raised by 1.
+    If `interleaved` the halves alternate. With a `limit`, as in gpt_oss, the first is kept below
+    it, and the second is kept within it and then raised by 1.
     """
     attrs = attrs_if_set(interleaved=interleaved, limit=float(limit or 0))
-    return apply(GATED, x, kind=kind, **attrs)
+    return apply(GATED, *given_inputs(x, up), kind=kind, **attrs)
 
 
 def silu(x: Tensor) -> Tensor:

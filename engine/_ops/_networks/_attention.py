@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..._core import Op, Shape, Tensor, apply, as_tensor, is_static, register_op, sharpen
-from .._arrays import concatenate, stack
+from .._arrays import broadcast_to, concatenate, stack
 from .._elementwise import where
-from .._formulas import attrs_if_set, formula_op, widest_float
+from .._formulas import attrs_if_set, formula_op, given_inputs, widest_float
 from ._softmax import softmax
 
 
@@ -20,6 +20,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None = None,
     *,
     heads: int,
     scale: float,
@@ -37,16 +38,30 @@ def _attention(
     if causal:
         age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
         scores = where((age >= 0) & (age < (window or keys)), scores, -np.inf)
-    mixed = softmax(scores, axis=-1) @ split(value, 1)
+    if sinks is not None:
+        column = broadcast_to(sinks.reshape(groups, heads // groups, 1, 1), (*scores.shape[:-1], 1))
+        weights = softmax(concatenate([scores, column], axis=-1), axis=-1)[..., :keys]
+    else:
+        weights = softmax(scores, axis=-1)
+    mixed = weights @ split(value, 1)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(query.shape)
 
 
 def _attention_shape(
-    query: Shape, key: Shape, value: Shape, *, heads: int, causal: bool, window: int, **_: Any
+    query: Shape,
+    key: Shape,
+    value: Shape,
+    sinks: Shape | None = None,
+    *,
+    heads: int,
+    causal: bool,
+    window: int,
+    **_: Any,
 ) -> Shape:
     if not all(len(shape) == 3 and is_static(shape) for shape in (query, key, value)):
         raise ValueError("inputs must be [batch, tokens, heads x size], with every size known")
     sharpen(key, value)
+    sharpen(sinks, (heads,))
     sharpen(query[:1], key[:1])
     if heads < 1 or not query[2] or query[2] % heads:
         raise ValueError(f"{query[2]} features cannot be split into {heads} heads")
@@ -79,14 +94,16 @@ def attention(
     causal: bool = True,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention over [batch, tokens, heads x size]. `scale` defaults to 1 / sqrt(size).
 
     If `causal`, the queries are those of the last tokens, and each sees no later token. With a
-    `window` it sees only that many, itself included.
+    `window` it sees only that many, itself included. `sinks` has a score for each head, which
+    takes its share of the softmax and has no value.
     """
     attrs = _attributes(as_tensor(query), heads, scale, window, causal)
-    return apply(ATTENTION, query, key, value, **attrs)
+    return apply(ATTENTION, query, key, value, *given_inputs(sinks), **attrs)
 
 
 def _cached_reference(
@@ -95,23 +112,27 @@ def _cached_reference(
     value: np.ndarray,
     cache: np.ndarray,
     starts: np.ndarray,
+    *sinks: np.ndarray,
     **attrs: Any,
 ) -> np.ndarray:
-    groups, size = cache.shape[2], cache.shape[4]
-    results = []
+    (_, _, groups, capacity, size), tokens = cache.shape, query.shape[1]
+    is_ring, results = 0 < attrs["window"] <= capacity, []
     for row, start in enumerate(starts):
-        stop = start + query.shape[1]
-        for stored, new in zip(cache[:, row], (key[row], value[row]), strict=True):
-            stored[:, start:stop] = new.reshape(-1, groups, size).swapaxes(0, 1)
-        seen = cache[:, row, :, :stop].swapaxes(1, 2).reshape(2, 1, stop, -1)
-        results.append(ATTENTION.reference(query[row : row + 1], *seen, **attrs))
+        places = np.arange(max(start - attrs["window"] + 1, 0) if is_ring else 0, start + tokens)
+        places = places % capacity if is_ring else places
+        new = np.stack([key[row], value[row]]).reshape(2, tokens, groups, size).swapaxes(1, 2)
+        stored, earlier = cache[:, row], len(places) - tokens
+        seen = np.concatenate([stored[:, :, places[:earlier]], new.astype(cache.dtype)], axis=2)
+        stored[:, :, places[earlier:][-capacity:]] = new[:, :, -capacity:]
+        seen = seen.swapaxes(1, 2).reshape(2, 1, len(places), -1)
+        results.append(ATTENTION.reference(query[row : row + 1], *seen, *sinks, **attrs))
     return np.concatenate(results)
 
 
 def _cached_shape(
-    query: Shape, key: Shape, value: Shape, cache: Shape, starts: Shape, **attrs: Any
+    query: Shape, key: Shape, value: Shape, cache: Shape, starts: Shape, *sinks: Shape, **attrs: Any
 ) -> Shape:
-    _attention_shape(query, key, value, **attrs)
+    _attention_shape(query, key, value, *sinks, **attrs)
     sharpen(query, (None, key[1], None))
     size = query[2] // attrs["heads"]
     sharpen(cache, (2, query[0], key[2] // size, None, size))
@@ -134,40 +155,51 @@ def cached_attention(
     heads: int,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Writes the new keys and values into `cache`, and attends causally to what it then holds.
 
     `cache` is [keys and values, batch, key heads, capacity, size], and `starts` has the position
     of each sequence's first new token. The caller checks that the tokens fit: a kernel leaves the
-    cache alone, and answers with NaN, where they do not.
+    cache alone, and answers with NaN, where they do not. A cache that can hold the `window` is a
+    ring, into which any tokens fit: each lies at its position modulo the capacity.
     """
     attrs = _attributes(query, heads, scale, window)
-    return apply(CACHED_ATTENTION, query, key, value, cache, starts, **attrs)
+    return apply(CACHED_ATTENTION, query, key, value, cache, starts, *given_inputs(sinks), **attrs)
 
 
-def _rope(x: Tensor, rotation: Tensor, *, interleaved: bool = False) -> Tensor:
+def _rope(x: Tensor, rotation: Tensor, *, interleaved: bool = False, head_size: int = 0) -> Tensor:
     *leading, size = rotation.shape
-    heads = x.reshape(*leading, x.shape[-1] // size, size)
+    heads = x.reshape(*leading, x.shape[-1] // (head_size or size), head_size or size)
     turn = rotation.reshape(*leading, 1, size)
-    (a, b), (cos, sin) = ((t[..., : size // 2], t[..., size // 2 :]) for t in (heads, turn))
+    (a, b), (cos, sin) = ((t[..., : size // 2], t[..., size // 2 : size]) for t in (heads, turn))
     if interleaved:
-        a, b = heads[..., 0::2], heads[..., 1::2]
-    join = stack if interleaved else concatenate
-    return join([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(x.shape)
+        a, b = heads[..., 0:size:2], heads[..., 1:size:2]
+    turned = (stack if interleaved else concatenate)(
+        [a * cos - b * sin, b * cos + a * sin], axis=-1
+    )
+    if head_size:
+        turned = concatenate([turned.reshape(*heads.shape[:-1], size), heads[..., size:]], axis=-1)
+    return turned.reshape(x.shape)
 
 
-def _rope_shape(x: Shape, rotation: Shape, **_: Any) -> Shape:
-    if not x or not rotation or not rotation[-1] or rotation[-1] % 2 or x[-1] % rotation[-1]:
-        raise ValueError("the features must be whole heads, of the rotation's even size")
+def _rope_shape(x: Shape, rotation: Shape, *, head_size: int = 0, **_: Any) -> Shape:
+    size = rotation[-1] if rotation else 0
+    if not x or not size or size % 2 or (head_size or size) < size or x[-1] % (head_size or size):
+        raise ValueError("the features must be whole heads, of at least the rotation's even size")
     return (*sharpen(x[:-1], rotation[:-1]), x[-1])
 
 
 ROPE = formula_op("rope", _rope, shape=_rope_shape, fused_gradients=[0])
 
 
-def rope(x: Tensor, rotation: Tensor, *, interleaved: bool = False) -> Tensor:
+def rope(
+    x: Tensor, rotation: Tensor, *, interleaved: bool = False, head_size: int | None = None
+) -> Tensor:
     """Turns feature i of each head with feature i + size/2, or 2i with 2i + 1 if `interleaved`.
 
-    `rotation` is cosines, then sines.
+    `rotation` is cosines, then sines. In a larger `head_size`, the other features stay as they are.
     """
-    return apply(ROPE, x, rotation, **attrs_if_set(interleaved=interleaved))
+    is_partial = head_size is not None and head_size != rotation.shape[-1]
+    attrs = attrs_if_set(interleaved=interleaved, head_size=is_partial and head_size)
+    return apply(ROPE, x, rotation, **attrs)

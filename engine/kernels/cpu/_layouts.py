@@ -1,5 +1,6 @@
 """Which arrays the layer kernels can read in place."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,3 +62,14 @@ def scale_layout(
     if columns % RUN or columns.bit_count() != 1 or strides[-1] != 1:
         return None
     return ScaleLayout(dtype, strides[-2], rows, columns.bit_length() - 1)
+
+
+def row_stride(array: np.ndarray) -> int | None:
+    """If the array is float32 rows at equal distances, as a slice of the last axis leaves them."""
+    if is_dense(array):
+        return array.shape[-1] if array.ndim else 1
+    if array.dtype != FLOAT32 or not array.size or not (strides := element_strides(array)):
+        return None
+    axes = [each for each in zip(array.shape[:-1], strides, strict=False) if each[0] > 1]
+    is_even = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+    return axes[-1][1] if axes and is_even and strides[-1] == 1 else None

@@ -12,7 +12,7 @@ from ... import _ops
 from ..._core import Arrays, Step, kernel
 from ..._ops import QUANTIZED_ROWS
 from ._encodings import StoredRow, decode_row
-from ._layouts import is_dense, is_index, scale_layout, weight_type
+from ._layouts import is_dense, is_index, row_stride, scale_layout, weight_type
 from ._threads._launch import Argument, NativeStep, launch
 from .jit._compiler import Kernel
 from .jit._math import exp, normal_cdf, sigmoid
@@ -96,10 +96,10 @@ def _moments(
 
 
 def _emit_normalize(code: Code, dtype: str, centered: bool, has_bias: bool) -> None:
-    width, epsilon, (rows, results) = code.integer(), code.real(), code.pointers(2)
+    (width, stride), epsilon, (rows, results) = code.integers(2), code.real(), code.pointers(2)
     weight, bias = code.pointer(dtype), code.pointer(dtype) if has_bias else None
-    with code.loop(code.start * width, code.stop * width, width) as offset:
-        x, out = rows + offset, results + offset
+    with code.loop(code.start, code.stop) as row:
+        x, out = rows + row * stride, results + row * width
         mean, factor = _moments(code, x, width, epsilon, centered)
 
         def scale(i: Value, lanes: int) -> None:
@@ -114,10 +114,10 @@ def _bind_normalize(
     inputs: Arrays, outputs: Arrays, *, centered: bool, epsilon: float
 ) -> Step | None:
     (x, *parameters), (out,) = inputs, outputs
-    if not ((dtype := weight_type(*parameters)) and is_dense(x, out)):
+    if not ((dtype := weight_type(*parameters)) and (stride := row_stride(x)) and is_dense(out)):
         return None
     emitter = (_emit_normalize, dtype, centered, len(parameters) == 2)
-    return launch_rows(emitter, x, [float(epsilon), x, out, *parameters])
+    return launch_rows(emitter, x, [stride, float(epsilon), x, out, *parameters])
 
 
 def _emit_normalize_backward(code: Code, dtype: str, centered: bool) -> None:
@@ -168,15 +168,23 @@ def _gate(x: Value, kind: str) -> tuple[Value, Value]:
     return gate, gate * (1.0 - gate) * (x * x * (3 * cubic) + linear)
 
 
-def _emit_activate(code: Code, kind: str, is_gated: bool) -> None:
-    width, (*sources, out) = code.integer(), code.pointers(2 + is_gated)
+def _emit_activate(code: Code, kind: str, factor: str, is_limited: bool) -> None:
+    """The `factor` is in rows "apart", "interleaved" with the gates, or "absent"."""
+    (width, *strides), limit, (*sources, results) = code.integers(3), code.real(), code.pointers(3)
+    with code.loop(code.start, code.stop) as row:
+        gates, ups = (each + row * stride for each, stride in zip(sources, strides, strict=True))
 
-    def body(i: Value, lanes: int) -> None:
-        x = sources[0].load(i, lanes)
-        activated = x * _gate(x, kind)[0]
-        out.store(i, activated * sources[1].load(i, lanes) if is_gated else activated)
+        def body(i: Value, lanes: int) -> None:
+            if factor == "interleaved":
+                pairs = gates.load(2 * i, 2 * lanes)
+                x, up = (pairs.shuffle(pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
+            else:
+                x, up = gates.load(i, lanes), ups.load(i, lanes) if factor == "apart" else 1.0
+            if is_limited:
+                x, up = code.minimum(limit, x), code.maximum(-limit, code.minimum(limit, up)) + 1.0
+            results.store(row * width + i, x * _gate(x, kind)[0] * up)
 
-    code.sweep(code.start * width, code.stop * width, body)
+        code.sweep(0, width, body)
 
 
 def _emit_activate_backward(code: Code, kind: str, is_gated: bool) -> None:
@@ -195,10 +203,19 @@ def _emit_activate_backward(code: Code, kind: str, is_gated: bool) -> None:
 
 
 @kernel(_ops.ACTIVATE, "cpu")
-def _bind_activate(inputs: Arrays, outputs: Arrays, *, kind: str) -> Step | None:
-    if not is_dense(*inputs, *outputs):
+@kernel(_ops.GATED, "cpu")
+def _bind_activate(
+    inputs: Arrays, outputs: Arrays, *, kind: str, interleaved: bool = False, limit: float = 0.0
+) -> Step | None:
+    gate, up, (out,) = inputs[0], inputs[-1], outputs
+    strides = row_stride(gate), row_stride(up)
+    if not (all(strides) and is_dense(out)):
         return None
-    return launch_rows((_emit_activate, kind, len(inputs) == 2), inputs[0], [*inputs, *outputs])
+    factor = "apart" if len(inputs) == 2 else "absent"
+    if gate.shape != out.shape:
+        factor, up = "interleaved" if interleaved else "apart", gate[..., out.shape[-1] :]
+    emitter = (_emit_activate, kind, factor, bool(limit))
+    return launch_rows(emitter, out, [*strides, float(limit), gate, up, out])
 
 
 @kernel("activate_backward", "cpu")
@@ -209,41 +226,12 @@ def _bind_activate_backward(inputs: Arrays, outputs: Arrays, *, kind: str, **_: 
     return launch_rows(emitter, inputs[0], [*inputs, *outputs])
 
 
-def _emit_gated(code: Code, kind: str, interleaved: bool, is_limited: bool) -> None:
-    width, limit, (rows, results) = code.integer(), code.real(), code.pointers(2)
-    with code.loop(code.start * width, code.stop * width, width) as offset:
-        x = rows + 2 * offset
-
-        def body(i: Value, lanes: int) -> None:
-            if interleaved:
-                pairs = x.load(2 * i, 2 * lanes)
-                gate, up = (pairs.shuffle(pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
-            else:
-                gate, up = x.load(i, lanes), x.load(width + i, lanes)
-            if is_limited:
-                gate = code.minimum(limit, gate)
-                up = code.maximum(-limit, code.minimum(limit, up)) + 1.0
-            results.store(offset + i, gate * _gate(gate, kind)[0] * up)
-
-        code.sweep(0, width, body)
-
-
-@kernel(_ops.GATED, "cpu")
-def _bind_gated(
-    inputs: Arrays, outputs: Arrays, *, kind: str, interleaved: bool = False, limit: float = 0.0
-) -> Step | None:
-    if not is_dense(*inputs, *outputs):
-        return None
-    emitter = (_emit_gated, kind, interleaved, bool(limit))
-    return launch_rows(emitter, outputs[0], [float(limit), *inputs, *outputs])
-
-
 def _emit_rope(code: Code, interleaved: bool) -> None:
-    (width, size), direction = code.integers(2), code.real()
+    (width, stride, size, head_size), direction = code.integers(4), code.real()
     rows, rotations, results = code.pointers(3)
     half = size // 2
-    with code.loop(code.start, code.stop) as row, code.loop(0, width, size) as head:
-        x, out = rows + row * width + head, results + row * width + head
+    with code.loop(code.start, code.stop) as row, code.loop(0, width, head_size) as head:
+        x, out = rows + row * stride + head, results + row * width + head
         rotation = rotations + row * size
 
         def turn(i: Value, lanes: int) -> None:
@@ -260,19 +248,21 @@ def _emit_rope(code: Code, interleaved: bool) -> None:
                 out.store(second, b * cos + a * sin)
 
         code.sweep(0, half, turn)
+        code.sweep(size, head_size, lambda i, lanes: out.store(i, x.load(i, lanes)))
 
 
 @kernel(_ops.ROPE, "cpu")
 @kernel("rope_backward", "cpu")
 def _bind_rope(
-    inputs: Arrays, outputs: Arrays, *, interleaved: bool = False, **_: Any
+    inputs: Arrays, outputs: Arrays, *, interleaved: bool = False, head_size: int = 0, **_: Any
 ) -> Step | None:
     """The gradient is the upstream one, turned back."""
-    if not is_dense(*inputs, *outputs):
-        return None
     (x, rotation, *upstream), (out,) = inputs, outputs
     source, direction = (upstream[0], -1.0) if upstream else (x, 1.0)
-    arguments = [rotation.shape[-1], direction, source, rotation, out]
+    if not ((stride := row_stride(source)) and is_dense(rotation, out)):
+        return None
+    size = rotation.shape[-1]
+    arguments = [stride, size, head_size or size, direction, source, rotation, out]
     return launch_rows((_emit_rope, interleaved), x, arguments)
 
 

@@ -288,7 +288,14 @@ def test_the_cases_reach_every_differentiable_op():
     elsewhere = {"assign_variable", "barrier", "call", "cond", "custom_gradient", "fused", "while"}
     elsewhere |= {"embedding", "rope", "rope_backward", "token_losses", "token_losses_backward"}
     elsewhere |= {"adamw_step", "quantized_rows", "transfer"}
-    elsewhere |= {"expert_linear", "gated", "mix_experts", "route_shares"}
+    elsewhere |= {
+        "causal_conv",
+        "delta_rule",
+        "expert_linear",
+        "gated",
+        "mix_experts",
+        "route_shares",
+    }
 
     assert differentiable - reached - elsewhere == set()
 

@@ -1,5 +1,6 @@
 """Each native layer kernel gives what its op's reference does, and is really the one that runs."""
 
+import itertools
 import re
 
 import llvmlite.binding as llvm
@@ -108,6 +109,17 @@ def test_activations(kind):
 def test_rope(size, interleaved):
     inputs = normal(2, 5, 3 * size), normal(2, 5, size)
     assert_both_directions_match("rope", *inputs, of=(0,), interleaved=interleaved)
+    inputs = normal(2, 5, 300)[..., 7 : 7 + 3 * (size + 11)], inputs[1]
+    attrs = {"interleaved": interleaved, "head_size": size + 11}
+    assert_both_directions_match("rope", *inputs, of=(0,), **attrs)
+
+
+def test_rows_may_be_slices_of_wider_ones():
+    x, other = normal(2, 3, 50)[..., 5:42], normal(2, 3, 40)[..., :37]
+    assert_matches_reference("normalize", x, normal(37), centered=False, epsilon=0.1)
+    assert_matches_reference("activate", x, other, kind="silu")
+    assert_matches_reference("gated", x, other, kind="silu", limit=1.0)
+    assert_matches_reference("gated", x[..., 1:], kind="silu")
 
 
 def test_token_losses():
@@ -121,15 +133,17 @@ def test_token_losses():
 @given(
     queries=st.sampled_from([1, 3, 4, 48, 49, 100]),
     earlier=st.sampled_from([0, 7, 600]),
-    size=st.sampled_from([5, 32]),
+    size=st.sampled_from([5, 32, 256]),
     group=st.integers(1, 3),
     mask=st.sampled_from([(False, 0), (True, 0), (True, 1), (True, 30), (True, 550)]),
+    has_sinks=st.booleans(),
 )
-def test_attention(queries, earlier, size, group, mask):
+def test_attention(queries, earlier, size, group, mask, has_sinks):
     joined = normal(2, queries + earlier, 4 * size)
     query, key, value = normal(2, queries, 2 * group * size), *np.split(joined, 2, axis=-1)
-    attrs = {"heads": 2 * group, "scale": 0.4, "causal": mask[0], "window": mask[1]}
-    assert_both_directions_match("attention", query, key, value, of=(0, 1, 2), **attrs)
+    attrs = {"heads": 2 * group, "scale": 2 / size**0.5, "causal": mask[0], "window": mask[1]}
+    sinks = [normal(2 * group, dtype=bfloat16) * 4] if has_sinks else []
+    assert_both_directions_match("attention", query, key, value, *sinks, of=(0, 1, 2), **attrs)
 
 
 CACHED = {"heads": 4, "scale": 0.3, "causal": True, "window": 0}
@@ -147,6 +161,26 @@ def test_cached_attention_serves_sequences_at_different_positions(tokens, dtype)
     np.testing.assert_array_equal(cache, expected_cache)
 
 
+@settings(max_examples=25)
+@given(
+    window=st.sampled_from([1, 5, 40]),
+    spare=st.sampled_from([0, 3]),
+    chunks=st.lists(st.sampled_from([1, 1, 2, 7, 50]), min_size=1, max_size=6),
+    dtype=st.sampled_from([np.float32, np.float16]),
+)
+def test_a_ring_cache_gives_the_attention_of_the_whole_sequence(window, spare, chunks, dtype):
+    query, sinks, attrs = normal(2, sum(chunks), 48), normal(4), CACHED | {"window": window}
+    key, value = normal(2, 2, sum(chunks), 24, dtype=dtype).astype(np.float32)
+    expected = get_op("attention").reference(query, key, value, sinks, **attrs)
+    caches = np.full((2, 2, 2, 2, window + spare, 12), np.nan, dtype)
+    for start, stop in itertools.pairwise(np.cumsum([0, *chunks])):
+        new, starts = [each[:, start:stop] for each in (query, key, value)], np.full(2, start)
+        (found,) = run_natively("cached_attention", *new, caches[0], starts, sinks, **attrs)
+        reference = get_op("cached_attention").reference(*new, caches[1], starts, sinks, **attrs)
+        np.testing.assert_allclose([found, reference], [expected[:, start:stop]] * 2, atol=1e-5)
+        np.testing.assert_array_equal(*caches)
+
+
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize(("keys", "window"), [(1, 0), (1300, 0), (1300, 600)])
 def test_one_query_shares_its_keys_out_among_threads(monkeypatch, threads, keys, window):
@@ -158,8 +192,8 @@ def test_one_query_shares_its_keys_out_among_threads(monkeypatch, threads, keys,
 @pytest.mark.parametrize(("tokens", "start"), [(2, -1), (2, 9), (2, 2**62), (1, -1), (1, 10)])
 def test_a_position_outside_the_cache_writes_nothing(tokens, start):
     new, cache = (normal(1, tokens, 48), *normal(2, 1, tokens, 24)), normal(2, 1, 2, 10, 12)
-    before = cache.copy()
-    (found,) = run_natively("cached_attention", *new, cache, np.array([start]), **CACHED)
+    before, attrs = cache.copy(), CACHED | {"window": 11 if start in (9, 10) else 4}
+    (found,) = run_natively("cached_attention", *new, cache, np.array([start]), **attrs)
     assert np.isnan(found).all()
     np.testing.assert_array_equal(cache, before)
 

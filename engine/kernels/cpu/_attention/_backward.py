@@ -14,7 +14,8 @@ from .._products._tiles import Types
 from .._rows import exponentiate
 from .._threads._launch import launch
 from ..jit._compiler import address_of
-from ._heads import Heads, Matrix, Problem, head_arguments, problem_arguments
+from ..jit._math import exp
+from ._heads import Heads, Matrix, Problem, head_arguments, problem_arguments, sink_type
 
 if TYPE_CHECKING:
     from ..jit._code import Code
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
 _QUERY_BLOCK = 48
 
 
-def _emit_attention_backward(code: Code) -> None:
+def _emit_attention_backward(code: Code, sink_type: str) -> None:
     """A task is one key head of one sequence, so no two add to the same gradient."""
-    p = Problem(code)
+    p = Problem(code, sink_type)
     operands, workspace = [Heads(code) for _ in range(7)], code.pointer()
     dots, mixes = code.integers(2)
     key_heads = p.heads // p.group
@@ -52,7 +53,7 @@ def _emit_attention_backward(code: Code) -> None:
             with code.loop(0, rows) as row:
                 low, high = (bound - first for bound in p.visible(position + row, p.keys))
                 lines = weights.skip(row).start, pulls.skip(row).start
-                _softmax_backward(p, lines[0] + low, lines[1] + low, high - low)
+                _softmax_backward(p, head, lines[0] + low, lines[1] + low, high - low)
                 for line in lines:
                     p.fill(line, 0, low)
                     p.fill(line, high, count)
@@ -61,11 +62,15 @@ def _emit_attention_backward(code: Code) -> None:
             p.multiply(mixes, weights.transposed, d_out, d_value.skip(first), by_query, add=True)
 
 
-def _softmax_backward(p: Problem, scores: Pointer, pulls: Pointer, count: Value) -> None:
+def _softmax_backward(
+    p: Problem, head: Value, scores: Pointer, pulls: Pointer, count: Value
+) -> None:
     """Turns scores into weights, and the weights' gradients into the unscaled scores'."""
     code = p.code
-    top = code.reduce(count, scores.load, code.maximum, -math.inf)
-    p.rescale(scores, count, 1.0 / exponentiate(code, scores, scores, count, top))
+    sink, weight = p.sinks.start(head)
+    top = code.maximum(sink, code.reduce(count, scores.load, code.maximum, -math.inf))
+    total = exponentiate(code, scores, scores, count, top) + weight * exp(sink - top)
+    p.rescale(scores, count, 1.0 / total)
     mean = code.reduce(count, lambda i, lanes: scores.load(i, lanes) * pulls.load(i, lanes))
     code.sweep(
         0,
@@ -78,14 +83,19 @@ def _softmax_backward(p: Problem, scores: Pointer, pulls: Pointer, count: Value)
 def _bind_attention_backward(
     inputs: Arrays, outputs: Arrays, *, of: object, **attrs: Any
 ) -> Step | None:
-    query, key = inputs[:2]
+    query, key, value, *optional, upstream = inputs
+    inputs, sinks = [query, key, value, upstream], optional[0] if optional else None
     size = query.shape[2] // attrs["heads"]
     is_float32 = is_dense(*outputs) and all(each.dtype == FLOAT32 for each in inputs)
     if not (is_float32 and (heads := head_arguments(size, *inputs, *outputs))):
+        return None
+    if (dtype := sink_type(sinks)) is None:
         return None
     batch, keys, width = key.shape
     tasks = batch * width // size
     workspace = np.empty((tasks, 2 * _QUERY_BLOCK, keys), np.float32)
     products = [address_of(blocked_kernel(Types("float32", each))) for each in (True, False)]
-    arguments = [*problem_arguments(query, key, keys, **attrs), *heads, workspace, *products]
-    return launch((_emit_attention_backward,), arguments, tasks=tasks, work=3 * query.size * keys)
+    arguments = [*problem_arguments(query, key, keys, sinks, **attrs), *heads, workspace, *products]
+    return launch(
+        (_emit_attention_backward, dtype), arguments, tasks=tasks, work=3 * query.size * keys
+    )

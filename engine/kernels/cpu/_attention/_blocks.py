@@ -35,7 +35,7 @@ class _Block:
         self.results = self.queries + p.size * self.width
         self.widened = self.results + (p.size + BLOCK_ROWS) * self.width
 
-    def start(self, query: Matrix, rows: Value) -> None:
+    def start(self, query: Matrix, rows: Value, head: Value) -> None:
         code, p = self.code, self.p
         with code.loop(0, self.width, code.lanes) as column:
             first = code.minimum(column, rows - 1)
@@ -43,8 +43,9 @@ class _Block:
             pack_transposed(code, sources, p.size, self.queries + column, self.width)
         p.rescale(self.queries, p.size * self.width, p.scale)
         p.fill(self.results, 0, (p.size + BLOCK_ROWS) * self.width)
-        self.tops.store(0, code.value(-3e38).splat(self.width))
-        self.totals.store(0, code.value(0.0).splat(self.width))
+        top, total = p.sinks.start(head)
+        self.tops.store(0, top.splat(self.width))
+        self.totals.store(0, total.splat(self.width))
 
     def _as_float32(self, matrix: Matrix, count: Value) -> Matrix:
         if matrix.start.dtype == "float32":
@@ -129,8 +130,8 @@ class _Block:
                 code.sweep(0, size, lambda i, n: target.store(i, source.load(i, n)))
 
 
-def _emit_blocks(code: Code, dtype: str) -> None:
-    p = Problem(code)
+def _emit_blocks(code: Code, dtype: str, sink_type: str = "") -> None:
+    p = Problem(code, sink_type)
     operands = [Heads(code, each) for each in ("float32", dtype, dtype, "float32")]
     starts, block = code.pointer("int64"), _Block(p)
     blocks = (p.queries + block.width - 1) // block.width
@@ -142,7 +143,7 @@ def _emit_blocks(code: Code, dtype: str) -> None:
         key, value = (operands[i].of(batch, head // p.group) for i in (1, 2))
         position = keys - p.queries + top_row
         last = p.visible(position + rows - 1, keys)[1]
-        block.start(query, rows)
+        block.start(query, rows, head)
         with code.loop(p.visible(position, keys)[0], last, _KEY_BLOCK) as first:
             count = code.minimum(last - first, _KEY_BLOCK)
             block.score(key.skip(first), count)
@@ -153,8 +154,8 @@ def _emit_blocks(code: Code, dtype: str) -> None:
 
 
 def launch_blocks(
-    arguments: Sequence[Argument], dtype: str, heads: int, queries: int, work: int
+    arguments: Sequence[Argument], types: Sequence[str], heads: int, queries: int, work: int
 ) -> NativeStep:
-    """`heads` counts those of the whole batch."""
+    """`types` are the keys' and the sinks'. `heads` counts those of the whole batch."""
     tasks = heads * math.ceil(queries / panel_width(host()))
-    return launch((_emit_blocks, dtype), arguments, tasks=tasks, work=work)
+    return launch((_emit_blocks, *types), arguments, tasks=tasks, work=work)

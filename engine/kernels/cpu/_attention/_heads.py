@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._layouts import element_strides
+from .._layouts import element_strides, weight_type
 from .._products._tiles import Product
 from .._threads._launch import Argument
 
 if TYPE_CHECKING:
     from ..jit._code import Code
     from ..jit._values import Operand, Pointer, Value
+
+_MAX_POSITION = 2**48  # far from overflowing when it is multiplied
 
 
 class Matrix(NamedTuple):
@@ -51,21 +53,40 @@ def head_arguments(size: int, *arrays: np.ndarray) -> list[Argument] | None:
     return arguments
 
 
+class Sinks:
+    """Reads an argument: the address of each head's sink, if they have a type."""
+
+    def __init__(self, code: Code, dtype: str) -> None:
+        self._code, self._dtype, self._address = code, dtype, code.integer()
+
+    def start(self, head: Value) -> tuple[Value, Value]:
+        """What a head's softmax starts from: its largest score, and the sum of its weights."""
+        code = self._code
+        if not self._dtype:
+            return code.value(-3e38), code.value(0.0)
+        return code.maximum(-3e38, code.at(self._address, self._dtype).load(head)), code.value(1.0)
+
+
+def sink_type(sinks: np.ndarray | None) -> str | None:
+    """Empty without sinks, and None for sinks that no kernel reads."""
+    return "" if sinks is None else weight_type(sinks)
+
+
 class Problem:
     """Reads the arguments that `problem_arguments` writes, and emits what the kernels share."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, sink_type: str) -> None:
         self.code = code
         self.queries, self.keys, self.heads, self.group, self.size = code.integers(5)
         self._causal, self._window = code.integers(2)
-        self.scale = code.real()
+        self.scale, self.sinks = code.real(), Sinks(code, sink_type)
 
     def known_keys(self, starts: Pointer, batch: Value) -> Value:
         """With a cache, of which `keys` is the capacity, there are none if the new do not fit."""
         known = self.code.variable(self.keys)
         with self.code.when(starts.address.differs(0)):
             start = starts.load(batch)
-            has_room = fits(start, self.queries, self.keys)
+            has_room = fits(start, self.queries, self.keys, self._window)
             known.set(self.code.select(has_room, start + self.queries, 0))
         return known.get()
 
@@ -107,6 +128,7 @@ def problem_arguments(
     query: np.ndarray,
     key: np.ndarray,
     keys: int,
+    sinks: np.ndarray | None,
     *,
     heads: int,
     scale: float,
@@ -115,8 +137,10 @@ def problem_arguments(
 ) -> list[Argument]:
     _, queries, width = query.shape
     group, size = width // key.shape[2], width // heads
-    return [queries, keys, heads, group, size, int(causal), window, float(scale)]
+    return [queries, keys, heads, group, size, int(causal), window, float(scale), sinks]
 
 
-def fits(start: Value, tokens: Value, capacity: Value) -> Value:
-    return (start >= 0) & (start <= capacity - tokens)
+def fits(start: Value, tokens: Value, capacity: Value, window: Value) -> Value:
+    """A cache that can hold the window is a ring, which takes any position."""
+    is_ring = (window > 0) & (window <= capacity)
+    return (start >= 0) & (start <= start.code.select(is_ring, _MAX_POSITION, capacity - tokens))

@@ -19,7 +19,7 @@ from .._threads._launch import Argument, NativeStep, launch
 from .._threads._pool import thread_count
 from ..jit._compiler import address_of
 from ..jit._math import exp
-from ._heads import Heads, Matrix, Problem
+from ._heads import Heads, Matrix, Problem, Sinks
 
 if TYPE_CHECKING:
     from ..jit._code import Code
@@ -33,9 +33,9 @@ _TOP, _TOTAL, _MIXED = 0, 1, 16  # where they are in a head's partial result
 
 def _emit_parts(code: Code, dtype: str) -> None:
     """A task is a part of one key head of one sequence."""
-    p = Problem(code)
+    p = Problem(code, "")  # sinks are the merge's business, like the result
     query_heads, key_heads, value_heads = (Heads(code, each) for each in ("float32", dtype, dtype))
-    Heads(code)  # the result, which is the merge's business
+    Heads(code)
     starts, partials, (parts, dots, mixes) = code.pointer("int64"), code.pointer(), code.integers(3)
     scores, stride = Matrix(code.scratch, _KEY_BLOCK + 16), _MIXED + p.size
     with code.loop(code.start, code.stop) as task:
@@ -50,8 +50,11 @@ def _emit_parts(code: Code, dtype: str) -> None:
         p.fill(results.start, 0, p.group * stride)
         with code.loop(0, p.group) as row:
             results.skip(row).start.store(_TOP, code.value(-3e38))
-        with code.loop(start, stop, _KEY_BLOCK) as first:
-            count = code.minimum(stop - first, _KEY_BLOCK)
+        position = code.variable(start)
+        with code.repeat(lambda: position.get() < stop):
+            first = position.get() % p.keys  # a block ends where a ring does
+            count = code.minimum(code.minimum(stop - position.get(), _KEY_BLOCK), p.keys - first)
+            position.add(count)
             p.multiply(
                 dots, query, key.skip(first), scores, (p.group, count, p.size), scale=p.scale
             )
@@ -66,16 +69,19 @@ def _emit_parts(code: Code, dtype: str) -> None:
             p.multiply(mixes, scores, value.skip(first), mixed, (p.group, p.size, count), add=True)
 
 
-def _emit_merge(code: Code) -> None:
+def _emit_merge(code: Code, sink_type: str) -> None:
     """A task is one query head of one sequence."""
-    (parts, group, size), (partials, out) = code.integers(3), code.pointers(2)
+    (parts, heads, group, size), (partials, out) = code.integers(4), code.pointers(2)
+    sinks = Sinks(code, sink_type)
     factors, stride = code.stack(_MAX_PARTS), _MIXED + size
     with code.loop(code.start, code.stop) as task:
         first = partials + (task // group * parts * group + task % group) * stride
         results = Matrix(first, group * stride)
-        top, total = code.variable(-3e38), code.variable(0.0)
+        sink, weight = sinks.start(task % heads)
+        top = code.variable(sink)
         with code.loop(0, parts) as part:
             top.set(code.maximum(results.skip(part).start.load(_TOP), top.get()))
+        total = code.variable(weight * exp(sink - top.get()))
         with code.loop(0, parts) as part:
             result = results.skip(part).start
             factors.store(part, exp(result.load(_TOP) - top.get()))
@@ -91,10 +97,15 @@ def _emit_merge(code: Code) -> None:
 
 
 def launch_step(
-    arguments: Sequence[Argument], dtype: str, shape: Sequence[int], out: np.ndarray, work: int
+    arguments: Sequence[Argument],
+    types: Sequence[str],
+    shape: Sequence[int],
+    sinks: np.ndarray | None,
+    out: np.ndarray,
+    work: int,
 ) -> NativeStep | None:
     """`shape` is the sequences, their key heads, the query heads that each serves, and the size."""
-    batch, key_heads, group, size = shape
+    (batch, key_heads, group, size), (dtype, sink_type) = shape, types
     if group > _MAX_GROUP:
         return None
     parts = min(thread_count() // math.gcd(thread_count(), batch * key_heads), _MAX_PARTS)
@@ -104,6 +115,6 @@ def launch_step(
     attend = launch(
         (_emit_parts, dtype), [*arguments, partials, parts, *products], tasks=tasks, work=work
     )
-    merged = [parts, group, size, partials, out]
-    merge = launch((_emit_merge,), merged, tasks=out.size // size, work=partials.size)
+    merged = [parts, key_heads * group, group, size, partials, out, sinks]
+    merge = launch((_emit_merge, sink_type), merged, tasks=out.size // size, work=partials.size)
     return NativeStep.merge([attend, merge])

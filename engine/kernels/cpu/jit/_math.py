@@ -49,6 +49,14 @@ def sigmoid(x: Value) -> Value:
     return 1.0 / (1.0 + exp(-x))
 
 
+def softplus(x: Value) -> Value:
+    """Its logarithm is a series in t / (2 + t), which is at most a third."""
+    small = exp(-x.code.absolute(x))
+    ratio = small / (small + 2.0)
+    series = _polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(8)])
+    return x.code.maximum(0.0, x) + ratio * series
+
+
 def tanh(x: Value) -> Value:
     code = x.code
     near_zero = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
