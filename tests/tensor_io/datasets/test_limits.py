@@ -9,6 +9,7 @@ import textwrap
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,6 +24,7 @@ from tests.support.shards import (
     shard_bytes,
     tar_bytes,
     tfrecord_bytes,
+    varint,
     with_directory,
     zstd,
 )
@@ -104,6 +106,16 @@ def sparse(name, size):
     return info, b"x"
 
 
+def understated(column, figure, **options):
+    """A Parquet file whose footer gives a small number in place of one of the column's figures."""
+    content = parquet_bytes({"a": column}, use_dictionary=False, compression="zstd", **options)
+    chunk = pq.read_metadata(pa.BufferReader(content)).row_group(0).column(0)
+    stated = varint(2 * getattr(chunk, figure))
+    small = b"\x82" + b"\x80" * (len(stated) - 2) + b"\0"  # 1, at the same length
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    return content[:start] + content[start:].replace(b"\x16" + stated, b"\x16" + small)
+
+
 def write_bombs(folder):
     """By name, part of the refusal, or None if a first sample can be had."""
     plain = {"store_schema": False, "compression": "zstd"}
@@ -121,6 +133,7 @@ def write_bombs(folder):
         ),
         "repeats.parquet": (parquet_bytes({"s": repeated(10**5, 10**5)}, **plain), "expands"),
         "nested.parquet": (parquet_bytes({"s": in_lists}, **plain), "expands"),
+        "page.parquet": (understated([bytes(2**28 + 1)], "total_uncompressed_size"), "a page of"),
         "repeats.arrow": (arrow_bytes({"s": repeated(10**6, 10**5)}, compression="zstd"), None),
         "nulls.arrow": (arrow_bytes({"n": nulls}), "expands"),
         "wide.npy": (npy_bytes(np.zeros((2, 10**6), np.uint8, "F")), None),
@@ -160,6 +173,20 @@ def test_small_files_are_read_or_refused_within_a_gigabyte(tmp_path):
     for name, (refusal, growth) in in_new_process(code, tmp_path, *expected).items():
         assert refusal is None if expected[name] is None else expected[name] in str(refusal), name
         assert growth < 10**9, name
+
+
+def test_a_parquet_page_may_not_have_more_values_than_its_column(read):
+    with pytest.raises(DamagedRecordError, match="more values than it can have"):
+        read("a.parquet", understated([[0] * 10**5], "num_values"))
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_parquet_page_headers_may_be_long_and_many(read, version):
+    texts = [f"{n:04}" * 1000 for n in range(300)]
+    options = {"data_page_version": version, "write_batch_size": 1, "data_page_size": 1}
+    columns = {"a": texts, "b": [[n] * (n % 3) for n in range(300)]}
+    content = parquet_bytes(columns, write_page_checksum=True, use_dictionary=["b"], **options)
+    assert [sample["a"] for sample in read("a.parquet", content)] == texts
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from ..._shards import (
     too_expanded,
 )
 from .._format import DatasetFormat
-from ._parquet_files import BlobFile, load_parquet, open_parquet, read_metadata
+from ._parquet_files import load_parquet, open_parquet, read_metadata
+from ._parquet_pages import CheckedFile
 from ._parquet_sizes import decoded_bytes, safe_batch_rows
 from ._values import Segment, chunk_of, load_arrow
 
@@ -50,7 +51,8 @@ class _GroupReader:
 
     def __init__(self, blob: Blob, layout: _Layout, columns: list[str] | None, part: _Part) -> None:
         self.group, self.step = part.group, 0
-        self.file, self._layout, self._columns = BlobFile(blob), layout, columns
+        self.file = CheckedFile(blob, layout.metadata.row_group(part.group), layout.leaves)
+        self._layout, self._columns = layout, columns
         self._batches: Iterator[Any] | None = None
         self._batch: Any = ()  # decoded, and starting at _row
         self._row = 0

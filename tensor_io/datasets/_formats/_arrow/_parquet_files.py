@@ -33,13 +33,16 @@ class BlobFile(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
+        data = self.fetch(self._position, self._position + size)
+        self._position += len(data)
+        return data
+
+    def fetch(self, start: int, stop: int) -> bytes:
         try:
-            data = self.blob.read(self._position, self._position + size)
+            return self.blob.read(start, stop)
         except BaseException as error:
             self.failure = error
             raise
-        self._position += len(data)
-        return data
 
 
 class _HollowFile(BlobFile):
