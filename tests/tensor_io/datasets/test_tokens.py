@@ -1,7 +1,8 @@
 """Token windows, and the formats of Megatron, llm.c and Mosaic."""
 
-import decimal
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from millpond.tensor_io import FormatError, open_dataset
 from tests.support.shards import (
-    PACKERS,
+    flat,
     llmc_bytes,
     mds_bytes,
     megatron_bytes,
     npy_bytes,
     write_shards,
 )
+from tests.tensor_io.datasets.samples import write as written
 
 
 def stacked(samples):
@@ -102,27 +104,36 @@ def test_a_megatron_file_that_is_cut_short_is_refused(pair, suffix, window):
         len(open_dataset(pair, window=window))
 
 
-# By column: the encoding, the size, what mosaicml-streaming 0.13 encodes the value as, the value.
-MDS_COLUMNS = {
-    "a": ("ndarray", None, b"\x21\x08\1\2\1\0\0\0\2\0\0\0", np.int32([[1, 2]])),
-    "b": ("ndarray:uint16", None, b"\4\2\5\0\6\0", np.uint16([5, 6])),
-    "c": ("ndarray:int8:2,1", 2, b"\xff\1", np.int8([[-1], [1]])),
-    "d": ("float32", 4, b"\0\0\0\x3f", np.float32(0.5)),
-    "e": ("int", 8, b"\xfe" + b"\xff" * 7, -2),
-    "f": ("json", None, b'{"k": [1]}', {"k": [1]}),
-    "g": ("str", None, b"\xc3\xa9", "é"),
-    "h": ("str_decimal", None, b"1.10", decimal.Decimal("1.10")),
-    "i": ("jpeg", None, b"\xff\xd8", b"\xff\xd8"),
-    "j": ("pkl", None, b"\x80\4K\1.", b"\x80\4K\1."),
-}
+@pytest.fixture(scope="module")
+def own_writers(tmp_path_factory):
+    """What Mosaic's and Megatron's own writers made."""
+    folder = tmp_path_factory.mktemp("written")
+    for name in ("mds", "megatron"):
+        shutil.unpack_archive(Path(written.__file__).with_name(f"{name}.zip"), folder / name)
+    return folder
 
 
-@pytest.mark.parametrize("packing", ["", "zst", "gz"])
-def test_mds_columns_are_decoded_but_images_and_pickles_stay_bytes(read, packing):
-    columns = {name: column[:2] for name, column in MDS_COLUMNS.items()}
-    content = mds_bytes(columns, [[column[2] for column in MDS_COLUMNS.values()]] * 3)
-    samples = read(f"shard.00000.mds.{packing}".rstrip("."), PACKERS.get(packing, bytes)(content))
-    assert repr(samples) == repr([{name: column[3] for name, column in MDS_COLUMNS.items()}] * 3)
+@pytest.mark.parametrize("name", ["short", "long", "multimodal", "merged"])
+def test_megatrons_own_files_give_their_sequences(own_writers, name):
+    expected = flat(written.DOCUMENTS) * (1 + (name == "merged"))
+    data = open_dataset(own_writers / "megatron" / name)
+    assert [sample["data"].tolist() for sample in data] == expected
+    windows = open_dataset(own_writers / "megatron" / name, window=7)
+    assert stacked(windows).ravel().tolist() == flat(expected)
+
+
+@pytest.mark.parametrize("packing", ["none", "zstd", "gz", "bz2"])
+def test_mosaics_own_shards_are_decoded_but_images_stay_bytes(own_writers, packing):
+    data = open_dataset(own_writers / "mds" / packing)
+    assert len(data.shards) > 1
+    for samples in (list(data), [data[n] for n in range(len(data))]):
+        assert all(sample.pop("png").startswith(b"\x89PNG") for sample in samples)
+        assert repr(samples) == repr([dict(sorted(written.row(n).items())) for n in range(6)])
+
+
+def test_mds_pickles_stay_bytes(read):
+    content = mds_bytes({"a": ("pkl", None)}, [[pickle.dumps(1)]])
+    assert read("shard.00000.mds", content) == [{"a": pickle.dumps(1)}]
 
 
 def test_mds_samples_are_counted_from_the_headers_alone(origin):
