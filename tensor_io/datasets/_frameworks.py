@@ -7,14 +7,14 @@ sampler none of it. Only the stack shows what stands between a loader and the tr
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+_DATA_LOADER = "torch.utils.data.dataloader"
 _LIGHTNING = ("lightning.pytorch.loops", "pytorch_lightning.loops")
 
 
 @dataclass(slots=True)
 class Callers:
-    data_loader: Any = None  # a DataLoader's iterator
     is_torchdata: bool = False
     is_accelerate: bool = False
     is_accelerate_pass: bool = False  # a prepared DataLoader is being iterated
@@ -31,16 +31,33 @@ def find_callers() -> Callers:
         module = frame.f_globals.get("__name__") or ""
         if module.startswith("torchdata."):
             callers.is_torchdata = True
-        elif module == "torch.utils.data.dataloader":
-            owner = frame.f_locals.get("self")
-            if callers.data_loader is None and hasattr(owner, "__next__"):
-                callers.data_loader = owner
         elif module == "accelerate.data_loader":
             _note_accelerate(callers, frame.f_locals.get("self"), frame.f_code.co_name)
         elif module.startswith(_LIGHTNING) and callers.lightning_loop is None:
             owner = frame.f_locals.get("self")
             callers.lightning_loop = owner if hasattr(owner, "trainer") else None
     return callers
+
+
+class Draw(NamedTuple):
+    """Why a sampler is being asked for a batch."""
+
+    is_ahead: bool  # a DataLoader is filling its workers' queues, before it is asked for any
+    is_direct: bool  # no other iterator stands between the two
+
+
+def explain_draw() -> Draw:
+    """For the `__next__` of a sampler's iterator to call."""
+    caller = frame = sys._getframe(2)
+    methods = []
+    while frame:
+        if (module := frame.f_globals.get("__name__") or "") == _DATA_LOADER:
+            methods.append(frame.f_code.co_name)
+        elif module.startswith("torchdata."):  # it takes the state as it draws, and keeps that
+            return Draw(False, False)
+        frame = frame.f_back
+    is_ahead = "__iter__" in methods and "__next__" not in methods[: methods.index("__iter__")]
+    return Draw(is_ahead, caller.f_globals.get("__name__") == _DATA_LOADER)
 
 
 def _note_accelerate(callers: Callers, owner: Any, method: str) -> None:

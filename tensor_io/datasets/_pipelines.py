@@ -97,8 +97,13 @@ class Pipeline(Samples):
         shuffle_bytes: int | str | None = None,
         epoch_aware: bool = True,
         workers: int = 0,
+        epoch_samples: int | None = None,
     ) -> PipelineLoader:
-        """As `Dataset.loader`. Every rank reads all the data, and keeps its share."""
+        """As `Dataset.loader`. With a filter or a packer, every rank reads all the data.
+
+        To have each read only its share, give `epoch_samples`: where the epoch ends, counted over
+        all ranks. Each rank's share of the data must yield its part of that number.
+        """
         return PipelineLoader(
             self._root,
             collate or collate_samples,
@@ -111,6 +116,7 @@ class Pipeline(Samples):
             shuffle_bytes=shuffle_bytes,
             epoch_aware=epoch_aware,
             workers=workers,
+            epoch_samples=epoch_samples,
         )
 
 

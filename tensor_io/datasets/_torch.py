@@ -25,6 +25,7 @@ from ._frameworks import (
 
 _TRAIL_STATES = 64  # a DataLoader draws at most this many batches before it delivers them
 _SPARE_STATE_BYTES = 2**14
+_SPARE_BYTES_FOR_RANKS = 2**19  # for a state that has counts for each rank
 _TOKEN, _DRAWN, _PHASE, _PID, _STEERED, _HAS_STATE = range(6)
 # The next pass goes on from the last state; is the next epoch if this one has drawn a batch; or is
 # the next epoch in any case, since torchdata restores a pass even if it had ended.
@@ -34,8 +35,8 @@ _READY, _RUNNING, _RESTORED = range(3)
 class _Trail:
     """The states after the latest batches of a pass, in memory that the workers share."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        self._slot_bytes = 2 * len(json.dumps(state)) + _SPARE_STATE_BYTES
+    def __init__(self, state: Mapping[str, Any], spare_bytes: int) -> None:
+        self._slot_bytes = 2 * len(json.dumps(state)) + spare_bytes
         self._slots: Any = multiprocessing.RawArray("c", _TRAIL_STATES * self._slot_bytes)
         self.words: Any = multiprocessing.RawArray("q", 6)
         self.restart(state, _READY)
@@ -83,7 +84,8 @@ class TorchBatches(IterableDataset):
         # Lightning's epoch, or why it cannot be followed, and whether it reads a batch ahead.
         self._lightning: tuple[int | Exception | None, bool] = None, False
         self._is_restored = self._is_behind = False
-        self._trail = _Trail(self._new_loader().state_dict())
+        spare = _SPARE_BYTES_FOR_RANKS if options.get("epoch_samples") else _SPARE_STATE_BYTES
+        self._trail = _Trail(self._new_loader().state_dict(), spare)
         for finish in data._node().finishers():
             if finish.skips:
                 finish.skipped.share()
@@ -180,7 +182,7 @@ class TorchBatches(IterableDataset):
             )
         return self._trail.read(wanted)
 
-    def load_state_dict(self, state: Mapping[str, Any], *, check_versions: bool = True) -> None:
+    def load_state_dict(self, state: Any, *, check_versions: bool = True) -> None:
         """Make the next pass go on from a state of this, or of the same data's `loader`."""
         if _is_idle_worker():
             return

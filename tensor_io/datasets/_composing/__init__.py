@@ -1,6 +1,10 @@
-"""Pipelines whose length is not known in advance: filtered, packed and mixed."""
+"""Pipelines, which can only be read in order: filtered, packed and mixed."""
 
 from ._loader import PipelineLoader
-from ._nodes import Mix, Node, Pack, Source, Steps
+from ._mix import Mix
+from ._pack import Pack
+from ._plan import Node
+from ._sources import Source
+from ._steps import Steps
 
 __all__ = ["Mix", "Node", "Pack", "PipelineLoader", "Source", "Steps"]

@@ -1,22 +1,21 @@
-"""The parts of a pipeline. Each gives one sequence of items, whatever the ranks and workers.
+"""What the parts of a pipeline share. Each gives a sequence of items, whatever the workers.
 
 An item carries a mark, from which its node can go on after it. It also carries the maps that are
 still to be applied to it, so that a rank does not transform what only other ranks will see.
 """
 
-import heapq
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
+from ..._validation import DamageError, expect
+from .._order import Share
+from .._pipeline import Dropped, Finisher, Pool, Step, describe_origin, portable, run_steps
 
-from ..._validation import DamageError, expect, require
-from .._pipeline import Dropped, Finisher, Loader, Pool, Step, describe_origin, portable, run_steps
-from .._shards import ChunkCatalog
+if TYPE_CHECKING:
+    from ._sources import SourceReader
 
 _BLOCK_ITEMS = 256  # sent to a worker at once, after a start with fewer
 
@@ -35,14 +34,29 @@ class Order(NamedTuple):
     epoch: int
 
 
+class Counting(NamedTuple):
+    """What the arithmetic on a pipeline with no filter or packer starts from."""
+
+    lengths: list[int]  # by source
+    phase: float | None  # of a rank, which reads all of those; None where a mix's weights decide
+
+
+class Part(NamedTuple):
+    """What one rank reads."""
+
+    shares: list[Share]  # by source
+    counting: Counting | None
+
+
 class Plan:
     """A pipeline's nodes by number, with a reader for each source. One node may occur twice."""
 
-    def __init__(self, *, epoch_aware: bool) -> None:
+    def __init__(self, *, epoch_aware: bool, epoch_samples: int | None, sharing_ranks: int) -> None:
         self.steps: list[tuple[Step, ...]] = []
         self.finishers: list[Finisher] = []  # for each of `steps`, what counts its errors
-        self.catalogs: list[ChunkCatalog] = []
-        self.epoch_aware = epoch_aware
+        self.sources: list[SourceReader] = []
+        self.epoch_aware, self.epoch_samples = epoch_aware, epoch_samples
+        self.sharing_ranks = sharing_ranks  # how many divide the sources among them
 
     def add_steps(self, finish: Finisher) -> tuple[int, ...]:
         if not finish.steps:
@@ -55,6 +69,8 @@ class Plan:
         self, order: Order, value: Any, origin: tuple[int, ...], pending: Iterable[int]
     ) -> Any:
         """The value after its pending steps, or Dropped and the number of the steps."""
+        if type(value) is Dropped:
+            return value
         describe = partial(self._describe, origin, value)
         for number in pending:
             value = run_steps(
@@ -65,7 +81,7 @@ class Plan:
         return value
 
     def _describe(self, origin: tuple[int, ...], first_value: object, *_: object) -> str:
-        sample = describe_origin(self.catalogs[origin[0]], origin[1], first_value)
+        sample = describe_origin(self.sources[origin[0]].catalog, origin[1], first_value)
         return sample if len(origin) == 2 else f"the packed row that starts in {sample}"
 
     def note(self, dropped: Dropped) -> None:
@@ -91,6 +107,7 @@ class Run(NamedTuple):
     plan: Plan
     order: Order
     pool: Pool
+    part: Part | None = None  # None for the whole sequence
 
     def applied(self, items: Iterator[Item]) -> Iterator[tuple[Item, Any]]:
         """Each item that its pending steps do not drop, with what they make of it."""
@@ -126,22 +143,35 @@ def _blocks(items: Iterator[Item]) -> Iterator[list[Item]]:
 
 
 class Reader(ABC):
-    """A node, as one loader reads it. A mark of None is the start of an epoch."""
+    """A node, as one loader reads it. A mark of None is the start of an epoch, or of a share."""
 
     @abstractmethod
     def items(self, run: Run, mark: Any) -> Generator[Item]: ...
 
     @abstractmethod
-    def save(self, order: Order, mark: Any) -> Any:
-        """The mark as JSON, with what it refers to."""
+    def taken(self, mark: Any) -> list[int]:
+        """How many samples of each of its sources have been used, wholly or in part."""
+
+    def length(self, counting: Counting) -> int:
+        """How many items it gives. Only for a node that `keeps_count`, as is `mark_after`."""
+        raise NotImplementedError
+
+    def mark_after(self, count: int, counting: Counting) -> Any:
+        raise NotImplementedError
 
     @abstractmethod
-    def load(self, saved: Any, *, check_versions: bool) -> Any:
+    def save(self, order: Order | None, mark: Any) -> Any:
+        """The mark as JSON, with what it refers to. One in a share goes without `order`."""
+
+    @abstractmethod
+    def load(self, saved: Any, *, in_share: bool, check_versions: bool) -> Any:
         """The mark that `save` was given. Raises DamageError or a ValueError."""
 
 
 class Node(ABC):
     """A description of a pipeline, which may be pickled if its functions can."""
+
+    keeps_count: bool  # its length follows from its sources' lengths
 
     @abstractmethod
     def reader(self, plan: Plan) -> Reader: ...
@@ -150,7 +180,7 @@ class Node(ABC):
     def finishers(self) -> list[Finisher]: ...
 
 
-def _require_same(saved: Any, key: str, now: object) -> Mapping[str, Any]:
+def require_same(saved: Any, key: str, now: object) -> Mapping[str, Any]:
     if (before := expect(saved, Mapping, "a part of it").get(key)) != now:
         raise ValueError(
             f"the state is of another pipeline: its {key} is {before!r:.80}, and here it is {now}; "
@@ -159,193 +189,9 @@ def _require_same(saved: Any, key: str, now: object) -> Mapping[str, Any]:
     return saved
 
 
-class Source(Node):
-    def __init__(self, catalog: ChunkCatalog, finish: Finisher) -> None:
-        self._catalog, self._finish = catalog, finish
-
-    def reader(self, plan: Plan) -> Reader:
-        return _SourceReader(plan, self._catalog, self._finish)
-
-    def finishers(self) -> list[Finisher]:
-        return [self._finish]
-
-
-class _SourceReader(Reader):
-    """Its mark is a function that gives a single rank's position, since few marks are ever used."""
-
-    def __init__(self, plan: Plan, catalog: ChunkCatalog, finish: Finisher) -> None:
-        self._number, self._pending, self._finish = (
-            len(plan.catalogs),
-            plan.add_steps(finish),
-            finish,
-        )
-        plan.catalogs.append(catalog)
-        self._loader = Loader(
-            catalog, finish, list, batch_size=1, shuffle=True, seed=0, rank=0, world_size=1,
-            drop_last=False, shuffle_bytes=None, epoch_aware=plan.epoch_aware,
-        )  # fmt: skip
-
-    def _position(self, order: Order, mark: Any) -> Any:
-        # The first source has the order that it would have alone, and no two have the same.
-        seed = order.seed + (self._number << 64)
-        return mark() if mark else self._loader._start_of(order._replace(seed=seed))
-
-    def items(self, run: Run, mark: Any) -> Generator[Item]:
-        number, pending, finish = self._number, self._pending, self._finish
-        with closing(self._loader._samples_from(self._position(run.order, mark))) as samples:
-            for sample, origin, after in samples:
-                if finish.admits(sample):
-                    yield Item(finish.select(sample), (number, origin), pending, after)
-
-    def save(self, order: Order, mark: Any) -> Any:
-        return self._loader._saved(self._position(order, mark))
-
-    def load(self, saved: Any, *, check_versions: bool) -> Any:
-        _require_same(saved, "format", "millpond.loader")
-        self._loader._catalog, position = self._loader._parsed(saved, check_versions=check_versions)
-        if not position.place:
-            raise DamageError("a source has no place")
-        return partial(position.for_ranks, 1)
-
-
-class Steps(Node):
-    """Maps and filters."""
-
-    def __init__(self, inner: Node, step: Step) -> None:
-        self._inner, self._finish = inner, Finisher(skips=False, columns=None, steps=(step,))
-
-    def reader(self, plan: Plan) -> Reader:
-        inner = self._inner.reader(plan)
-        return _StepsReader(inner, plan.add_steps(self._finish), self._finish.steps[0].is_filter)
-
-    def finishers(self) -> list[Finisher]:
-        return [*self._inner.finishers(), self._finish]
-
-
-class _StepsReader(Reader):
-    def __init__(self, inner: Reader, pending: tuple[int, ...], filters: bool) -> None:
-        self._inner, self._pending, self._filters = inner, pending, filters
-
-    def items(self, run: Run, mark: Any) -> Generator[Item]:
-        with closing(self._inner.items(run, mark)) as inner:
-            own = self._pending
-            items = (Item(value, origin, pending + own, at) for value, origin, pending, at in inner)
-            if self._filters:
-                items = (Item(value, it.origin, (), it.mark) for it, value in run.applied(items))
-            yield from items
-
-    def save(self, order: Order, mark: Any) -> Any:
-        return self._inner.save(order, mark)
-
-    def load(self, saved: Any, *, check_versions: bool) -> Any:
-        return self._inner.load(saved, check_versions=check_versions)
-
-
-class Pack(Node):
-    def __init__(self, inner: Node, field: str, length: int) -> None:
-        self._inner = Steps(inner, Step(partial(_flat_array, field)))
-        self._field, self._length = field, length
-
-    def reader(self, plan: Plan) -> Reader:
-        return _PackReader(self._inner.reader(plan), self._field, self._length)
-
-    def finishers(self) -> list[Finisher]:
-        return self._inner.finishers()
-
-
-def _flat_array(field: str, sample: Any) -> np.ndarray:
-    if not isinstance(sample, Mapping) or field not in sample:
-        has = list(sample) if isinstance(sample, Mapping) else f"the type {type(sample).__name__}"
-        raise ValueError(f"there is no field {field!r} to pack; the sample has {has}")
-    values = np.asarray(sample[field])
-    if values.ndim != 1 or values.dtype.kind not in "biuf":
-        raise ValueError(f"{field!r} is not a flat list of numbers; tokenize it with map first")
-    return values
-
-
-class _PackReader(Reader):
-    """Its mark is the inner mark before a sample, and how much of that sample has been used.
-
-    So the state holds no tokens, and resuming transforms that one sample again.
-    """
-
-    def __init__(self, inner: Reader, field: str, length: int) -> None:
-        self._inner, self._field, self._length = inner, field, length
-
-    def items(self, run: Run, mark: Any) -> Generator[Item]:
-        before, used = mark or (None, 0)
-        parts, missing, origin = [], self._length, ()
-        with closing(self._inner.items(run, before)) as inner:
-            for item, values in run.applied(inner):
-                while used < len(values):
-                    origin = origin if parts else (*item.origin, used)
-                    parts.append(part := values[used : used + missing])
-                    used, missing = used + len(part), missing - len(part)
-                    if not missing:
-                        after = (before, used) if used < len(values) else (item.mark, 0)
-                        yield Item({self._field: np.concatenate(parts)}, origin, (), after)
-                        parts, missing = [], self._length
-                before, used = item.mark, 0
-
-    def save(self, order: Order, mark: Any) -> Any:
-        before, used = mark or (None, 0)
-        return {"pack": self._field, "used": used, "of": self._inner.save(order, before)}
-
-    def load(self, saved: Any, *, check_versions: bool) -> Any:
-        used = require(_require_same(saved, "pack", self._field), "used", int)
-        if used < 0:
-            raise DamageError(f"{used} is not a count")
-        return self._inner.load(require(saved, "of"), check_versions=check_versions), used
-
-
-class Mix(Node):
-    def __init__(self, inners: Sequence[Node], shares: Sequence[float]) -> None:
-        self._inners, self._shares = inners, list(shares)
-
-    def reader(self, plan: Plan) -> Reader:
-        return _MixReader([inner.reader(plan) for inner in self._inners], self._shares)
-
-    def finishers(self) -> list[Finisher]:
-        return [finish for inner in self._inners for finish in inner.finishers()]
-
-
-class _MixReader(Reader):
-    """Each source is due at even intervals. Its mark is each source's count and mark."""
-
-    def __init__(self, inners: list[Reader], shares: list[float]) -> None:
-        self._inners, self._shares = inners, shares
-
-    def _parts(self, mark: Any) -> list[tuple[int, Any]]:
-        return list(mark or [(0, None)] * len(self._inners))
-
-    def items(self, run: Run, mark: Any) -> Generator[Item]:
-        parts, shares = self._parts(mark), self._shares
-        due = [((parts[at][0] + 0.5) / share, at) for at, share in enumerate(shares) if share]
-        heapq.heapify(due)
-        with ExitStack() as stack:
-            sources = [
-                stack.enter_context(closing(inner.items(run, own)))
-                for inner, (_, own) in zip(self._inners, parts, strict=True)
-            ]
-            while item := next(sources[at := due[0][1]], None):
-                parts[at] = (count := parts[at][0] + 1), item.mark
-                heapq.heapreplace(due, ((count + 0.5) / shares[at], at))
-                yield Item(item.value, item.origin, item.pending, tuple(parts))
-
-    def save(self, order: Order, mark: Any) -> Any:
-        parts = self._parts(mark)
-        saved = [it.save(order, own) for it, (_, own) in zip(self._inners, parts, strict=True)]
-        return {"mix": self._shares.copy(), "counts": [count for count, _ in parts], "of": saved}
-
-    def load(self, saved: Any, *, check_versions: bool) -> Any:
-        _require_same(saved, "mix", self._shares)
-        counts, parts = require(saved, "counts", list), require(saved, "of", list)
-        if not len(counts) == len(parts) == len(self._inners):
-            raise DamageError("a mix has lost a source")
-        if not all(type(count) is int and 0 <= count < 2**53 for count in counts):
-            raise DamageError("a source's count is not one")
-        loaded = (
-            it.load(own, check_versions=check_versions)
-            for it, own in zip(self._inners, parts, strict=True)
-        )
-        return tuple(zip(counts, loaded, strict=True))
+def counts_in(saved: Any, length: int) -> list[int]:
+    if type(saved) is not list or len(saved) != length:
+        raise DamageError(f"{saved!r:.60} is not a count for each of {length} sources")
+    if not all(type(count) is int and 0 <= count < 2**53 for count in saved):
+        raise DamageError("a source's count is not one")
+    return saved.copy()

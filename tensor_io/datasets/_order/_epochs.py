@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..._validation import DamageError, require
+from ..._validation import DamageError, expect, require
 from .._arguments import LoaderOptions
 from .._shards import ChunkCatalog, Prefetcher, prefetch_distance
 from ._fingerprint import catalog_described, fingerprint_of
@@ -15,6 +15,7 @@ from ._passes import Passes
 from ._state import (
     Place,
     Position,
+    Stage,
     check_reach,
     check_state_version,
     damaged_state,
@@ -51,9 +52,33 @@ class Plan(NamedTuple):
             skip = 0
 
 
+def steps_of(length: int, stage: Stage, options: LoaderOptions) -> Iterator[Step]:
+    """The same number of batches on all ranks, for the rest of a stage of so many samples."""
+    each, long_ranks = divmod(length, stage.world_size)
+    long, short, size = each + bool(long_ranks) - stage.long, each - stage.short, options.batch_size
+    while short >= (size if options.drop_last else 1):
+        # A rank with one sample fewer holds one back if it would run out a batch early.
+        later = 0 if options.drop_last else -(-long // size) - 1
+        sizes = min(size, long), max(1, min(size, short - later))
+        yield Step(sizes[options.rank >= long_ranks], *sizes)
+        long, short = long - sizes[0], short - sizes[1]
+    if long > 0 and not options.drop_last:
+        warnings.warn(
+            f"the epoch's last {long_ranks} samples are left out, because they cannot make a "
+            f"batch for each of {stage.world_size} ranks; use a batch_size above 1, or accept "
+            "this with drop_last=True",
+            stacklevel=3,
+        )
+
+
+def warn_of_scan(catalog: ChunkCatalog) -> None:
+    if catalog.needs_scan():
+        _log.warning("reading every shard to count its samples; `millpond index` saves that")
+
+
 class Epochs(Passes[Position]):
     def __init__(self, catalog: ChunkCatalog, **given: Any) -> None:
-        options = LoaderOptions.checked(**given)
+        self._options = options = LoaderOptions.checked(**given)
         seed, shuffle, shuffle_bytes = options.seed, options.shuffle, options.shuffle_bytes
         super().__init__(Position(seed=seed, shuffle=shuffle, shuffle_bytes=shuffle_bytes))
         self._opened = self._catalog = catalog  # a state may bring the other numbering
@@ -72,16 +97,21 @@ class Epochs(Passes[Position]):
         The batch size and the number of ranks may differ. With `check_versions=False`, shards need
         only have kept their names and sizes, as copies do.
         """
-        self._catalog, position = self._parsed(state, check_versions=check_versions)
-        self._resume_at(position)
+        self._resume_at(self._adopt(state, check_versions=check_versions))
         self._declare_loop()
 
     def _saved(self, position: Position) -> dict[str, Any]:
-        return write_state(position, fingerprint_of(self._catalog).saved)
+        return write_state(position, self._described())
 
-    def _parsed(
-        self, state: Mapping[str, Any], *, check_versions: bool
-    ) -> tuple[ChunkCatalog, Position]:
+    def _described(self) -> dict[str, Any]:
+        return dict(fingerprint_of(self._catalog).saved)
+
+    def _require_described(self, saved: Any, *, check_versions: bool) -> None:
+        described = expect(saved, Mapping, "a dataset's description")
+        self._catalog = catalog_described(described, self._opened, check_versions=check_versions)
+
+    def _adopt(self, state: Mapping[str, Any], *, check_versions: bool) -> Position:
+        """The state's position. The catalog becomes the one that it refers to."""
         check_state_version(state)
         try:
             position, described = read_state(state), require(state, "dataset", Mapping)
@@ -89,7 +119,8 @@ class Epochs(Passes[Position]):
             _check_place(catalog, position)
         except DamageError as cause:
             raise damaged_state(cause) from cause
-        return catalog, position
+        self._catalog = catalog
+        return position
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on each rank."""
@@ -115,8 +146,8 @@ class Epochs(Passes[Position]):
             if position.place[:2] > (len(windows), 0):
                 raise damaged_state("its place is past the end of the epoch")
             return Plan(order, windows, position.place, steps)
-        if self._world_size > 1 and self._catalog.needs_scan():
-            _log.warning("reading every shard to count its samples; `millpond index` saves that")
+        if self._world_size > 1:
+            warn_of_scan(self._catalog)
         *earlier, stage = position.stages
         left = order.everything(counted=True)
         try:
@@ -127,29 +158,10 @@ class Epochs(Passes[Position]):
             extra = left.length % world_size
             taken = [long] * extra + [short] * (world_size - extra)
             left = order.left_after(divide(left, world_size), taken)
-        each, extra = divmod(left.length, stage.world_size)
-        is_long = self._rank < extra
+        is_long = self._rank < left.length % stage.world_size
         windows = order.windows(divide(left, stage.world_size)[self._rank])
         place = Place(*locate(windows, stage.long if is_long else stage.short))
-        steps = self._steps(each + bool(extra) - stage.long, each - stage.short, extra)
-        return Plan(order, windows, place, steps)
-
-    def _steps(self, long: int, short: int, long_ranks: int) -> Iterator[Step]:
-        """The same number of batches on all ranks, given how many samples each has left."""
-        size = self._batch_size
-        while short >= (size if self._drop_last else 1):
-            # A rank with one sample fewer holds one back if it would run out a batch early.
-            later = 0 if self._drop_last else -(-long // size) - 1
-            sizes = min(size, long), max(1, min(size, short - later))
-            yield Step(sizes[self._rank >= long_ranks], *sizes)
-            long, short = long - sizes[0], short - sizes[1]
-        if long > 0 and not self._drop_last:
-            warnings.warn(
-                f"the epoch's last {long_ranks} samples are left out, because they cannot make a "
-                f"batch for each of {self._world_size} ranks; use a batch_size above 1, or accept "
-                "this with drop_last=True",
-                stacklevel=3,
-            )
+        return Plan(order, windows, place, steps_of(left.length, stage, self._options))
 
     def _window_bytes(self) -> int:
         total = self._catalog.total_bytes

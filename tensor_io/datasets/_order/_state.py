@@ -81,7 +81,7 @@ def write_state(position: Position, dataset: dict[str, Any]) -> dict[str, Any]:
         "finished": position.finished,
         "stages": [list(stage) for stage in position.stages],
         "place": place and [place.window, place.skip, [list(each) for each in place.anchors]],
-        "dataset": dict(dataset),
+        "dataset": dataset,
     }
 
 
@@ -93,9 +93,7 @@ def read_state(state: Mapping[str, Any]) -> Position:
         triples = map(_triple, expect(anchors, list | tuple, "the list of anchors"))
         counted = tuple((count_in(a), count_in(b), count_in(c)) for a, b, c in triples)
         place = Place(count_in(window), count_in(skip), counted)
-    listed = require(state, "stages", list | tuple)
-    stages = tuple(Stage(*map(count_in, _triple(stage))) for stage in listed)
-    _check_stages(stages)
+    stages = read_stages(require(state, "stages", list | tuple))
     if place and [stage.world_size for stage in stages] != [1]:
         raise DamageError("it has a single rank's place, and not a single rank")
     shuffle_bytes = require(state, "shuffle_bytes")
@@ -110,7 +108,8 @@ def read_state(state: Mapping[str, Any]) -> Position:
     )
 
 
-def _check_stages(stages: Sequence[Stage]) -> None:
+def read_stages(listed: Sequence[Any]) -> tuple[Stage, ...]:
+    stages = tuple(Stage(*map(count_in, _triple(stage))) for stage in listed)
     # Resuming retraces every rank of every stage.
     if len(stages) > MAX_STAGES or sum(stage.world_size for stage in stages) > MAX_RANKS:
         raise DamageError(f"it has over {MAX_STAGES:,} stages, or over {MAX_RANKS:,} ranks in them")
@@ -121,6 +120,7 @@ def _check_stages(stages: Sequence[Stage]) -> None:
             raise DamageError(
                 f"ranks that keep in step cannot have read {long} and {short} samples"
             )
+    return stages
 
 
 def check_reach(stages: Sequence[Stage], length: int) -> None:

@@ -151,9 +151,28 @@ class Order:
                 formed.append(window.cut(skip, window.length))
                 skip = 0
             loose += [window.pieces for window in windows[fresh:]]
-        pieces = np.concatenate(loose)
-        pieces["continues"] = False
-        return Share(formed, pieces[np.lexsort((pieces["first"], pieces["turn"]))])
+        return _gathered(formed, loose)
+
+    def stretch(self, share: Share, start: int, stop: int) -> Share:
+        """The samples that a single rank reads between these counts."""
+        if not self.shuffle or (start, stop) == (0, share.length):
+            return _cut_at(share, [start, stop])[0]
+        formed: list[Window] = []
+        loose, edge = [np.zeros(0, PIECE)], 0
+        for number, window in enumerate(self.windows(share)):
+            low, high = max(0, start - edge), min(stop - edge, length := window.length)
+            edge += length
+            if high - low == length and number >= len(share.formed):
+                loose.append(window.pieces)
+            elif low < high:
+                formed.append(window.cut(low, high))
+        return _gathered(formed, loose)
+
+
+def _gathered(formed: list[Window], loose: list[np.ndarray]) -> Share:
+    pieces = np.concatenate(loose)
+    pieces["continues"] = False
+    return Share(formed, pieces[np.lexsort((pieces["first"], pieces["turn"]))])
 
 
 def locate(windows: Sequence[Window], count: int) -> tuple[int, int]:
@@ -170,7 +189,10 @@ def divide(share: Share, world_size: int) -> list[Share]:
     if world_size == 1:
         return [share]
     each, extra = divmod(share.length, world_size)
-    bounds = [rank * each + min(rank, extra) for rank in range(world_size + 1)]
+    return _cut_at(share, [rank * each + min(rank, extra) for rank in range(world_size + 1)])
+
+
+def _cut_at(share: Share, bounds: Sequence[int]) -> list[Share]:
     formed_edges = np.cumsum([0, *(window.length for window in share.formed)])
     piece_edges = formed_edges[-1] + np.concatenate(([0], np.cumsum(_sizes(share.pieces))))
     shares = []

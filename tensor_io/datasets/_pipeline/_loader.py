@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._arguments import whole_number
-from .._order import MIN_WINDOW_CHUNKS, Epochs, Place, Plan, Position
+from .._order import MIN_WINDOW_CHUNKS, Epochs, Order, Place, Plan, Position, Share, locate
 from .._shards import CHUNK_BYTES, ChunkCatalog
 from ._batches import NO_BATCH, Batches
 from ._finish import Finisher
@@ -90,6 +90,14 @@ class Loader(Epochs, Batches):
                 for used, (sample, origin) in enumerate(zip(*run[:2], strict=True), 1):
                     yield sample, origin, partial(after, used)
                 taken += len(run.samples)
+
+    def _samples_in(self, order: Order, share: Share, taken: int) -> Generator[tuple[Any, int]]:
+        """The rest of a share, each sample with its origin."""
+        windows = order.windows(share)
+        plan = Plan(order, windows, Place(*locate(windows, taken)), iter(()))
+        with closing(self._runs(plan)) as runs:
+            for run in runs:
+                yield from zip(run.samples, run.origins, strict=True)
 
     def _working_bytes(self, ahead: int) -> int:
         # The window lies in this process's memory, so the cache holds only what is on its way.

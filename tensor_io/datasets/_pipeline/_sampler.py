@@ -6,14 +6,15 @@ import multiprocessing
 import multiprocessing.context
 import secrets
 import warnings
-from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from .._arguments import whole_number
 from .._frameworks import (
     Callers,
     distributed_place,
+    explain_draw,
     find_callers,
     lightning_epoch,
     require_undivided,
@@ -22,6 +23,7 @@ from .._order import Epochs, Plan, Position
 from .._shards import CHUNK_BYTES, ChunkCatalog, Prefetcher
 
 MAX_BATCHES_AHEAD = 2**14  # that a DataLoader may have drawn and not delivered
+_FAILURE_SLOTS = 1024
 
 
 class PlannedBatch(list[int]):
@@ -36,27 +38,59 @@ class TwinIndex(int):
 
 
 class FailureNotice:
-    """The label of the last batch that could not be read, here or in a DataLoader's worker.
+    """Which of the latest batches could not be read, here or in a DataLoader's workers.
 
     A DataLoader tells its sampler nothing, so this is how the sampler tells an error from a break.
     """
 
     def __init__(self) -> None:
-        self._label: Any = [0, 0]
+        self._slots: Any = Counter()
 
     def share(self) -> None:
-        if isinstance(self._label, list):
-            self._label = multiprocessing.RawArray("q", 2)
+        if isinstance(self._slots, Counter):
+            self._slots = multiprocessing.RawArray("q", _FAILURE_SLOTS)
 
     def post(self, label: tuple[int, int]) -> None:
-        self._label[:] = label
+        self._slots[label[1] % _FAILURE_SLOTS] = sum(label)
 
-    def failed_batch(self, token: int) -> int | None:
-        posted, number = self._label[:]
-        return number if posted == token else None
+    def has(self, label: tuple[int, int]) -> bool:
+        return label[1] >= 0 and self._slots[label[1] % _FAILURE_SLOTS] == sum(label)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) if multiprocessing.context.get_spawning_popen() else {"_label": [0, 0]}
+        return vars(self) if multiprocessing.context.get_spawning_popen() else {"_slots": Counter()}
+
+
+class _Draws:
+    """A sampler's iterator, which counts the batches that have reached the training loop.
+
+    A DataLoader with workers draws some batches at once. Then it asks for one more each time that
+    it delivers one, even when there are no more.
+    """
+
+    def __init__(self, batches: Callable[["_Deliveries"], Iterator[list[int]]]) -> None:
+        self._deliveries = _Deliveries()
+        self._batches, self._is_filling, self._is_direct = batches(self._deliveries), True, True
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[int]:
+        deliveries = self._deliveries
+        if self._is_filling:
+            self._is_filling, self._is_direct = explain_draw()
+            deliveries.lag |= self._is_filling
+        batch = next(self._batches, None)
+        deliveries.count += not self._is_filling
+        if batch is None:
+            deliveries.lag &= self._is_direct  # another iterator would not pass the requests on
+            raise StopIteration
+        return batch
+
+
+@dataclasses.dataclass(slots=True)
+class _Deliveries:
+    count: int = 0
+    lag: bool = False  # behind the draws
 
 
 class BatchSampler(Epochs):
@@ -66,7 +100,7 @@ class BatchSampler(Epochs):
         super().__init__(catalog, **options)
         self._trail: deque[Position] = deque(maxlen=MAX_BATCHES_AHEAD)  # after each batch drawn
         self._drawn = 0
-        self._consumer: dict[str, Any] | None = None
+        self._deliveries = _Deliveries()
         self._failures, self._token = failures, -1
         self._draws_per_step: int | None = None  # under Accelerate
 
@@ -93,11 +127,6 @@ class BatchSampler(Epochs):
 
     def _follow(self, callers: Callers) -> None:
         require_undivided(callers, self._world_size)
-        iterator = getattr(callers.data_loader, "__dict__", {})
-        # torchdata asks for the state as it draws each batch, and keeps it until that is delivered.
-        is_ahead = iterator.get("_num_workers") and not callers.is_torchdata
-        # Holding the attributes and not the iterator lets that stop its workers after a `break`.
-        self._consumer = iterator if is_ahead else None
         self._draws_per_step = callers.draws_per_step if callers.is_accelerate else None
         has_state = self._is_steered or callers.is_torchdata
         epoch = lightning_epoch(callers, has_state=has_state)
@@ -110,7 +139,11 @@ class BatchSampler(Epochs):
             )
 
     def __iter__(self) -> Iterator[list[int]]:
+        return _Draws(self._batches)
+
+    def _batches(self, deliveries: _Deliveries) -> Iterator[list[int]]:
         self._return_to_failure()
+        self._deliveries = deliveries
         self._follow(find_callers())
         position, iteration = self._begin()
         self._token = token = secrets.randbits(62) + 1
@@ -120,7 +153,7 @@ class BatchSampler(Epochs):
         self._drawn = 0
         plan = self._plan(position)
         # Workers see what this process fetches only if it reaches the disk.
-        helps = self._catalog.store.config.disk_bytes or self._consumer is None
+        helps = self._catalog.store.config.disk_bytes or not deliveries.lag
         distance = max(self._window_bytes(), self._prefetch_bytes())
         distance = min(distance, self._catalog.store.prefetch_bytes)
         with self._prefetcher(plan, distance) as prefetcher:
@@ -185,24 +218,18 @@ class BatchSampler(Epochs):
         return self._saved(self._after(self._drawn if 0 < drawn - self._drawn < draws else drawn))
 
     def _current(self) -> Position:
-        if not self._begun or (self._consumer is None and not self._has_failed()):
+        if not self._begun or not (self._deliveries.lag or self._has_failed()):
             return self._position
         return self._after(self._delivered())
 
     def _delivered(self) -> int:
-        """PyTorch never tells a sampler which batches have reached the user, but it counts them."""
-        if self._consumer is None:
-            return self._drawn - (self._failures.failed_batch(self._token) == self._drawn - 1)
-        if "_num_yielded" not in self._consumer:
-            raise RuntimeError(
-                "this version of PyTorch does not show how many batches it has delivered; "
-                "pass that number as state_dict(consumed=...)"
-            )
-        return self._consumer["_num_yielded"]
+        deliveries = self._deliveries
+        count = min(deliveries.count, self._drawn) if deliveries.lag else self._drawn
+        return count - self._failures.has((self._token, count - 1))
 
     def _has_failed(self) -> bool:
-        failed = self._failures.failed_batch(self._token)
-        return failed is not None and failed >= self._delivered()
+        undelivered = range(self._delivered(), self._drawn + 1)
+        return any(self._failures.has((self._token, number)) for number in undelivered)
 
     def _return_to_failure(self) -> None:
         if self._begun and self._has_failed():
@@ -218,7 +245,7 @@ class BatchSampler(Epochs):
         return trail[consumed - drawn - 1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_consumer": None, "_position": self._current()}
+        return vars(self) | {"_deliveries": _Deliveries(), "_position": self._current()}
 
     def _working_bytes(self, ahead: int) -> int:
         # Blocks are fetched a window early, and workers lag behind the sampler. Samples that cross

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer
 
-from millpond.tensor_io import open_dataset
+from millpond.tensor_io import mix, open_dataset
 
 BATCH, KILLED_AFTER = 4, 9  # of 12 steps: 48 samples make 6 in an epoch
 
@@ -35,6 +35,12 @@ class Job:
         self.data = open_dataset(folder / "data.jsonl")
         if "filter" in self.ways:
             self.data = open_dataset(folder / "more.jsonl").filter(lambda it: it["n"] < 48)
+        if "mix" in self.ways:
+            parts = self.data.select(slice(15)), self.data.select(slice(15, None))
+            self.data = mix(parts, weights=[15, 33])
+        self.options = {"epoch_samples": 48} if "stated" in self.ways else {}
+        if self.options:
+            self.data = self.data.filter(bool)
 
     def note(self, value):
         with open(self.folder / f"{self.rank}.jsonl", "a") as log:
@@ -51,7 +57,7 @@ class Job:
         if "sampler" in self.ways:
             self.source = self.data.batch_sampler(BATCH, **place)
             return kind(self.data, batch_sampler=self.source, num_workers=workers)
-        self.source = self.data.to_torch(BATCH)
+        self.source = self.data.to_torch(BATCH, **self.options)
         return kind(self.source, batch_size=None, num_workers=workers)
 
 

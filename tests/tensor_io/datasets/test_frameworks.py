@@ -16,6 +16,8 @@ EXACT = [
     "accelerate-workers",
     "lightning-stateful-workers",
     "lightning-stateful-filter",
+    "lightning-stateful-mix",
+    "lightning-stateful-stated-workers",
     "lightning-stateful-sampler",
     "trainer",
     "trainer-sharded",

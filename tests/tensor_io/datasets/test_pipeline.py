@@ -105,8 +105,7 @@ def test_packing_joins_the_lists_and_cuts_them_to_one_length(sources):
 
 
 def test_a_mix_holds_its_shares_in_every_stretch_and_ends_when_a_source_runs_out(sources):
-    tagged = [data.map(lambda it, at=at: (at, number(it))) for at, data in enumerate(sources)]
-    loader = mix(tagged, weights=[3, 2, 1]).loader(collate=list)
+    loader = mix(tagged(sources), weights=[3, 2, 1]).loader(collate=list)
     samples = flat(loader)
     assert len(set(samples)) == len(samples)
     assert collections.Counter(at for at, _ in samples) == {0: 46, 1: 30, 2: 15}
@@ -117,7 +116,7 @@ def test_a_mix_holds_its_shares_in_every_stretch_and_ends_when_a_source_runs_out
             2: 2,
         }
     assert set(flat(loader)) != set(samples)
-    assert {at for at, _ in mix(tagged, weights=[0, 1, 0])} == {1}
+    assert {at for at, _ in mix(tagged(sources), weights=[0, 1, 0])} == {1}
 
 
 @pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")]])
@@ -180,8 +179,127 @@ def test_ranks_get_equal_batch_counts_whatever_a_filter_leaves(sources, length, 
 
 def test_a_rank_transforms_only_its_own_samples_after_the_last_filter(sources):
     calls = []
-    data = mix([each.map(calls.append) for each in sources])
+    data = mix([each.filter(bool).map(calls.append) for each in sources])
     assert sum(data.loader(4, rank=1, world_size=3, collate=len)) == len(calls) == 30
+
+
+def read_in_stages(data, stages, *, all_states=True, **options):
+    """What the ranks get, as their number and the batch size change. All keep in step."""
+    seen, states = [], [saved(data.loader(**options))]
+    for world_size, batch_size, steps in stages:
+        ranks, loaded, states = [], states if all_states else states[-1], []
+        for rank in range(world_size):
+            place = {"rank": rank, "world_size": world_size}
+            loader = data.loader(batch_size, collate=list, **place, **options)
+            loader.load_state_dict(loaded)
+            loader.set_epoch(0)
+            ranks.append(list(itertools.islice(loader, steps)))
+            states.append(saved(loader))
+        assert all(flat(ranks)) and len(json.dumps(states[0])) < 4000
+        seen += flat(flat(zip(*ranks, strict=True)))
+    return seen
+
+
+@pytest.fixture(scope="module")
+def chunked(tmp_path_factory):
+    """Sources with several windows each."""
+    root = tmp_path_factory.mktemp("chunked")
+    for format in ("tar", "npy"):
+        write_shards(root / format, format, [9, 14, 3] * 3, sample_bytes=40_000)
+    return [open_dataset(root / name) for name in ("tar", "npy")]
+
+
+def tagged(sources):
+    return [data.map(lambda it, at=at: (at, number(it))) for at, data in enumerate(sources)]
+
+
+@pytest.mark.filterwarnings("ignore:the epoch's last")
+@settings(max_examples=25)
+@given(STAGES, st.lists(st.integers(1, 5), min_size=3, max_size=3), st.booleans())
+def test_a_mix_has_the_same_samples_however_the_ranks_change(
+    sources, chunked, stages, weights, shuffle
+):
+    first, second, third = tagged([*chunked, sources[0].select(range(89, 20, -1))])
+    data = mix([mix([first, second], weights=weights[:2]), third], weights=[3, weights[2]])
+    seen = read_in_stages(data, [*stages, (1, 8, None)], shuffle=shuffle, all_states=False)
+    assert sorted(seen) == sorted(flat(data.loader(shuffle=shuffle, collate=list)))
+
+
+def test_a_mix_holds_its_shares_on_each_rank_and_resumes_exactly(sources):
+    data = mix(tagged(sources), weights=[3, 1, 2])
+    whole = read_in_stages(data, [(4, 6, None)])
+    assert len(set(whole)) == 180
+    assert read_in_stages(data, [(4, 6, 3), (4, 6, None)], all_states=False) == whole
+    for rank in range(4):
+        own = [at for at, _ in flat(data.loader(rank=rank, world_size=4, collate=list))]
+        for start in range(len(own) - 12):
+            assert np.abs(np.bincount(own[start : start + 12]) - [6, 2, 4]).max() <= 1
+
+
+def test_a_damaged_record_keeps_its_place_in_a_divided_mix(sources, tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"id": {n or "?"}}}\n' for n in range(30)))
+    data = mix(tagged([open_dataset(tmp_path, on_damage="skip"), sources[1]])).map(tuple)
+    seen = read_in_stages(data, [(2, 4, 3), (3, 4, None)])
+    assert len(seen) == len(set(seen)) == 59 and data.skipped == 1
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_rank_fetches_and_decodes_only_its_share(origin, tmp_path, packs):
+    total, sources, calls = 0, [], []
+    for format in ("jsonl.zst", "tar"):
+        total += write_shards(origin.bucket / format, format, [10] * 16, sample_bytes=20_000)
+        open_dataset(origin.s3(format), cache_dir=tmp_path).save_index(tmp_path / format)
+        sources.append(open_dataset(origin.s3(format), index=tmp_path / format))
+    data = mix(sources).map(lambda it: calls.append(it) or {"ids": [number(it)] * 3})
+    data, options = (data.pack("ids", length=4), {"epoch_samples": 240}) if packs else (data, {})
+    origin.reset()
+    assert sum(data.loader(4, rank=1, world_size=4, collate=len, **options)) == 80 - 20 * packs
+    assert len(calls) == 80 and origin.stats()["bytes"] < 0.27 * total
+
+
+@settings(max_examples=25)
+@given(STAGES, st.booleans())
+def test_with_a_stated_length_no_token_is_repeated_and_only_remainders_are_lost(
+    sources, stages, all_states
+):
+    first, second = (data.map(tokens_of(10**5 * at)) for at, data in enumerate(sources[::2]))
+    kept = mix([first.filter(lambda it: len(it["ids"]) != 5), second], weights=[3, 2])
+    data = kept.pack("ids", length=2).map(lambda it: it["ids"].tolist())
+    options = {"all_states": all_states, "epoch_samples": 200}
+    tokens = flat(read_in_stages(data, [*stages, (1, 8, None)], **options))
+    assert len(set(tokens)) == len(tokens) == 400
+    counts = collections.Counter(token // 100 for token in tokens)
+    cut = [sample for sample, count in counts.items() if count != sample % 1000 % 13]
+    assert len(cut) <= sum(world_size for world_size, *_ in stages) + 1
+
+
+@pytest.mark.parametrize("all_states", [False, True])
+def test_with_a_stated_length_ranks_resume_exactly_and_lose_no_sample(sources, all_states):
+    calls = []
+    data = sources[0].map(number).filter(lambda n: calls.append(n) or n % 3)
+    options = {"all_states": all_states, "epoch_samples": 45}
+    whole = read_in_stages(data, [(3, 4, None)], **options)
+    needed, calls[:] = len(calls), []
+    assert read_in_stages(data, [(3, 4, 2), (3, 4, None)], **options) == whole
+    assert (len(calls) == needed) == all_states  # a rank without its own state reads again
+    options["epoch_samples"] = 60
+    seen = read_in_stages(data, [(3, 4, 1), (2, 3, 2), (1, 5, None)], **options)
+    assert sorted(seen) == [n for n in range(90) if n % 3]
+
+
+def test_a_share_that_ends_too_early_is_an_error_that_says_how_to_go_on(sources):
+    data, seen = sources[0].map(number).filter(lambda n: n < 60), []
+    place = {"rank": 1, "world_size": 2, "shuffle": False, "collate": list}
+    loader = data.loader(4, epoch_samples=60, **place)
+    with pytest.raises(ValueError, match="after 15 of its 30 samples; set epoch_samples to 30"):
+        for batch in loader:
+            seen += batch
+    (resumed := data.loader(4, epoch_samples=30, **place)).load_state_dict(saved(loader))
+    assert seen + flat(resumed) == list(range(45, 60))
+    with pytest.raises(ValueError, match="of a loader with epoch_samples"):
+        data.loader().load_state_dict(saved(loader))
+    with pytest.raises(ValueError, match="different steps"):
+        resumed.load_state_dict([saved(loader), saved(resumed)])
 
 
 def test_a_state_of_another_pipeline_is_refused(sources):

@@ -82,6 +82,21 @@ def test_each_pass_is_the_next_epoch_unless_one_is_set(data, persistent):
     assert list(batches) == epochs[0]
 
 
+def test_a_state_returns_to_the_first_of_several_batches_that_failed(data, tmp_path):
+    def fail_in_an_outage(sample):
+        if number(sample) >= 30 and not (tmp_path / "over").exists():
+            raise OSError
+        return sample
+
+    data, seen = data.map(fail_in_an_outage), []
+    batches = data_loader(data, data.batch_sampler(10, shuffle=False), 2)
+    with pytest.raises(OSError):
+        for batch in batches:
+            seen += batch
+    (tmp_path / "over").touch()
+    assert seen + flat(batches) == list(range(200))
+
+
 def test_other_readers_say_how_many_batches_they_consumed(data):
     sampler, resumed = data.batch_sampler(), data.batch_sampler()
     drawn = list(sampler)
