@@ -10,7 +10,7 @@ from ._cold_spell import ColdSpell
 from ._expert import Expert
 
 # Every token visits the layers in order, so the least recently used expert is the next one needed.
-_HALF_LIFE_TOKENS = 64
+_HALF_LIFE_TOKENS = 24
 _DECAY = 0.5 ** (1 / _HALF_LIFE_TOKENS)
 _STORE_COST = 8.0  # of a miss that goes to the store, in misses that the disk serves
 

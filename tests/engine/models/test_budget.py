@@ -191,7 +191,7 @@ def test_run_takes_a_budget_as_text(folder, command):
     arguments = "run", folder, "--prompt", "sky?", "--max-tokens", 3, "--json"
     streamed = command(*arguments, "--memory-budget", "1.5 MB")
     assert streamed["token_ids"] == command(*arguments)["token_ids"]
-    with pytest.raises(ValueError, match="memory_budget is 'lots'"):
+    with pytest.raises(ValueError, match="--memory-budget is 'lots'"):
         command(*arguments, "--memory-budget", "lots")
 
 
