@@ -1,7 +1,8 @@
-"""Language models, run from their URLs."""
+"""Language models and encoders, run from their URLs."""
 
+from ._encoders import Encoder, load_encoder
 from ._load import load_model
 from ._model import Model
 from ._text._tokenizer import Tokenizer
 
-__all__ = ["Model", "Tokenizer", "load_model"]
+__all__ = ["Encoder", "Model", "Tokenizer", "load_encoder", "load_model"]

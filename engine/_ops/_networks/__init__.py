@@ -17,8 +17,10 @@ from ._attention import ATTENTION, CACHED_ATTENTION, ROPE, attention, cached_att
 from ._convolution import avg_pool, conv, max_pool, offset_keys
 from ._embedding import EMBEDDING, embedding
 from ._experts import EXPERT_LINEAR, ExpertOperands, ExpertTable, expert_linear
+from ._joined_attention import JOINED_ATTENTION, joined_attention
 from ._linear import LINEAR, bias_add, linear
 from ._normalization import NORMALIZE, batch_norm, layer_norm, rms_norm
+from ._prepared import PREPARED_LINEAR, PreparedMatrix, prepared_linear
 from ._quantized import (
     ENCODINGS,
     QUANTIZED_ROWS,
@@ -67,9 +69,11 @@ __all__ = [
     "GELU_CUBIC",
     "GELU_SCALE",
     "GELU_SIGMOID_SCALE",
+    "JOINED_ATTENTION",
     "LINEAR",
     "MIX_EXPERTS",
     "NORMALIZE",
+    "PREPARED_LINEAR",
     "QUANTIZED_ROWS",
     "ROPE",
     "ROUTE_SHARES",
@@ -78,6 +82,7 @@ __all__ = [
     "TOP_K",
     "ExpertOperands",
     "ExpertTable",
+    "PreparedMatrix",
     "QuantizedWeight",
     "activate",
     "attention",
@@ -96,6 +101,7 @@ __all__ = [
     "expert_linear",
     "gated",
     "gelu",
+    "joined_attention",
     "layer_norm",
     "leaky_relu",
     "linear",
@@ -104,6 +110,7 @@ __all__ = [
     "mix_experts",
     "offset_keys",
     "one_hot",
+    "prepared_linear",
     "quantized_rows",
     "rms_norm",
     "rope",

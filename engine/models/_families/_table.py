@@ -55,6 +55,8 @@ _ONLY_DECODERS = "only models that predict the next token run"
 
 def read_architecture(config: Settings, stored: Container[str] = ()) -> Architecture:
     """`stored` has the checkpoint's names, from which a family tells how its tensors are joined."""
+    if config.get("model_type") in ("bert", "distilbert", "mpnet", "roberta", "xlm-roberta"):
+        raise config.unsupported("model_type", "use load_encoder or millpond embed for an encoder")
     name = config.choice("model_type", _FAMILIES)
     family, classes = _FAMILIES[name], config.get("architectures") or ["Model"]
     endings = "CausalLM", "Model", "ConditionalGeneration"

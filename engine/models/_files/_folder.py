@@ -56,15 +56,15 @@ class ModelFolder:
         if tag:
             path = choose_file(store, path, tag)
         self.store, self.url = store, store.describe(path).rstrip("/")
+        is_file = path.lower().endswith(CHECKPOINT_SUFFIXES)
+        self._path = store.split(path)[0] if is_file else path
         self.checkpoint, self._files = open_with_companions(
             store,
-            store.join(path, weights) if weights else path,
+            store.join(self._path, weights) if weights else path,
             () if path.lower().endswith(".gguf") else files,
             ranks=ranks,
             progress=progress,
         )
-        is_file = path.lower().endswith(CHECKPOINT_SUFFIXES)
-        self._path = store.split(path)[0] if is_file else path
         self.is_gguf = CheckpointInternals(self.checkpoint).format == "gguf"
         if self.is_gguf:
             self._files = {}  # what lies beside it may belong to another model

@@ -1,3 +1,3 @@
 """Attention and its gradient. Importing this registers their kernels."""
 
-from . import _backward, _forward  # noqa: F401
+from . import _backward, _forward, _joined  # noqa: F401
