@@ -4,6 +4,10 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -33,17 +37,41 @@ def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: None
         return
     from rich import progress
+
+    with _bar(progress.DownloadColumn(), progress.TransferSpeedColumn()) as bar:
+        task = bar.add_task(one_line(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def record_progress(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
+    """As `byte_progress`, but it yields None where there is no bar. The total may be unknown."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+
+    with _bar(progress.MofNCompleteColumn(), progress.TimeElapsedColumn()) as bar:
+        task = bar.add_task(one_line(label), total=None, start=False)
+
+        def update(done: int, total: int | None) -> None:
+            if not bar.tasks[0].started:  # what was done before says nothing of the speed
+                bar.reset(task, completed=done)
+            bar.update(task, completed=done, total=total)
+
+        yield update
+
+
+def _bar(*columns: "ProgressColumn") -> "Progress":
+    from rich import progress
     from rich.console import Console
 
-    with progress.Progress(
+    return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        *columns,
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(one_line(label), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    )

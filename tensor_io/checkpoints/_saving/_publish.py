@@ -74,6 +74,11 @@ class Destination:
                 )
             self.folder, self._name = path, _DEFAULT_NAME
 
+    @classmethod
+    def of_folder(cls, store: Store, folder: str) -> "Destination":
+        """For `put`, in a folder of any name."""
+        return cls(store, store.join(folder, _DEFAULT_NAME))
+
     @on_first_use
     def _uploader(self) -> Uploader | None:
         return Uploader.of(self._store, self.folder)
@@ -94,10 +99,14 @@ class Destination:
             self._store.fs.rm_file(self._path(self._name if is_sharded else index_name))
         self._discard(replaced)
 
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
-        """Create or replace another small file in the folder, whole or not at all."""
+    def put(self, name: str, chunks: Iterable[bytes], *, size: int | None = None) -> None:
+        """Create or replace another file in the folder, whole or not at all.
+
+        With its `size`, the chunks are not held in memory together.
+        """
         try:
-            commit = self._stage(name, _small_file(b"".join(chunks)))
+            file = _small_file(b"".join(chunks)) if size is None else _File(size, chunks)
+            commit = self._stage(name, file)
         except BaseException:
             self._discard([self._draft_name(name)])
             raise

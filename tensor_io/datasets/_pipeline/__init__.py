@@ -2,7 +2,7 @@
 
 from ._batches import NO_BATCH, Batches
 from ._collate import collate_samples
-from ._dask import index_on_cluster, to_bag, warm_hosts
+from ._dask import connect_to_cluster, index_on_cluster, result_of, to_bag, warm_hosts
 from ._finish import Finisher
 from ._loader import Loader
 from ._locality import LocalityWatch
@@ -26,11 +26,13 @@ __all__ = [
     "Step",
     "TwinIndex",
     "collate_samples",
+    "connect_to_cluster",
     "describe_origin",
     "index_on_cluster",
     "make_step",
     "portable",
     "read_at",
+    "result_of",
     "run_steps",
     "to_bag",
     "warm_hosts",

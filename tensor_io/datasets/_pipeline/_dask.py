@@ -32,7 +32,7 @@ def _import(module: str) -> Any:
 
 
 @contextmanager
-def _connect(address: str) -> Iterator[Any]:
+def connect_to_cluster(address: str) -> Iterator[Any]:
     with _import("distributed").Client(address, set_as_default=False) as client:
         try:
             client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
@@ -41,7 +41,7 @@ def _connect(address: str) -> Iterator[Any]:
         yield client
 
 
-def _result(future: Any) -> Any:
+def result_of(future: Any) -> Any:
     try:
         return future.result()
     except _import("distributed").KilledWorker as cause:
@@ -65,7 +65,7 @@ def warm_hosts(
     Without `config`, each host uses its own settings.
     """
     config = None if config is None else resolve_config(config, {})  # the file is only here
-    with _connect(address) as client:
+    with connect_to_cluster(address) as client:
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
         # Tasks are tied to hosts, not workers, so that a dead worker's neighbour takes over.
         futures = {
@@ -75,7 +75,7 @@ def warm_hosts(
         sizes: dict[str, int] = {}
         for host, future in futures.items():
             _wait_on_host(client, future, host)
-            sizes[host] = _result(future)
+            sizes[host] = result_of(future)
         return sizes
 
 
@@ -105,10 +105,10 @@ def index_on_cluster(
     address: str, shards: Sequence[Shard], progress: Progress | None
 ) -> Iterator[ShardIndex]:
     done, total = 0, sum(shard.blob.size for shard in shards)
-    with _connect(address) as client:
+    with connect_to_cluster(address) as client:
         futures = client.map(_index_shard, shards, pure=False)[::-1]
         for shard in shards:
-            yield _result(futures.pop())
+            yield result_of(futures.pop())
             if progress:
                 progress(done := done + shard.blob.size, total)
 
