@@ -1,5 +1,7 @@
 """The work that faults strike. Each job can be taken up again, and checks what it was given."""
 
+from unittest.mock import patch
+
 import fsspec
 import numpy as np
 from safetensors.numpy import save
@@ -93,9 +95,23 @@ class Epoch(Job):
 
 
 class LongEpoch(Epoch):
-    """Over more shards, so that there are more requests to strike."""
+    """Over more shards, and fetching little ahead, so that faults also strike between batches."""
 
-    SHARDS = 9
+    SHARDS, SAMPLE_BYTES = 8, 24 * KIB
+
+    def run(self):
+        datasets = "millpond.tensor_io.datasets"
+        try:
+            with (
+                patch(f"{datasets}._shards._prefetch.MAX_PREFETCH_BYTES", 1),
+                patch.multiple(
+                    f"{datasets}._order._windows", MIN_WINDOW_BYTES=1, MIN_WINDOW_CHUNKS=1
+                ),
+            ):
+                super().run()
+        except PermissionError:
+            print(f"refused after {len(self.samples)} samples")
+            raise
 
 
 JOBS = {"read": Read, "load": Load, "epoch": Epoch, "long-epoch": LongEpoch}

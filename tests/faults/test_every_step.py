@@ -50,6 +50,8 @@ def test_every_job_survives(fault, least):
     survived = dict(re.findall(r"(\S+) survived (\d+) faults", done.stdout))
     assert list(survived) == jobs
     assert all(int(count) >= least for count in survived.values()), survived
+    if fault == "deny":
+        assert len(set(re.findall(r"refused after (\d+) samples", done.stdout))) > 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's locks")

@@ -36,8 +36,11 @@ class Locator:
         self.opened: dict[str, Blob] = {}  # by the last round, at versions that belong together
         self._folder = ""  # where the companions are
 
-    def find(self, path: str) -> str:
+    def find(self, path: str, expected: str | None = None) -> str:
+        """`expected` is a name in the folder that comes before all others."""
         store = self._store
+        if expected and (found := self._first([store.join(path, expected)], folder=path)):
+            return found
         if self._variant:
             names = [name for group in weights_names(self._variant) for name in group]
             found = self._first([store.join(path, name) for name in names], folder=path)

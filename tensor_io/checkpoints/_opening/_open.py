@@ -75,10 +75,11 @@ def open_with_companions(
     ranks: Ranks | None = None,
     progress: ByteProgress | None = None,
     variant: str | None = None,
+    expected: str | None = None,
 ) -> tuple[Checkpoint, dict[str, Blob]]:
     """The checkpoint, and those of the named files beside it that exist, already being fetched.
 
-    `progress` follows the exchange between `ranks`.
+    `progress` follows the exchange between `ranks`. The file `expected` is looked for first.
     """
     if variant is not None and not re.fullmatch(r"\w[\w.-]*", variant):
         raise ValueError(f'variant is {variant!r}; use a name such as "fp16", or None')
@@ -89,7 +90,9 @@ def open_with_companions(
                 files = _find_together(store, path, companions, variant, ranks, progress)
                 manifest = _read_manifest(files, Folder(partial(_among, files.blobs), variant))
             else:
-                files, manifest = _find(store, path, companions, variant, fetches_companions=True)
+                files, manifest = _find(
+                    store, path, companions, variant, fetches_companions=True, expected=expected
+                )
             return _assemble(store, path, files, manifest, mmap=mmap), files.companions
 
     for _ in range(_ATTEMPTS - 1):
@@ -109,9 +112,10 @@ def _find(
     variant: str | None,
     *,
     fetches_companions: bool = False,
+    expected: str | None = None,
 ) -> tuple[_Files, Manifest | None]:
     locator = Locator(store, companions, variant)
-    root_path = locator.find(path)
+    root_path = locator.find(path, expected)
     root = locator.opened[root_path]
     if companions and fetches_companions:
         root.prefetch(0, 1)

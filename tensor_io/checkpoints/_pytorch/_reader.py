@@ -5,6 +5,7 @@ import io
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import (
@@ -22,7 +23,7 @@ from ....fs._stores.transport import ObjectChangedError
 from ..._errors import FormatError
 from .._formats._torch import DistributedContents
 from .._layout import PRIVATE, Box, ByteSource, Span, TensorSpec
-from .._loading import CheckpointInternals, exporter, torch_dtype
+from .._loading import CheckpointInternals, as_array, exporter, torch_dtype
 from .._opening import open_with_companions
 from ._location import Located
 
@@ -36,7 +37,7 @@ class StorageReader(Located, storage.StorageReader):
     """
 
     def read_metadata(self) -> Metadata:  # pyright: ignore[reportIncompatibleMethodOverride]
-        checkpoint = open_with_companions(self._store, self._folder, ())[0]
+        checkpoint = open_with_companions(self._store, self._folder, (), expected=".metadata")[0]
         self._version, self._opened = checkpoint.version, CheckpointInternals(checkpoint)
         contents, paths = self._opened.contents, None
         self._entries, self._values = contents.entries(contents.names), dict[str, ByteSource]()
@@ -79,7 +80,7 @@ class StorageReader(Located, storage.StorageReader):
                         f"{name!r} has a part of shape {tuple(found.shape)} in {self._opened.url}, "
                         f"where {tuple(target.shape)} is wanted; check the model's config"
                     )
-                planner.commit_tensor(item, target.copy_(found))
+                planner.commit_tensor(item, _copy(target, found))
         done = Future[None]()
         done.set_result(None)
         return done
@@ -103,6 +104,16 @@ class StorageReader(Located, storage.StorageReader):
         torch.save(value, checked := io.BytesIO())
         checked.seek(0)
         return checked
+
+
+def _copy(target: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+    """On one thread where it can: torch's own would spin between tensors, and starve the fetches."""
+    is_plain = type(target) is torch.Tensor and target.is_cpu and target.dtype == found.dtype
+    if not is_plain or any(it.is_conj() or it.is_neg() for it in (target, found)):
+        return target.copy_(found)
+    np.copyto(as_array(target), as_array(found))
+    torch.autograd.graph.increment_version(target)
+    return target
 
 
 def _whole(name: str, spec: TensorSpec) -> TensorStorageMetadata:
