@@ -8,7 +8,7 @@ from ._forks import ForkBarrier, ForkSafeLock, call_at_exit, on_first_use, start
 from ._in_flight import Turn, in_flight, is_in_flight
 from ._logs import keep_logs_plain
 from ._lru import Lru
-from ._pages import FilePages, Region, prefer_huge_pages
+from ._pages import FilePages, PageList, Region, drop_pages, prefer_huge_pages
 from ._tasks import CannotWaitError, Task, first_done, raise_if_abandoned
 from ._units import format_duration, format_setting, format_size, parse_duration, parse_size
 from ._workers import Workers, shielded, start_thread
@@ -20,6 +20,7 @@ __all__ = [
     "ForkBarrier",
     "ForkSafeLock",
     "Lru",
+    "PageList",
     "Region",
     "Task",
     "Turn",
@@ -27,6 +28,7 @@ __all__ = [
     "boot_time",
     "call_at_exit",
     "digest",
+    "drop_pages",
     "first_done",
     "format_duration",
     "format_setting",

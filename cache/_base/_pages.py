@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import os
+import struct
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ MADV_POPULATE_READ = 22  # Linux 5.14 and later
 # On Linux, WILLNEED reads only the start of a long range.
 _BRING = MADV_POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED
 _REQUEST_BYTES = 2**20
+_THIS_THREAD = -10000  # in place of a pidfd, since Linux 6.15
+_RANGE = struct.Struct("PN")
 _DEFAULT_MAX_MAPS = 65530
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -21,6 +25,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [_ADDRESS, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mprotect.argtypes = _libc.madvise.argtypes = [_ADDRESS, _SIZE, _INT]
+if _advise_ranges := getattr(_libc, "process_madvise", None):
+    _advise_ranges.argtypes = [_INT, ctypes.c_char_p, _SIZE, _INT, _INT]
+    _advise_ranges.restype = ctypes.c_ssize_t
 
 
 @cache
@@ -58,6 +65,10 @@ class Region(mmap.mmap):
         address = ctypes.addressof(ctypes.c_char.from_buffer(self))
         self._lead = ((offset or 0) - address) % HUGE_PAGE_BYTES if len(self) > length else 0
         self._address, self.length = address + self._lead, length
+
+    @property
+    def address(self) -> int:
+        return self._address
 
     def view(self) -> memoryview:
         return memoryview(self)[self._lead : self._lead + self.length]
@@ -126,6 +137,11 @@ class FilePages:
             array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
         return cls(array) if array is not None and array.file_bytes == array.length else None
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """Its address and its length."""
+        return self._region.address, self._region.length
+
     def bring(self) -> None:
         self._region.advise(_BRING)
 
@@ -134,10 +150,31 @@ class FilePages:
         for start in range(0, self._region.length, _REQUEST_BYTES):
             self._region.advise(mmap.MADV_WILLNEED, start, start + _REQUEST_BYTES)
 
-    def read_in_huge_pages(self) -> None:
-        """For when the neighbours are wanted too. Such pages are far quicker to map and drop."""
-        if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+    def choose_page_size(self, *, is_huge: bool) -> None:
+        """For what the disk has yet to read. Huge pages are far quicker to map and to drop, but
+        they bring the neighbours along, and keep those in the kernel's cache."""
+        if advice := getattr(mmap, "MADV_HUGEPAGE" if is_huge else "MADV_NOHUGEPAGE", None):
             self._region.advise(advice)
 
     def drop(self) -> None:
         self._region.advise(mmap.MADV_DONTNEED)
+
+
+class PageList:
+    """Mappings that are always dropped together."""
+
+    def __init__(self, members: Sequence[FilePages]) -> None:
+        self.members = members
+        self.ranges = b"".join(_RANGE.pack(*each.span) for each in members)
+        self.length = sum(each.span[1] for each in members)
+
+
+def drop_pages(lists: Sequence[PageList]) -> None:
+    """In one call where the kernel allows it, which interrupts the other cores only once."""
+    if not (ranges := b"".join([each.ranges for each in lists])):
+        return
+    count, length = len(ranges) // _RANGE.size, sum([each.length for each in lists])
+    advice = mmap.MADV_DONTNEED
+    if not _advise_ranges or _advise_ranges(_THIS_THREAD, ranges, count, advice, 0) != length:
+        for pages in (pages for each in lists for pages in each.members):
+            pages.drop()

@@ -62,7 +62,7 @@ class Account:
         self.budget, self._weights, self._experts = budget, weights, experts
         matrices = [piece for piece in weights if not piece.always_stays]
         self._fixed_bytes = sum(piece.size for piece in weights if piece.always_stays)
-        self._fixed_bytes += experts.least_bytes if experts else 0
+        self._fixed_bytes += experts.least_bytes + experts.fixed_bytes if experts else 0
         self._matrix_bytes = sum(piece.size for piece in matrices)
         self._window_bytes = 2 * max(piece.size for piece in matrices)  # in use, and coming next
         self._least_weight_bytes = self._fixed_bytes + min(self._window_bytes, self._matrix_bytes)

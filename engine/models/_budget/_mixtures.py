@@ -9,14 +9,17 @@ import numpy as np
 from ... import _ops
 from ..._compiler import function
 from ..._core import (
+    Arrays,
     Call,
     EagerTensor,
     Op,
+    Step,
     Tensor,
     Weight,
     apply,
     building,
     graph_for,
+    kernel,
     no_gradient,
 )
 from ..._gradients import vjp
@@ -134,30 +137,40 @@ class _Use:
     ) -> None:
         self._cache, self._number, self._layer = cache, number, layer
         self._parameters = parameters
-        run: Run = partial(layer.mixture.run, parameters, weights=layer.tables)
-        self._run: Run = function(run, optimize=False) if is_planned else run
+        self._run: Run = partial(layer.mixture.run, parameters, weights=layer.tables)
+        self._is_planned = is_planned
 
-    def forward(self, x: np.ndarray, choices: np.ndarray, *guesses: np.ndarray) -> np.ndarray:
-        shape = (*choices.shape, x.shape[-1])
-        x, choices, *likely = (it.reshape(-1, it.shape[-1]) for it in (x, choices, *guesses))
-        results: np.ndarray | None = None
-
-        def compute(group: list[int], is_all: bool) -> None:
-            nonlocal results
-            if is_all and len(x) <= CHUNK_TOKENS:
-                results = self._run(EagerTensor(x), EagerTensor(choices)).numpy()
-                return
-            if results is None:
-                results = np.empty((*choices.shape, x.shape[-1]), x.dtype)
-            for tokens, own in _shares_of(group, choices, self._layer.mixture.count):
-                found = self._run(EagerTensor(x[tokens]), EagerTensor(own)).numpy()
-                rows, columns = np.nonzero(own >= 0)
-                results[tokens[rows], columns] = found[rows, columns]
-
+    def bind(self, inputs: Arrays, out: np.ndarray) -> Step | None:
+        if not all(each.flags.c_contiguous for each in inputs):
+            return None
+        x, choices, *guesses = (each.reshape(-1, each.shape[-1]) for each in inputs)
+        out, count = out.reshape(*choices.shape, -1), self._layer.mixture.count
         with building(None):
-            self._cache.serve(self._number, choices, likely[0] if likely else None, compute)
-        assert results is not None
-        return results.reshape(shape)
+            plan = self._is_planned and function(self._run, optimize=False).plan(x, choices)
+
+        def run(x: np.ndarray, choices: np.ndarray) -> np.ndarray:
+            if plan:
+                return plan.run((x, choices))[0]
+            with building(None):
+                return self._run(EagerTensor(x), EagerTensor(choices)).numpy()
+
+        def compute(group: list[int] | None) -> None:
+            if group is None and len(x) <= CHUNK_TOKENS:
+                out[...] = run(x, choices)
+                return
+            for tokens, own in _shares_of(group or range(count), choices, count):
+                rows, columns = np.nonzero(own >= 0)
+                out[tokens[rows], columns] = run(x[tokens], own)[rows, columns]
+
+        likely = guesses[0] if guesses else None
+        return partial(self._cache.serve, self._number, choices, likely, compute)
+
+    def forward(self, *inputs: np.ndarray) -> np.ndarray:
+        x, choices, *_ = dense = [np.ascontiguousarray(each) for each in inputs]
+        step = self.bind(dense, out := np.empty((*choices.shape, x.shape[-1]), x.dtype))
+        assert step
+        step()
+        return out
 
     def backward(self, x: np.ndarray, choices: np.ndarray, upstream: np.ndarray) -> np.ndarray:
         """The gradient of `x`. The experts are run again, so that none is held meanwhile."""
@@ -165,8 +178,9 @@ class _Use:
         x, choices = (it.reshape(-1, it.shape[-1]) for it in (x, choices))
         upstream, gradient = upstream.reshape(*choices.shape, -1), np.zeros_like(x)
 
-        def compute(group: list[int], _: bool) -> None:
+        def compute(part: list[int] | None) -> None:
             """As a layer that has only these experts, since a table has no gradient."""
+            group: list[int] = part or np.unique(choices).tolist()
             places = np.full(mixture.count + 1, -1)
             places[group] = range(len(group))
             names = [stack.bias for stack in mixture.stacks if stack.bias]
@@ -219,3 +233,4 @@ _CACHED_EXPERTS_BACKWARD = Op(
     shape=lambda x, *_, use: x,
     gradient=no_gradient,
 )
+kernel(_CACHED_EXPERTS, "cpu")(lambda inputs, outputs, use: use.bind(inputs, outputs[0]))

@@ -9,8 +9,6 @@ from ....cache._base import FilePages
 from ....tensor_io.checkpoints._layout import COPY, SHARED, Access, TensorEntry, box_shape, whole
 from ....tensor_io.checkpoints._loading import read_only
 
-_LARGE_BYTES = 16 * 2**20  # beside which a huge page at each end is little
-
 
 class Piece:
     """Its array is `kept` if it is resident, or if it is a mapping of files that stay anyway.
@@ -37,40 +35,35 @@ class Piece:
         self.is_resident = False
         self.stays_on_disk = True  # false where the cache needs its blocks' room for others
         self.kept: np.ndarray | None = None
-        self._pages: FilePages | None = None
+        self.pages: FilePages | None = None
 
-    def read(self, access: Access = SHARED) -> np.ndarray:
+    def read(self, access: Access | None = None) -> np.ndarray:
         if (array := self.kept) is not None:
             return array
-        access = COPY if self.is_resident and not self.stays_on_disk else access
+        access = access or (COPY if self.is_resident and not self.stays_on_disk else SHARED)
         array = read_only(self.entry.read(self._box, access))
         array = array[0] if self._is_of_stack else array
         if self.stays_on_disk and (pages := FilePages.behind(array)):
-            self._pages, self.kept = pages, array
+            self.pages, self.kept = pages, array
         elif self.is_resident:
             self.kept = array
         return array
 
-    def bring_pages(self, *, alone: bool = False) -> None:
-        """`alone` says that what lies beside it in its file is not wanted."""
-        if pages := self._pages:
-            if alone and self.size < _LARGE_BYTES:
-                pages.request()
-            else:
-                pages.read_in_huge_pages()
+    def bring_pages(self) -> None:
+        if pages := self.pages:
             pages.bring()
 
     def release(self) -> None:
         """Give its memory back, unless it is resident. Whoever is reading it can go on."""
         if self.is_resident:
             return
-        if pages := self._pages:
+        if pages := self.pages:
             pages.drop()
         else:
             self.kept = None
 
     def unmap(self) -> None:
-        self._pages = self.kept = None
+        self.pages = self.kept = None
 
     def lend(self, array: np.ndarray) -> np.ndarray:
         """The piece's array, released once the result and every view of it are gone."""

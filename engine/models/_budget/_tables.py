@@ -30,7 +30,7 @@ class Table:
         self, stored: StoredWeight, parts: Mapping[Piece, Weight], *, width: int, fetch_bytes: int
     ) -> None:
         self._stored, self.parts, self.width = stored, parts, width
-        self._window_bytes = fetch_bytes
+        self._parts, self._window_bytes = list(parts), fetch_bytes
         if (whole := Piece(stored.entry)).size > fetch_bytes:  # each row may bring a whole block
             self._window_bytes = fetch_bytes // whole.block_size * (whole.size // len(whole.rows))
 
@@ -42,7 +42,8 @@ class Table:
         entry = self._stored.entry
         found = np.empty((len(rows), *entry.spec.shape[1:]), entry.spec.dtype)
         missing = np.ones(len(rows), bool)
-        for part in self.parts:
+        for number in {row // len(self._parts[0].rows) for row in rows.tolist() if self._parts}:
+            part = self._parts[number]
             if part.is_resident and (array := part.kept) is not None:
                 inside = slice(*np.searchsorted(rows, [part.rows.start, part.rows.stop]))
                 found[inside], missing[inside] = array[rows[inside] - part.rows.start], False

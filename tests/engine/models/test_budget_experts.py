@@ -227,7 +227,7 @@ def test_ctrl_c_at_any_step_leaves_the_experts_right_and_within_their_room(folde
     mix(0)
     for step in at_every_step(mix, ctrl_c, stride=11 if disk_bytes else 59):
         np.testing.assert_array_equal(mix(step + 1), mix(step + 1, resident))
-        assert sum(it.size for it in cache.experts if it.is_ready or it._arriving) <= cache.room
+        assert sum(cache.experts[number].size for number in cache._held) <= cache.room
 
 
 def test_a_signal_handler_that_runs_the_model_it_interrupted_is_refused(folder, expected):
