@@ -10,7 +10,7 @@ from ..._ops import ENCODINGS
 
 if TYPE_CHECKING:
     from .jit._code import Code
-    from .jit._values import Pointer, Value
+    from .jit._values import Operand, Pointer, Value
 
 RUN = 32
 BLOCKS = ENCODINGS | {"FP8": (RUN, RUN), "MXFP4_SPLIT": (RUN, 16)}  # their values and bytes
@@ -50,7 +50,7 @@ class EncodedRun(NamedTuple):
 
 
 def _half(block: Pointer, at: int) -> Value:
-    return (block + at).view("float16").load()
+    return block.code.half_at(block + at)
 
 
 def _in_memory(vector: Value) -> Pointer:
@@ -216,15 +216,15 @@ def for_each_run(
     depth: Value,
     body: Callable[[Value, int, EncodedRun], None],
     *,
-    ahead: Value | None = None,
+    ahead: Operand | None = None,
 ) -> None:
     """Emits `body(run's number, row's number, run)`, prefetching from `ahead` bytes further on."""
     (values, size), read = BLOCKS[encoding], READERS[encoding].read
     with code.loop(0, depth // values) as index:
-        if ahead is not None:
-            (rows[0].start + ahead).prefetch_stream(index * size, size, rows=len(rows))
         readers = []
         for start, scales, skipped, shift in rows:
+            if ahead is not None:
+                start.prefetch_stream(index * size + ahead, size)
             apart = [scales.load(index * values + skipped >> shift)] if scales else []
             readers.append(read(start + index * size, *apart))
         for run in range(values // RUN):

@@ -10,8 +10,15 @@ import millpond.engine as mp
 from millpond.engine import _ops
 from millpond.engine._core import get_op
 from millpond.engine._ops import ENCODINGS, SCALED_ENCODINGS, QuantizedWeight
-from millpond.engine.kernels.cpu._products._rounding import BYTES, PAIRS, SHORTS, choose_rounding
+from millpond.engine.kernels.cpu._products._rounding import (
+    BYTES,
+    ONE_DIGIT,
+    PAIRS,
+    SHORTS,
+    choose_rounding,
+)
 from millpond.engine.kernels.cpu.jit._target import host
+from tests.support.gguf_files import decode
 from tests.support.kernels import compile_for, normal, run_natively, unaligned
 from tests.support.weights import fp8_values, mxfp4_values, random_weight
 
@@ -21,7 +28,7 @@ QUANTIZED = [*ENCODINGS, *SCALED_ENCODINGS]
 
 
 def rounded(x, rounding):
-    if rounding == PAIRS and len(x) > 1:
+    if rounding == PAIRS:
         return x.astype(bfloat16).astype(np.float32)
     if rounding != BYTES:
         return x
@@ -41,14 +48,12 @@ def check_product(kind, rows, columns, depth, *, reduced_on=None, **options):
     x, weight = normal(rows, depth), random_weight(kind, columns, depth, **options)
     bias, addend = normal(columns), normal(rows, columns)
     found = multiply(x, weight, bias, addend, scale=0.5, reduced=bool(reduced_on))
-    streaming = rows <= 16
-    rounding = reduced_on and choose_rounding(
-        kind, reduced_on, transposed=True, streaming=streaming
-    )
+    options = {"transposed": True, "streamed_rows": rows * (rows <= 16), "reduced": True}
+    rounding = reduced_on and choose_rounding(kind, reduced_on, **options)
     expected = 0.5 * rounded(x, rounding).astype(np.float64) @ weight.values.T + bias + addend
     # A lone result may be near zero because its terms cancel, and float32 rounds each of those.
     scale = max(abs(it).max() for it in (expected, bias, addend))
-    tolerance = 6e-4 if rounding == SHORTS else 2e-5
+    tolerance = 6e-4 if rounding in (SHORTS, ONE_DIGIT) else 2e-5
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
 
 
@@ -66,6 +71,26 @@ SIZES = {"rows": st.sampled_from([1, 7, 20, 41]), "columns": st.integers(1, 300)
 @example(rows=1, columns=200, blocks=3)
 def test_quantized_products_are_exact(kind, rows, columns, blocks):
     check_product(kind, rows, columns, whole_blocks(kind, blocks))
+
+
+@pytest.mark.parametrize("outlier", [1, 1e4, 2 - 2**-23])
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_one_row_is_as_precise_as_float32_arithmetic(size, outlier):
+    x, weight = normal(1, 2048).clip(-1, 1) * size, random_weight("Q8_0", 200, 2048)
+    x[0, 64:68] = -outlier * size
+    weight.stored[0, 70:74] = 128  # with the above, the largest products that there can be
+    values = decode(weight.stored, "Q8_0")
+    exact = x.astype(np.float64) @ values.T
+    in_float32 = (x * values).cumsum(1)[:, -1]
+    assert np.std(multiply(x, weight) - exact) <= np.std(in_float32 - exact)
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_one_row_keeps_zeros_and_hides_no_nan_or_infinity(reduced):
+    x, weight = np.zeros((1, 64), np.float32), random_weight("Q8_0", 9, 64)
+    assert not multiply(x, weight, reduced=reduced).any()
+    for x[0, 5] in (np.nan, np.inf):
+        assert not np.isfinite(multiply(x, weight, reduced=reduced)).any()
 
 
 @pytest.mark.parametrize("block", [(1, 992), (300, 992), (48, 32), (1, 256)])

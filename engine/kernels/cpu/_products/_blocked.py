@@ -45,17 +45,22 @@ def multiply_panel(
     panel: Pointer,
     lines: Value,
     add: Callable[[Value, Value, Value], Value] = lambda total, x, y: total + x * y,
+    unrolled: int = 1,
 ) -> list[list[Value]]:
-    """For each row, whose words are `step` apart, its product with a panel."""
+    """For each row, whose words are `step` apart, its product with a panel.
+
+    `lines` is a multiple of `unrolled`.
+    """
     lanes, width = code.lanes, panel_width(code.target)
     zero = code.vector([0] * lanes) if panel.dtype == "int32" else 0.0
     sums = [[code.variable(zero, lanes) for _ in range(width // lanes)] for _ in rows]
-    with code.loop(0, lines) as k:
-        weights = [panel.load(k * width + offset, lanes) for offset in range(0, width, lanes)]
-        for row, totals in zip(rows, sums, strict=True):
-            x = row.load(k * step).splat(lanes)
-            for total, weight in zip(totals, weights, strict=True):
-                total.set(add(total.get(), x, weight))
+    with code.loop(0, lines, unrolled) as first:
+        for k in (first + index for index in range(unrolled)):
+            weights = [panel.load(k * width + offset, lanes) for offset in range(0, width, lanes)]
+            for row, totals in zip(rows, sums, strict=True):
+                x = row.load(k * step).splat(lanes)
+                for total, weight in zip(totals, weights, strict=True):
+                    total.set(add(total.get(), x, weight))
     return [[total.get() for total in totals] for totals in sums]
 
 
@@ -271,7 +276,7 @@ class _Shorts(_Floats):
     def multiply(self, rows: list[Pointer], p: Product, panel: Pointer) -> list[list[Value]]:
         code, lanes = self.code, self.code.lanes
         words, lines = [(row + 1).view("int32") for row in rows], (panel + self.width).view("int32")
-        dots = multiply_panel(code, words, 1, lines, p.depth // 2, _rounding.add_short_products)
+        dots = multiply_panel(code, words, 1, lines, p.depth // 2, _rounding.add_short_products, 4)
         scales = [panel.load(at, lanes) for at in range(0, self.width, lanes)]
         return [
             [

@@ -130,7 +130,9 @@ class _Products:
         self.x, self.right, self.out, self.bias = x.reshape(-1, x.shape[-1]), right, out, bias
         tokens, limit = math.prod(out.shape[:-2]), right.streamed_rows
         streaming = tokens <= limit
-        self.left = round_left(self.x, right, out.shape[-1], streaming=streaming, reduced=reduced)
+        self.left = round_left(
+            self.x, right, out.shape[-1], streamed_rows=tokens * streaming, reduced=reduced
+        )
         streamed = self.left if streaming else Left(self.x)
         sizes = range(1, 1 + (tokens if streaming else min(limit, _SMALL_GROUP)))
         variants = [self._variant(streamed, rows) for rows in sizes]

@@ -89,7 +89,7 @@ def _launch_product(
         return None
     (rows, depth), columns = x.shape, out.shape[-1]
     streaming = rows <= right.streamed_rows and x_strides[1] == 1
-    left = round_left(x, right, columns, streaming=streaming, reduced=reduced)
+    left = round_left(x, right, columns, streamed_rows=rows * streaming, reduced=reduced)
     tile_rows, tile_columns = _tile(rows, columns, streaming=streaming, transposed=right.transposed)
     product = Product(
         *(left.array, right.array, out, rows, columns, depth),

@@ -9,7 +9,7 @@ from .._encodings import RUN
 from .._layouts import WEIGHT_TYPES, ScaleLayout, element_strides, is_dense, scale_layout
 from .._threads._launch import NativeStep
 from ..jit._target import host
-from ._rounding import PAIRS, SHORTS, choose_rounding, launch_rounding
+from ._rounding import SHORTS, choose_rounding, launch_rounding
 from ._tiles import Types
 
 _COLUMNS_WORTH_ROUNDING_FOR = 32
@@ -67,17 +67,18 @@ class Left(NamedTuple):
 
 
 def round_left(
-    x: np.ndarray, right: Right, columns: int, *, streaming: bool, reduced: bool
+    x: np.ndarray, right: Right, columns: int, *, streamed_rows: int, reduced: bool
 ) -> Left:
-    """The rows as they are, unless they may be rounded and that is faster."""
-    if not (reduced and is_dense(x) and x.shape[1] % RUN == 0):
+    """The rows as they are, unless another form is faster, and as precise as is asked."""
+    rounding = choose_rounding(
+        right.kind,
+        host(),
+        transposed=right.transposed,
+        streamed_rows=streamed_rows,
+        reduced=reduced,
+    )
+    is_narrow = rounding == SHORTS and columns < _COLUMNS_WORTH_ROUNDING_FOR
+    if not rounding or is_narrow or not is_dense(x) or x.shape[1] % RUN:
         return Left(x)
-    rounding = choose_rounding(right.kind, host(), transposed=right.transposed, streaming=streaming)
-    if (
-        not rounding
-        or (rounding == PAIRS and len(x) == 1)  # one row waits for memory either way
-        or (rounding == SHORTS and columns < _COLUMNS_WORTH_ROUNDING_FOR)
-    ):
-        return Left(x)
-    step, rounded = launch_rounding(x, rounding, right.kind, streaming=streaming)
+    step, rounded = launch_rounding(x, rounding, right.kind, streaming=streamed_rows > 0)
     return Left(rounded, rounding, step)

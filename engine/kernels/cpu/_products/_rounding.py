@@ -1,6 +1,6 @@
-"""Reduced precision: activations rounded to 16 or 8 bits, and the instructions that use them.
+"""Activations as narrow numbers, and the instructions that multiply those quickly.
 
-A rounded row is made of 32-bit words, in one of three ways.
+A rounded row is made of 32-bit words, in one of these ways.
 
 - PAIRS: each word is two bfloat16 values.
 - BYTES: each run of 32 values is a record: eight words of levels, their scale, the sum of the
@@ -9,15 +9,20 @@ A rounded row is made of 32-bit words, in one of three ways.
 - SHORTS: each block of the depth is a scale, then two int16 levels in each word. The weights are
   rounded likewise as they are packed. Both are scaled to a Euclidean length of 32,767, so that no
   sum of their products can overflow.
+- ONE_DIGIT, TWO_DIGITS: for a single row and quantized weights, on AVX2. The row's scale is
+  followed by a record for each run: its even and its odd values as int16, what that rounding left
+  over as a second digit, and the sums that minimums need. Two digits are within 2**-30 of the
+  row's largest value, which is no more than float32's own sums lose, so they serve full precision.
 """
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._encodings import BLOCKS, READERS, RUN, EncodedRun
+from .._encodings import BLOCKS, READERS, RUN
 from .._threads._launch import NativeStep, launch
 from ..jit._target import Target
 
@@ -28,22 +33,25 @@ if TYPE_CHECKING:
 LEVEL_WORDS = RUN // 4
 SCALE, SUMS, OFFSETS = LEVEL_WORDS, LEVEL_WORDS + 1, LEVEL_WORDS + 3  # in a record
 PAIRS, BYTES, SHORTS = "pairs", "bytes", "shorts"
+ONE_DIGIT, TWO_DIGITS = "one digit", "two digits"
+DIGITS = {ONE_DIGIT: 1, TWO_DIGITS: 2}
+DIGIT_BASE = 2**15 - 2
 MAX_SHORTS = 768  # in a block
 
 
-def _has_byte_dots(target: Target) -> bool:
-    return target.has("avx512vnni") or target.has("avxvnni")
-
-
-def choose_rounding(kind: str, target: Target, *, transposed: bool, streaming: bool) -> str:
-    """The rounding, if any, that makes a product with such weights faster on this processor."""
-    if transposed and kind == "bfloat16" and target.has("avx512bf16"):
-        return PAIRS
+def choose_rounding(
+    kind: str, target: Target, *, transposed: bool, streamed_rows: int, reduced: bool
+) -> str:
+    """What, if anything, makes such a product faster. `streamed_rows` is 0 for a blocked one."""
     has_levels = kind in READERS and READERS[kind].has_levels
-    if has_levels and (_has_byte_dots(target) or (streaming and target.has("avx2"))):
+    if reduced and has_levels and (target.has("avx512vnni") or target.has("avxvnni")):
         return BYTES
+    if reduced and transposed and kind == "bfloat16" and target.has("avx512bf16"):
+        return PAIRS if streamed_rows != 1 else ""  # one row waits for memory either way
+    if streamed_rows == 1 and has_levels and target.lanes == 8 and target.has("avx2"):
+        return ONE_DIGIT if reduced else TWO_DIGITS
     has_short_dots = target.has({8: "avx2", 16: "avx512bw"}.get(target.lanes, "none"))
-    return SHORTS if has_short_dots and not streaming else ""
+    return SHORTS if reduced and has_short_dots and not streamed_rows else ""
 
 
 def block_depth(depth: Any, unit: int, most: int) -> Any:
@@ -71,7 +79,7 @@ def add_byte_products(total: Value, unsigned: Value, signed: Value) -> Value:
     return total.like(total.code.call(name, total.ir.type, total.ir, unsigned.ir, signed.ir))
 
 
-def _short_products(left: Value, right: Value) -> Value:
+def short_products(left: Value, right: Value) -> Value:
     """For each int32 lane, the products of its two halves with two others."""
     name = "llvm.x86.avx512.pmaddw.d.512" if left.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
     halves = (each.reinterpret(16).ir for each in (left, right))
@@ -79,22 +87,7 @@ def _short_products(left: Value, right: Value) -> Value:
 
 
 def add_short_products(total: Value, left: Value, right: Value) -> Value:
-    return total + _short_products(left, right)
-
-
-def run_products(run: EncodedRun, levels: Value, offsets: Value) -> Value:
-    """Eight sums that together are the dot product of a run's levels with a record's."""
-    code, unsigned, signed = levels.code, run.levels, levels.reinterpret(8)
-    if _has_byte_dots(code.target):
-        return add_byte_products(offsets, unsigned.reinterpret(32), levels)
-    if is_wide := run.zero == 128:  # pairs of such products would overflow 16 bits
-        weights, kind = unsigned - 128, signed.ir.type
-        unsigned = code.select(weights < 0, -weights, weights)
-        signed = signed.like(code.call("llvm.x86.avx2.psign.b", kind, signed.ir, weights.ir))
-    kind = levels.reinterpret(16).ir.type
-    pairs = levels.like(code.call("llvm.x86.avx2.pmadd.ub.sw", kind, unsigned.ir, signed.ir))
-    dots = _short_products(pairs.reinterpret(32), code.vector([0x10001] * LEVEL_WORDS))
-    return dots if is_wide or not run.zero else dots + offsets
+    return (total + short_products(left, right)).pinned()
 
 
 def short_scale(squares: Value) -> Value:
@@ -149,6 +142,37 @@ def _emit_shorts(code: Code) -> None:
         round_block(rows + (row * depth + k), code.minimum(depth - k, block), out)
 
 
+def digit_words(encoding: str, digits: int) -> int:
+    """In a run's record."""
+    return (2 * digits + READERS[encoding].has_minimum) * LEVEL_WORDS
+
+
+def _emit_digits(code: Code, digits: int, words: int) -> None:
+    """Weights meet these multiplied by 256, so a digit has 15 bits: four products then fit 32."""
+    (depth, stride), (rows, results) = code.integers(2), code.pointers(2)
+    order = [*range(0, RUN, 2), *range(1, RUN, 2)]
+    with code.loop(code.start, code.stop) as row:
+        x, out = rows + row * depth, results + row * stride
+        tops = code.variable(code.bits(code.value(2.0**-100)), RUN)
+        with code.loop(0, depth, RUN) as at:  # compared as integers, so that a NaN wins
+            tops.set(code.maximum(tops.get(), code.bits(code.absolute(x.load(at, RUN)))))
+        # A power of two scales exactly. The margin keeps the largest from rounding up to 2**14.
+        top = code.fold(tops.get(), code.maximum)
+        power = code.from_bits(code.minimum(top + 0x400, 0x7F7FFFFF) & 0x7F800000)
+        out.store(0, code.select(top < 0x7F800000, power * 2.0**-21, math.nan))
+        factor = 2.0**13 / power
+        with code.loop(0, depth // RUN) as run:
+            values, record = x.load(run * RUN, RUN) * factor, out + (LEVEL_WORDS + run * words)
+            rest = values.shuffle(values, order)
+            for digit in range(digits):
+                levels = code.nearest_integer(rest)
+                record.view("int32").store(digit * RUN // 2, levels.truncate(16).reinterpret(32))
+                rest = (rest - code.to_real(levels)) * float(DIGIT_BASE)
+            if words > digits * RUN // 2:
+                parts = [values.shuffle(values, range(first, RUN, 4)) for first in range(4)]
+                record.store(words - LEVEL_WORDS, sum(parts[1:], parts[0]) * 256.0)
+
+
 def launch_rounding(
     x: np.ndarray, rounding: str, kind: str, *, streaming: bool
 ) -> tuple[NativeStep, np.ndarray]:
@@ -160,9 +184,14 @@ def launch_rounding(
         block = block_depth(depth, unit_depth(kind), MAX_SHORTS)
         words = depth // 2 + -(-depth // block)
         kernel, sizes = (_emit_shorts,), [depth, block, words]
+    elif rounding in DIGITS:
+        record = digit_words(kind, DIGITS[rounding])
+        words = LEVEL_WORDS + depth // RUN * record
+        kernel, sizes = (_emit_digits, DIGITS[rounding], record), [depth, words]
     else:
         encoding, offsets = READERS[kind], offset_count(kind, streaming=streaming)
         kernel = (_emit_records, encoding.zero, encoding.scales * encoding.has_minimum, offsets)
         sizes, words = [depth // RUN], depth // RUN * (OFFSETS + offsets)
-    out = np.empty((rows, words), np.float32)
+    spare = np.empty(rows * words + 16, np.float32)  # so that no vector straddles two cache lines
+    out = spare[-spare.ctypes.data % 64 // 4 :][: rows * words].reshape(rows, words)
     return launch(kernel, [*sizes, x, out], tasks=rows, work=2 * x.size, writes=out), out

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._encodings import READERS, RUN, EncodedRun, StoredRow, for_each_run
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from ..jit._values import Pointer, Value, Variable
 
 _MAX_TILE_ROWS = 4
-_STREAMS = 4  # rows of `right` that are read at once
+_STREAMS = 4  # places in `right` that are read at once
+_STORED_TOGETHER = 4  # columns
+_STREAM_PREFETCH_BYTES = 1024
 _PREFETCH_BYTES = 4096
 
 
@@ -26,6 +28,11 @@ def streaming_kernel(types: Types, rows: int) -> Kernel:
     return (_emit_dots, types, -(-rows // passes))
 
 
+def _spread(factors: Sequence[Value], lanes: int) -> Value:
+    """Each fills its share of the lanes."""
+    return factors[0].code.join([each.splat(lanes // len(factors)) for each in factors])
+
+
 class _Dots(NamedTuple):
     """The dot products of a few rows of `left` with a few of a transposed `right`."""
 
@@ -33,14 +40,18 @@ class _Dots(NamedTuple):
     lefts: Sequence[Pointer]
     stored: Sequence[StoredRow]
     depth: Value
-    ahead: Value  # how far on, in elements of `right`, to prefetch
 
     @property
     def rights(self) -> list[Pointer]:
         return [row.start for row in self.stored]
 
     def _prefetch(self, offset: Value, count: int) -> None:
-        (self.rights[0] + self.ahead).prefetch_stream(offset, count, rows=len(self.rights))
+        for right in self.rights:
+            right.prefetch_stream(offset + _STREAM_PREFETCH_BYTES // right.itemsize, count)
+
+    def _for_each_run(self, encoding: str, add: Callable[[Value, int, EncodedRun], None]) -> None:
+        ahead = _STREAM_PREFETCH_BYTES
+        for_each_run(self.code, encoding, self.stored, self.depth, add, ahead=ahead)
 
     def _zeros(self, lanes: int) -> list[list[Variable]]:
         return [[self.code.variable(0.0, lanes) for _ in self.rights] for _ in self.lefts]
@@ -103,7 +114,7 @@ class _Dots(NamedTuple):
                 for row, xs in zip(sums, inputs, strict=True):
                     row[column].add(xs[number] * weights)
 
-        for_each_run(self.code, encoding, self.stored, self.depth, add, ahead=self.ahead)
+        self._for_each_run(encoding, add)
         return self._folded(sums)
 
     def of_bytes(self, encoding: str) -> list[Value]:
@@ -111,13 +122,13 @@ class _Dots(NamedTuple):
         sums = self._zeros(lanes)
 
         def add(index: Value, column: int, run: EncodedRun) -> None:
-            scales = code.join([scale.splat(lanes // len(run.scales)) for scale in run.scales])
+            scales = _spread(run.scales, lanes)
             for row, left in zip(sums, self.lefts, strict=True):
                 record = left + index * (_rounding.OFFSETS + lanes)
                 levels, offsets = (
                     record.view("int32").load(at, lanes) for at in (0, _rounding.OFFSETS)
                 )
-                dots = _rounding.run_products(run, levels, offsets)
+                dots = _rounding.add_byte_products(offsets, run.levels.reinterpret(32), levels)
                 row[column].add(code.to_real(dots) * (scales * record.load(_rounding.SCALE)))
                 if run.minimums:
                     part = lanes // len(run.minimums)
@@ -125,27 +136,61 @@ class _Dots(NamedTuple):
                         (record.load(_rounding.SUMS + n) * (1 / part)).splat(part)
                         for n in range(len(run.minimums))
                     ]
-                    minimums = [minimum.splat(part) for minimum in run.minimums]
-                    row[column].add(code.join(shares) * code.join(minimums))
+                    row[column].add(code.join(shares) * _spread(run.minimums, lanes))
 
-        for_each_run(code, encoding, self.stored, self.depth, add, ahead=self.ahead)
+        self._for_each_run(encoding, add)
         return self._folded(sums)
+
+    def of_digits(self, encoding: str, digits: int) -> list[Value]:
+        code, lanes, (left,) = self.code, _rounding.LEVEL_WORDS, self.lefts
+        (sums,) = self._zeros(lanes)
+        words = _rounding.digit_words(encoding, digits)
+
+        def add(index: Value, column: int, run: EncodedRun) -> None:
+            record, scales = left + (lanes + index * words), _spread(run.scales, lanes)
+            pairs = (run.levels - run.zero).reinterpret(16)
+            weights = [each.reinterpret(32) for each in (pairs << 8, pairs & -256)]
+            parts = []
+            for at in range(0, 2 * digits * lanes, 2 * lanes):
+                even, odd = (record.view("int32").load(at + n, lanes) for n in (0, lanes))
+                dots = _rounding.short_products(even, weights[0])
+                parts.append(code.to_real(dots + _rounding.short_products(odd, weights[1])))
+            whole = parts[0] if digits == 1 else parts[0] + parts[1] * (1 / _rounding.DIGIT_BASE)
+            sums[column].add(whole * scales)
+            if run.minimums:
+                sums[column].add(record.load(words - lanes, lanes) * _spread(run.minimums, lanes))
+
+        self._for_each_run(encoding, add)
+        return [self._folded([sums])[0] * left.load()]
+
+    def of(self, types: Types) -> list[Value]:
+        if types.rounding in _rounding.DIGITS:
+            return self.of_digits(types.right, _rounding.DIGITS[types.rounding])
+        if types.right in READERS:
+            return (self.of_bytes if types.rounding else self.of_quantized)(types.right)
+        return self.of_pairs() if types.rounding else self.of_floats()
 
 
 def _emit_dots(code: Code, types: Types, tile_rows: int) -> None:
+    """Each stream has its own part of the columns. A core reads several distant places up to half
+    again as fast as one, and adjacent rows are one place to its prefetcher."""
     streams = _STREAMS if 2 * _STREAMS * tile_rows <= code.target.registers else _STREAMS // 2
+    count = _STORED_TOGETHER
+    held = code.stack(tile_rows * count * streams)
 
     def compute(p: Product) -> None:
-        ahead = streams * p.right_stride + _PREFETCH_BYTES // p.right.itemsize
-        with code.loop(0, p.columns, streams) as column, code.loop(0, p.rows, tile_rows) as row:
-            q = p.skip(types, rows=row, columns=column)
-            rights = [q.right_at(index) for index in range(streams)]
-            dots = _Dots(code, q.left_rows(tile_rows), rights, p.depth, ahead)
-            if types.right in READERS:
-                sums = (dots.of_bytes if types.rounding else dots.of_quantized)(types.right)
-            else:
-                sums = dots.of_pairs() if types.rounding else dots.of_floats()
-            store_sums(code, q, [[row_sums] for row_sums in sums])
+        part = (p.columns + (streams * count - 1)) // (streams * count) * count
+        with code.loop(0, part, count) as first, code.loop(0, p.rows, tile_rows) as row:
+            q = p.skip(types, rows=row, columns=first)
+            with code.loop(0, code.minimum(q.columns, count)) as column:
+                rights = [q.right_at(column + stream * part) for stream in range(streams)]
+                dots = _Dots(code, q.left_rows(tile_rows), rights, p.depth)
+                for index, sums in enumerate(dots.of(types)):
+                    held.store((column + index * count) * streams, sums)
+            with code.loop(0, streams) as stream, code.when(stream * part < q.columns):
+                cells = [held.load(stream + at * streams) for at in range(tile_rows * count)]
+                lines = [[code.join(cells[at : at + count])] for at in range(0, len(cells), count)]
+                store_sums(code, q.skip(types, columns=stream * part), lines)
 
     for_each_tile(code, types, compute)
 

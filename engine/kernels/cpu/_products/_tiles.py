@@ -94,15 +94,12 @@ class Product(NamedTuple):
 
     def right_at(self, column: Operand) -> StoredRow:
         """For a transposed `right`. The last column stands in for any beyond it."""
-        row = column if isinstance(column, int) and not column else self._within(column)
+        row = self.columns.code.minimum(column, self.columns - 1)
         start = self.right + row * self.right_stride
         if not self.scales:
             return StoredRow(start)
         scales = self.scales + (self.right_row + row) // self.scale_rows * self.scale_stride
         return StoredRow(start, scales, self.right_column, self.scale_shift)
-
-    def _within(self, column: Operand) -> Value:
-        return self.columns.code.minimum(column, self.columns - 1)
 
 
 def for_each_tile(code: Code, types: Types, compute: Callable[[Product], None]) -> None:

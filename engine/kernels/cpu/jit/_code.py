@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ._target import Target
+from ._target import HALVES_SYMBOL, Target
 from ._values import ADDRESS, F32, F64, I8, I32, I64, Operand, Pointer, Value, Variable
 
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64, ADDRESS])
@@ -95,6 +95,13 @@ class Code:
                 a, b = rows[row], rows[row + bit]
                 rows[row], rows[row + bit] = a.shuffle(b, low), a.shuffle(b, [i + bit for i in low])
         return rows
+
+    def half_at(self, place: Pointer) -> Value:
+        """One float16. From a table, it is broadcast without any of the vector units' time."""
+        table = self.module.globals.get(HALVES_SYMBOL)
+        table = table or ir.GlobalVariable(self.module, I8, HALVES_SYMBOL)
+        bits = place.view("uint8").load(0, 2).reinterpret(16)
+        return Pointer(self, table, "float32").load(bits.convert("zext", I64))
 
     def look_up(self, table: Sequence[int], indexes: Value) -> Value:
         """For each of 32 bytes below 16, that entry of a table of bytes."""

@@ -1,5 +1,6 @@
 """From a kernel's emitter to the address of its machine code."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -7,11 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import xxhash
 
 from .....cache._base import ForkBarrier
 from . import _object_cache
-from ._target import Target, host
+from ._target import HALVES_SYMBOL, Target, host
 
 # An emitter, `emit(code, *options)`, followed by the options. Their repr must identify them.
 Kernel: TypeAlias = tuple[Callable[..., None], *tuple[Any, ...]]
@@ -93,6 +95,9 @@ def _engine() -> Any:
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
     engine.close = lambda: None  # workers are still running its code when the interpreter exits
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    llvm.add_symbol(HALVES_SYMBOL, halves.ctypes.data)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(halves))  # for the same reason
     return engine
 
 

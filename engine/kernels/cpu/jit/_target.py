@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+HALVES_SYMBOL = "millpond_halves"  # a table that every kernel may read: each float16 as float32
+
 
 class Target(NamedTuple):
     triple: str

@@ -109,6 +109,11 @@ class Value:
         magnitude = self.code.select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
         return (magnitude | (wide & 0x8000) << 16).convert("bitcast", F32)
 
+    def pinned(self) -> Value:
+        """This x86 vector, hidden from LLVM, which regroups integer sums until registers run out."""
+        kind = ir.FunctionType(self.ir.type, [self.ir.type])
+        return self.like(self.code.builder.asm(kind, "", "=v,0", [self.ir], side_effect=False))
+
     def part(self, start: int, lanes: int) -> Value:
         return self.shuffle(self, range(start, start + lanes))
 
@@ -199,14 +204,10 @@ class Pointer:
         address = (self + offset).ir
         self.code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(4 - level), I32(1))
 
-    def prefetch_stream(self, offset: Operand, count: int, *, rows: int = 1) -> None:
-        """Called while reading `count` elements at `offset` in some rows: asks for as many here.
-
-        It asks in order of address, and for the second level. Following each row by itself, or
-        filling the first level's few slots for misses, can halve the speed of reading memory.
-        """
-        for line in range(0, rows * count, 64 // self.itemsize):
-            self.prefetch(rows * offset + line, level=2)
+    def prefetch_stream(self, offset: Operand, count: int) -> None:
+        """Asks for `count` elements, for the second level: the first has few slots for misses."""
+        for line in range(0, count, 64 // self.itemsize):
+            self.prefetch(offset + line, level=2)
 
     def _narrow_to_half(self, value: Value) -> Value:
         code = self.code
