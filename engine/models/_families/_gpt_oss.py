@@ -34,10 +34,10 @@ class GptOss(Mixtral):
     single_matrices = ()
     gguf_names = {
         **Llama.gguf_names,
-        **gguf_expert_names(module, router, Mixtral.joined_stacks),
+        **gguf_expert_names(module, router, "experts.down_proj"),
         **{
             f"mlp.experts.{part}_proj_bias": f"ffn_{part}_exps.bias"
-            for part in ("gate", "up", "gate_up", "down")
+            for part in ("gate", "up", "down")
         },
         "self_attn.sinks": "attn_sinks.weight",
         "post_attention_layernorm": "post_attention_norm",
@@ -86,10 +86,7 @@ class GptOss(Mixtral):
         return tuple(map(completed, super()._stacks(module)))
 
     def _gate(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        if up is None:
-            return _ops.gated(gate, "gelu_sigmoid", interleaved=not self.is_gguf, limit=self.limit)
-        factor = _ops.fuse("add", ("maximum", ("minimum", up, self.limit), -self.limit), 1.0)
-        return _ops.activate(_ops.fuse("minimum", gate, self.limit), "gelu_sigmoid", times=factor)
+        return _ops.gated(gate, "gelu_sigmoid", up=up, interleaved=up is None, limit=self.limit)
 
     def _attention_parts(self, layer: int) -> Iterator[Part]:
         *inputs, output = super()._attention_parts(layer)

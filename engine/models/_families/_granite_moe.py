@@ -21,7 +21,7 @@ class GraniteMoe(Mixtral):
         ".input_linear.weight": ".experts.gate_up_proj",
         ".output_linear.weight": ".experts.down_proj",
     }
-    gguf_names = {**Llama.gguf_names, **gguf_expert_names(Mixtral.module, router, joined_stacks)}
+    gguf_names = {**Llama.gguf_names, **gguf_expert_names(Mixtral.module, router, joined_stacks[1])}
 
     def __init__(self, config: Settings, stored: Container[str] = ()) -> None:
         super().__init__(config, stored)

@@ -192,7 +192,7 @@ class Llama(Architecture):
     # The computation
 
     def cache(self, layer: int) -> KeysAndValues | States:
-        return KeysAndValues(self.key_heads, self.head_size)
+        return KeysAndValues(self.key_heads, self.head_size, self.windows[layer])
 
     def encode_positions(
         self, positions: np.ndarray, lengths: np.ndarray | None = None
@@ -230,8 +230,8 @@ class Llama(Architecture):
         def prepare(x: Tensor, part: str) -> Tensor:
             if self.norms_heads:
                 name = self._name(layer, f"self_attn.{part}_norm")
-                heads = x.reshape(*x.shape[:-1], -1, self.head_size)
-                x = self._norm(parameters, name, heads).reshape(x.shape)
+                heads = x.reshape(*x.shape[:2], -1, self.head_size)
+                x = self._norm(parameters, name, heads).reshape(*x.shape[:2], -1)
             return self._rotate(tokens, layer, x)
 
         qkv = prepare(qkv[0], "q"), prepare(qkv[1], "k"), qkv[2]
@@ -239,8 +239,8 @@ class Llama(Architecture):
         return tokens.attend(layer, qkv, **options)
 
     def _rotate(self, tokens: Tokens, layer: int, x: Tensor) -> Tensor:
-        options = {"head_size": self.head_size} if self.rotates_partly else {}
-        return _ops.rope(x, tokens.positions, interleaved=self.is_interleaved, **options)
+        size = self.head_size if self.rotates_partly else None
+        return _ops.rope(x, tokens.positions, interleaved=self.is_interleaved, head_size=size)
 
     def _feed_forward(
         self, parameters: Parameters, layer: int, x: Tensor, addend: Tensor | None

@@ -16,13 +16,12 @@ from ._parts._gguf import GGUFConfig
 MAX_EXPERTS = 2**14
 
 
-def gguf_expert_names(module: str, router: str, joined: tuple[str, str]) -> dict[str, str]:
+def gguf_expert_names(module: str, router: str, down: str) -> dict[str, str]:
     return {
         f"{module}.{router}": "ffn_gate_inp",
-        f"{module}.{joined[0]}": "ffn_gate_up_exps.weight",
         f"{module}.experts.gate_proj": "ffn_gate_exps.weight",
         f"{module}.experts.up_proj": "ffn_up_exps.weight",
-        f"{module}.{joined[1]}": "ffn_down_exps.weight",
+        f"{module}.{down}": "ffn_down_exps.weight",
     }
 
 
@@ -43,7 +42,7 @@ class Mixtral(Mistral):
     single_matrices: ClassVar[tuple[str, ...]] = "w1", "w3", "w2"  # each expert's gate, up and down
     # transformers 5 has other names in memory, and saves those on request.
     renamings: ClassVar[dict[str, str]] = {".block_sparse_moe.": ".mlp."}
-    gguf_names = {**Mistral.gguf_names, **gguf_expert_names(module, router, joined_stacks)}
+    gguf_names = {**Mistral.gguf_names, **gguf_expert_names(module, router, joined_stacks[1])}
 
     def __init__(self, config: Settings, stored: Container[str] = ()) -> None:
         super().__init__(config, stored)
@@ -89,11 +88,11 @@ class Mixtral(Mistral):
         """In whichever form the checkpoint has them."""
         inner, outer = (self.expert_width, self.width), (self.width, self.expert_width)
         gate_up, down = (f"{module}.{name}" for name in self.joined_stacks)
-        if self.holds(gate_up) or not (self.is_gguf or self.single_matrices):
-            return Stack((gate_up,), 2 * self.expert_width, self.width), Stack((down,), *outer)
         if self.is_gguf:
             halves = (Stack((f"{module}.experts.{it}_proj",), *inner) for it in ("gate", "up"))
             return *halves, Stack((down,), *outer)
+        if self.holds(gate_up) or not self.single_matrices:
+            return Stack((gate_up,), 2 * self.expert_width, self.width), Stack((down,), *outer)
         return tuple(
             Stack(
                 tuple(f"{module}.experts.{each}.{name}.weight" for each in range(self.experts)),

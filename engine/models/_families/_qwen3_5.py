@@ -140,7 +140,6 @@ class Qwen35(Llama):
         joined, key, value = self._project(parameters, layer, QKV, x)
         heads = joined.reshape(*x.shape[:-1], self.heads, 2 * self.head_size)
         query, gate = split(heads, [self.head_size] * 2)
-        query = _ops.fuse("multiply", query, 1.0).reshape(*x.shape[:-1], -1)  # a native copy
         mixed = self._attend(parameters, tokens, layer, (query, key, value))
         gated = _ops.fuse("multiply", ("sigmoid", gate), mixed.reshape(gate.shape)).reshape(
             mixed.shape

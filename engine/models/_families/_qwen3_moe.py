@@ -20,7 +20,7 @@ class Qwen3Moe(Mixtral):
     }
     module = "mlp"
     single_matrices = "gate_proj", "up_proj", "down_proj"
-    gguf_names = {**Llama.gguf_names, **gguf_expert_names(module, "gate", Mixtral.joined_stacks)}
+    gguf_names = {**Llama.gguf_names, **gguf_expert_names(module, "gate", "experts.down_proj")}
     gguf_interleaves = False
     norms_heads = True
 

@@ -32,11 +32,12 @@ _LONGROPE = {
     "long_factor": [1.5, 4.0, 20.0],
 }
 _LINEAR = {"linear_value_head_dim": 8, "linear_num_value_heads": 4}
+# Gemma's converter drops the rows past the tokenizer's 310, and has no key for its layers' kinds.
 SAMPLES = {  # name: the family, its config, and the converter's options
     "llama3": ("llama3", {"tie_word_embeddings": False}, []),
     "qwen2-joined": ("qwen2", {}, ["--fuse-qkv"]),
     "qwen3": ("qwen3", {}, []),
-    "gemma3": ("gemma3", _GEMMA3 | {"final_logit_softcapping": 3.0}, []),
+    "gemma3": ("gemma3", _GEMMA3 | {"final_logit_softcapping": 3.0, "vocab_size": 310}, []),
     "phi3": ("phi3", {"rope_parameters": _LONGROPE}, []),
     "smollm3": ("smollm3", {}, []),
     "qwen3_5": ("qwen3_5", _LINEAR, ["--no-mtp"]),

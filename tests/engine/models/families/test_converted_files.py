@@ -9,9 +9,9 @@ import pytest
 
 from millpond.engine.models import load_model
 from tests.engine.models.families.convert import ARCHIVE, SAMPLES
-from tests.support.tiny_models import VOCABULARY, assert_agrees, reference_model
+from tests.support.tiny_models import assert_agrees, reference_model
 
-PROMPT = np.random.default_rng(0).integers(VOCABULARY, size=44).tolist()
+PROMPT = np.random.default_rng(0).integers(310, size=44).tolist()
 
 
 @pytest.fixture(scope="module")

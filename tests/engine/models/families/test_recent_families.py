@@ -49,8 +49,9 @@ def test_a_step_is_one_native_call(tiny, family):
     model = load_model(tiny(family))
     for prompts in ([PROMPT[:9]], [PROMPT[:9]] * 2):
         list(model.generate_batch(prompts, 3, stop_tokens=()))
-        (plan,) = model._idle[0]._step.plans
-        assert plan.step_count == 1
+        decoder, count = model._idle[0], len(prompts)
+        inputs = decoder._inputs(np.zeros((count, 1), np.int64), np.zeros(count, np.int64))
+        assert decoder._step.plan(*inputs).step_count == 1
 
 
 @pytest.mark.parametrize("family", RECENT)
