@@ -66,6 +66,10 @@ class Store:
         folder, _, name = path.rpartition("/")
         return folder, name
 
+    def is_top(self, path: str) -> bool:
+        """Whether it is a folder with nothing beside it that can be asked for: a Hub repository."""
+        return False
+
     def open(self, path: str) -> Blob:
         """The current version, within `max_staleness`. A folder is a FileNotFoundError too."""
         if not os.path.isfile(path):
@@ -135,6 +139,9 @@ class _CachedStore(Store):
 
     def split(self, path: str) -> tuple[str, str]:
         return self._catalog.backend.split(path)
+
+    def is_top(self, path: str) -> bool:
+        return self._catalog.backend.is_top(path)
 
     def open(self, path: str) -> Blob:
         return RemoteBlob.current(self._catalog, path)

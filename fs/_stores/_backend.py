@@ -157,6 +157,10 @@ class Backend:
         folder, _, name = path.rstrip("/").rpartition("/")
         return folder or self.root_marker, name
 
+    def is_top(self, path: str) -> bool:
+        """Whether it is a folder with nothing beside it that can be asked for."""
+        return False
+
     def name_within(self, folder: str, path: str) -> str | None:
         """The name that `join` would make the path from. None for what is no file in the folder."""
         prefix = self.join(folder, "")

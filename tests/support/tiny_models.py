@@ -111,7 +111,7 @@ def tiny_tokenizer():
 
 
 def save_tiny_model(folder, family="llama", *, dtype="float32", max_shard_size="1GB", **config):
-    """Saves a model of one of ALL_FAMILIES, with `config` over its defaults, and returns the folder."""
+    """Saves one of ALL_FAMILIES, with `config` over its defaults, and returns the folder."""
     import torch
     import transformers
 

@@ -197,8 +197,8 @@ class Llama(Architecture):
     def encode_positions(
         self, positions: np.ndarray, lengths: np.ndarray | None = None
     ) -> np.ndarray:
-        lengths = positions.max(-1) + 1 if lengths is None else lengths
-        turns = [rotary.at(positions, lengths) for rotary in self.rotaries]
+        totals = positions.max(-1) + 1 if lengths is None else lengths
+        turns = [rotary.at(positions, np.asarray(totals)) for rotary in self.rotaries]
         return turns[0] if len(turns) == 1 else np.stack(turns)
 
     def embed(self, parameters: Parameters, tokens: Tokens) -> Tensor:

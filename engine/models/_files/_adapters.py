@@ -33,6 +33,8 @@ _UNSUPPORTED_OPTIONS = (
 )
 # The other ways to start an adapter also change the base weights, which the folder does not hold.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# One adapter fits a multimodal model, under transformers 4's names or 5's, and its text half.
+_TEXT_HALF = re.compile(r"^base_model\.model\.(model\.(language_model\.)?|language_model\.model\.)")
 
 
 def tensor_names(projection: str) -> tuple[str, str]:
@@ -66,7 +68,10 @@ def load_adapter(
     )
     with folder.checkpoint as checkpoint:
         rank, scale = _read_rank_and_scale(folder.settings(CONFIG_FILE, required=True))
-        arrays = checkpoint.load(dtype=np.float32)
+        loaded = checkpoint.load(dtype=np.float32).items()
+    stem = f"base_model.model.{architecture.prefix}"
+    is_decoder = architecture.prefix.startswith("model.")
+    arrays = {_TEXT_HALF.sub(stem, name) if is_decoder else name: it for name, it in loaded}
     adapters = {}
     for projection, (inputs, outputs) in architecture.projections().items():
         names = tensor_names(projection)

@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import parse_qs, unquote
 
 from ....fs._access import Store
 from ....tensor_io.checkpoints._formats import CHECKPOINT_SUFFIXES, NumberedShard
 from ....tensor_io.checkpoints._layout import first_few
+from ....tensor_io.checkpoints._opening import SeveralCheckpointsError
 
+_MAX_TAGS_SHOWN = 40
 _NAME = r"\w[\w.-]*"
 _PAGE = re.compile(
     rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<repository>{_NAME}/{_NAME})"
@@ -57,8 +61,21 @@ def choose_file(store: Store, folder: str, tag: str) -> str:
         raise ValueError(f"{url} has {tag} in several files ({first_few(exact)}); name one of them")
     if not names:
         raise FileNotFoundError(f"{url} holds no GGUF file; leave out :{tag} to run its weights")
-    tags = sorted({re.split(r"[-.]", _stem(name))[-1] for name in names})
-    raise FileNotFoundError(f"{url} has no GGUF file for {tag}; it has {', '.join(tags[:40])}")
+    raise FileNotFoundError(f"{url} has no GGUF file for {tag}; it has {', '.join(_tags(names))}")
+
+
+@contextmanager
+def offering_tags(store: Store, path: str) -> Iterator[None]:
+    """Where a repository has several GGUF files and none was chosen, the error says how to."""
+    try:
+        yield
+    except SeveralCheckpointsError as error:
+        if not store.is_top(path) or not (tags := _tags(_gguf_names(store, path))):
+            raise
+        raise ValueError(
+            f"{store.describe(path)} has several GGUF files; choose one of {', '.join(tags)} by "
+            f"ending its hf:// URL with, for example, :{tags[0]}"
+        ) from error
 
 
 def require_no_bare_name(url: str) -> None:
@@ -81,6 +98,10 @@ def _gguf_names(store: Store, folder: str) -> list[str]:
         if is_model and (not shard or shard.number == 1):
             found[name] = bool(shard)
     return sorted(found, key=lambda name: (found[name], name))
+
+
+def _tags(names: list[str]) -> list[str]:
+    return sorted({re.split(r"[-.]", _stem(name))[-1] for name in names})[:_MAX_TAGS_SHOWN]
 
 
 def _stem(name: str) -> str:

@@ -20,7 +20,7 @@ from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ....tensor_io.checkpoints._opening import open_with_companions
 from .._families._table import read_gguf_config
 from .._settings import Settings
-from ._addresses import choose_file, model_url, require_no_bare_name, split_tag
+from ._addresses import choose_file, model_url, offering_tags, require_no_bare_name, split_tag
 
 MODEL_FILES = (
     "config.json",
@@ -58,13 +58,14 @@ class ModelFolder:
         self.store, self.url = store, store.describe(path).rstrip("/")
         is_file = path.lower().endswith(CHECKPOINT_SUFFIXES)
         self._path = store.split(path)[0] if is_file else path
-        self.checkpoint, self._files = open_with_companions(
-            store,
-            store.join(self._path, weights) if weights else path,
-            () if path.lower().endswith(".gguf") else files,
-            ranks=ranks,
-            progress=progress,
-        )
+        with offering_tags(store, path):
+            self.checkpoint, self._files = open_with_companions(
+                store,
+                store.join(self._path, weights) if weights else path,
+                () if path.lower().endswith(".gguf") else files,
+                ranks=ranks,
+                progress=progress,
+            )
         self.is_gguf = CheckpointInternals(self.checkpoint).format == "gguf"
         if self.is_gguf:
             self._files = {}  # what lies beside it may belong to another model

@@ -65,6 +65,10 @@ class HubBackend(DirectBackend):
         place = parse(path)
         return super().subject(f"{place.repo_path}/{place.inner}" if place else path)
 
+    def is_top(self, path: str) -> bool:
+        place = parse(path)
+        return bool(place and not place.inner)
+
     def branch_of(self, path: str) -> str | None:
         place = parse(path)
         return place.branch if place and not (place.is_bucket or place.is_at_commit) else None

@@ -26,6 +26,10 @@ _SUFFIX_RANKS = {suffix: rank for each in FORMATS for suffix, rank in each.suffi
 _TRAINER_FILES = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth")
 
 
+class SeveralCheckpointsError(ValueError):
+    """A folder was named, and it is not clear which of its checkpoints is meant."""
+
+
 class Locator:
     """Asks for companion files in the same rounds of requests as for the checkpoint."""
 
@@ -45,7 +49,7 @@ class Locator:
             names = [name for group in weights_names(self._variant) for name in group]
             found = self._first([store.join(path, name) for name in names], folder=path)
             return found or self._find_listed(path, _VARIANT_MARKERS)
-        parent, name = store.split(path)
+        parent, name = (path, "") if store.is_top(path) else store.split(path)
         # Those who want companions nearly always name a folder, and so save a round.
         file_first = bool(name) and (
             not self._companions or name.lower().endswith(CHECKPOINT_SUFFIXES)
@@ -157,7 +161,7 @@ class Locator:
             if usual := next((name for name in _LAST_NAMES if name in sets), None):
                 return usual
             if sets:
-                raise ValueError(
+                raise SeveralCheckpointsError(
                     f"{url} holds several checkpoints ({first_few(sets)}); name one of them"
                 )
         raise FileNotFoundError(

@@ -56,7 +56,7 @@ class Tokens(NamedTuple):
         if self.starts is None:
             return _ops.causal_conv(x, weight)
         return self._through_cache(
-            layer, 0, [x], lambda inputs, state, _: _ops.causal_conv(*inputs, weight, state=state)
+            layer, 0, [x], lambda part, state, _: _ops.causal_conv(part[0], weight, state=state)
         )
 
     def recur(

@@ -1,4 +1,4 @@
-"""Writes converted.tar.xz: tiny models, and the GGUF files that llama.cpp's converter makes of them.
+"""Writes converted.tar.xz: tiny models, and the files that llama.cpp's converter makes of them.
 
     pip install sentencepiece
     python -m tests.engine.models.families.convert FOLDER_OF_LLAMA_CPP

@@ -64,8 +64,9 @@ def test_each_way_to_name_a_model(hub, tiny, monkeypatch):
 def test_a_name_that_chooses_nothing_says_what_would(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for url, message in {
-        "hf://org/files:Q4_K": "no GGUF file for Q4_K; it has Q4_K_M, Q4_K_S, Q5_0, Q8_0, bf16, f16",
+        "hf://org/files:Q4_K": "no GGUF file for Q4_K; .* Q4_K_M, Q4_K_S, Q5_0, Q8_0, bf16, f16",
         "hf://org/files:Q5_0": r"in several files \(.*a-Q5_0.gguf.*b-Q5_0.gguf",
+        "hf://org/files": "several GGUF files; choose one of Q4_K_M, .* :Q4_K_M",
         "hf://org/folder:Q4_K_M": "holds no GGUF file; leave out :Q4_K_M",
         "org/files:Q4_K_M": "does not exist here; .* write hf://org/files:Q4_K_M",
         "org/Model-0.5B": "does not exist here; .* write hf://org/Model-0.5B",
