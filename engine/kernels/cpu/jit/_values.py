@@ -110,7 +110,7 @@ class Value:
         return (magnitude | (wide & 0x8000) << 16).convert("bitcast", F32)
 
     def pinned(self) -> Value:
-        """This x86 vector, hidden from LLVM, which regroups integer sums until registers run out."""
+        """This x86 vector, hidden from LLVM, which would regroup sums until registers run out."""
         kind = ir.FunctionType(self.ir.type, [self.ir.type])
         return self.like(self.code.builder.asm(kind, "", "=v,0", [self.ir], side_effect=False))
 
