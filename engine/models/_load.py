@@ -39,10 +39,43 @@ def load_model(
     overrides = checked_overrides(generation_config)
     with ExitStack() as on_failure, opening_together(comm, url) as ranks:
         loading = Loading(url, device, memory_budget, config, storage_options, precision, ranks)
-        folder = loading.open_folder(progress=progress)
-        on_failure.push(lambda failure, *_: folder.checkpoint.close() if failure else None)
-        settings = folder.settings("config.json", required=True)
-        architecture = read_architecture(settings, folder.checkpoint)
-        choose_head(folder, architecture)
-        parameters = loading.open_parameters(folder, architecture, adapter, progress)
-        return Model(folder, architecture, parameters, overrides)
+        return _open(loading, on_failure, adapter, progress, overrides)
+
+
+def load_for_training(
+    url: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    memory_budget: int | str | None = None,
+    config: ConfigLike = None,
+    storage_options: Mapping[str, Any] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    precision: str = "full",
+    progress: Callable[[int, int], None] | None = None,
+    comm: Any = None,
+) -> Model:
+    """As `load_model`, but it waits to see whether a tied head that is stored too is only a copy.
+
+    If so the two stay one tensor, and are trained as one.
+    """
+    with ExitStack() as on_failure, opening_together(comm, url) as ranks:
+        loading = Loading(url, device, memory_budget, config, storage_options, precision, ranks)
+        return _open(loading, on_failure, adapter, progress, {}, compares_head=True)
+
+
+def _open(
+    loading: Loading,
+    on_failure: ExitStack,
+    adapter: str | os.PathLike[str] | None,
+    progress: Callable[[int, int], None] | None,
+    overrides: Mapping[str, Any],
+    *,
+    compares_head: bool = False,
+) -> Model:
+    folder = loading.open_folder(progress=progress)
+    on_failure.push(lambda failure, *_: folder.checkpoint.close() if failure else None)
+    settings = folder.settings("config.json", required=True)
+    architecture = read_architecture(settings, folder.checkpoint)
+    choose_head(folder, architecture, compares=compares_head)
+    parameters = loading.open_parameters(folder, architecture, adapter, progress)
+    return Model(folder, architecture, parameters, overrides)

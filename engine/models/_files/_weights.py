@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....tensor_io.checkpoints._layout import TensorEntry, whole
+from ....tensor_io.checkpoints._layout import SHARED, TensorEntry, whole
 from ....tensor_io.checkpoints._loading import Checkpoint, CheckpointInternals
 from ..._core import CPU, FLOAT32, Tensor, Weight, backend_of, bfloat16, format_shape
 from ..._ops import ENCODINGS, QuantizedWeight
@@ -16,6 +16,7 @@ from ._folder import ModelFolder
 from ._scaled import ACTIVATION_SCALES, Quantization, Viewed, stored_bytes
 
 _DTYPES = (FLOAT32, bfloat16, np.dtype(np.float16))
+_ROWS_COMPARED = 2048  # at a time
 
 
 class StoredWeight(NamedTuple):
@@ -46,20 +47,30 @@ class StoredWeight(NamedTuple):
         return Weight(load, dtype=spec.dtype, **options)
 
 
-def choose_head(folder: ModelFolder, architecture: Layout) -> None:
+def choose_head(folder: ModelFolder, architecture: Layout, *, compares: bool = False) -> None:
     """A head that is stored apart from the embedding is used, even if the config ties the two.
 
-    transformers does so if they differ, and if they are equal it makes no difference.
+    transformers does so if they differ. If they are equal the logits are the same either way, so
+    they are read and compared only on request.
     """
     names = architecture.embedding_name, HEAD
-    keys = [_stored_key(folder, architecture.spellings(name)) for name in names]
-    if architecture.is_tied and keys[0] and keys[1]:
-        entries = [CheckpointInternals(folder.checkpoint).entry(key) for key in keys if key]
+    keys = [key for name in names if (key := _stored_key(folder, architecture.spellings(name)))]
+    if architecture.is_tied and len(keys) == 2:
+        entries = list(map(CheckpointInternals(folder.checkpoint).entry, keys))
         embedding, head = (
             [(blob.path, start, stop) for blob, start, stop in it.spans(whole(it.spec.shape))]
             for it in entries
         )
-        architecture.is_tied = embedding == head
+        architecture.is_tied = embedding == head or (compares and _are_equal(*entries))
+
+
+def _are_equal(first: TensorEntry, second: TensorEntry) -> bool:
+    shape = first.spec.shape
+    if not shape or shape != second.spec.shape:
+        return False
+    starts = range(0, shape[0], _ROWS_COMPARED)
+    boxes = ((range(shape[0])[at : at + _ROWS_COMPARED], *whole(shape[1:])) for at in starts)
+    return all(np.array_equal(first.read(box, SHARED), second.read(box, SHARED)) for box in boxes)
 
 
 def match_weights(folder: ModelFolder, architecture: Layout) -> dict[str, StoredWeight]:
@@ -133,6 +144,8 @@ def _refuse_leftovers(folder: ModelFolder, architecture: Layout, used: set[str])
     A folder may hold other things beside the model, such as a vision tower or a value head. There,
     a tensor counts if it lies in a layer that runs, or beside a weight that is used.
     """
+    if architecture.is_tied and architecture.head_name:
+        used = used | {HEAD}  # a copy of the embedding, if it is there
     homes = {_home(key) for key in used}
     for key in folder.checkpoint:
         if key in used or architecture.is_idle(key) or key.endswith(ACTIVATION_SCALES):

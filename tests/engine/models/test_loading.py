@@ -13,6 +13,7 @@ from millpond.engine.models import load_model
 from millpond.engine.models._families._table import read_architecture
 from millpond.engine.models._settings import Settings
 from millpond.tensor_io import open_checkpoint, save_checkpoint
+from tests.support.tiny_models import ALL_FAMILIES
 
 
 @pytest.mark.parametrize(
@@ -58,8 +59,8 @@ JSON_VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama3", "mistral", "qwen2"])
-@settings(max_examples=100)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_any_value_in_a_config_is_accepted_or_refused_clearly(tiny, family, data):
     config = json.loads((tiny(family) / "config.json").read_text())

@@ -41,10 +41,12 @@ _ROPE_TENSORS = {
     "long_factor": "rope_factors_long.weight",
 }
 _MAX_ROPE_PAIRS = 4096
-# These describe the model, and change nothing that it computes from text.
+# Converters write these, but they change nothing that these families compute from text.
 _IDLE_KEYS = (
     "vocab_size",
     "tensor_data_layout",
+    "use_parallel_residual",
+    "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "rope.dimension_sections",
 )

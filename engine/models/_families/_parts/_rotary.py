@@ -57,7 +57,12 @@ def read_rotary(
         if rope.get("divisors") is not None:  # GGUF's form of Llama 3's scaling
             frequencies /= _factors(rope, "divisors", len(frequencies))
         kind = rope.choice("rope_type" if rope.get("rope_type") else "type", _KINDS, "default")
-        return _KINDS[kind](config, rope, frequencies, theta)
+        rotary = _KINDS[kind](config, rope, frequencies, theta)
+    if not all(
+        each is None or (each < 1e9).all() for each in (rotary.frequencies, rotary.long_frequencies)
+    ):
+        raise ValueError(f"rope's base or factors in {config.source} are too near 0; check them")
+    return rotary
 
 
 def interleaved_rows(heads: int, head_size: int) -> np.ndarray:

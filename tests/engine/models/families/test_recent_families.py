@@ -10,6 +10,7 @@ from millpond.engine.models import load_model
 from millpond.engine.models._finetune._examples import Batch
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
+from millpond.engine.models._load import load_for_training
 from tests.engine.models.families.forms import as_fp8, rewrite, save_multimodal
 from tests.support.tiny_models import (
     DENSE_FAMILIES,
@@ -203,6 +204,17 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tiny, edited):
     )
 
 
+def test_a_stored_copy_of_the_embedding_is_trained_as_one_with_it(tiny, edited, tmp_path):
+    def trained(folder):
+        return Trainer(load_for_training(folder), Recipe(full=True), total_steps=1).trained
+
+    def repeat(tensors):
+        return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+
+    assert "lm_head.weight" not in trained(rewrite(tmp_path / "copy", repeat, source=tiny("qwen2")))
+    assert "lm_head.weight" in trained(edited(tie_word_embeddings=True))
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
@@ -236,12 +248,12 @@ def test_what_would_change_the_answer_is_refused_by_name(edited, family, changes
 def test_a_tensor_beside_a_weight_is_refused_and_one_outside_the_model_is_not(tiny, tmp_path):
     def adding(*names):
         extra = dict.fromkeys(names, torch.ones(VOCABULARY))
-        return load_model(rewrite(tmp_path, lambda it: it | extra, source=tiny()))
+        return load_model(rewrite(tmp_path, lambda it: it | extra, source=tiny("qwen2")))
 
     with pytest.raises(NotImplementedError, match=r"holds lm_head\.bias"):
         adding("lm_head.bias")
     model = adding("v_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq")
-    np.testing.assert_array_equal(model.logits(PROMPT), load_model(tiny()).logits(PROMPT))
+    np.testing.assert_array_equal(model.logits(PROMPT), load_model(tiny("qwen2")).logits(PROMPT))
 
 
 def test_fp8_without_its_config_or_its_scales_is_refused(tiny, tmp_path):
