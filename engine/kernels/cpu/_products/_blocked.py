@@ -267,11 +267,10 @@ class _Shorts(_Floats):
         factors = 1.0 / scales
         with code.loop(0, p.depth // 2 * width, width) as at:
             low, high = (
-                code.nearest_integer(floats.load(2 * at + first, width) * factors).reinterpret(16)
+                code.nearest_integer(floats.load(2 * at + first, width) * factors)
                 for first in (0, width)
             )
-            order = [2 * column + side for column in range(width) for side in (0, 2 * width)]
-            panel.view("int32").store(width + at, low.shuffle(high, order).reinterpret(32))
+            panel.view("int32").store(width + at, low & 0xFFFF | high << 16)
 
     def multiply(self, rows: list[Pointer], p: Product, panel: Pointer) -> list[list[Value]]:
         code, lanes = self.code, self.code.lanes

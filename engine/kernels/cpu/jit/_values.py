@@ -112,7 +112,7 @@ class Value:
     def pinned(self) -> Value:
         """This x86 vector, hidden from LLVM, which would regroup sums until registers run out."""
         kind = ir.FunctionType(self.ir.type, [self.ir.type])
-        return self.like(self.code.builder.asm(kind, "", "=v,0", [self.ir], side_effect=False))
+        return self.like(self.code.builder.asm(kind, "", "=v,0", [self.ir], side_effect=True))
 
     def part(self, start: int, lanes: int) -> Value:
         return self.shuffle(self, range(start, start + lanes))
