@@ -47,7 +47,7 @@ class ForkSafeLock(_RLock):
     """
 
     def __init__(self) -> None:
-        start_afresh_after_forks(self)
+        _watched[id(self)] = self  # not afresh now, since that leaks the native lock
 
     def start_afresh(self) -> None:
         if not self.is_mine():

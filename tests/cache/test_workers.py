@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from collections import OrderedDict
 from concurrent.futures import CancelledError
 
@@ -61,6 +62,17 @@ def test_the_threads_of_a_burst_end_although_work_trickles_on(monkeypatch):
     deadline = time.monotonic() + 20
     while len(workers._threads) > 4:
         assert workers.submit(lambda: 1).result(20) and time.monotonic() < deadline
+
+
+def test_a_lock_leaves_no_memory_behind():
+    tracemalloc.start()
+    try:
+        for _ in range(10_000):
+            ForkSafeLock()
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, __file__)])
+    finally:
+        tracemalloc.stop()
+    assert len(kept.traces) < 100
 
 
 def test_a_wait_ends_with_the_first_task_or_the_time():
