@@ -1,4 +1,7 @@
-"""Decoding and reading prompts with SmolLM2-135M-Instruct, beside llama.cpp and transformers.
+"""Decoding and reading prompts, beside llama.cpp and transformers.
+
+The case `experts` runs Granite 3.1 1B-A400M, `large` runs SmolLM2-1.7B, and the others
+SmolLM2-135M. The first two need LLAMA_CPP_SOURCE once, for llama.cpp's converter.
 
 Needs llama.cpp compiled for this processor, which `pip install llama-cpp-python` does. All run in
 this process on the same number of threads, and take turns.
@@ -17,15 +20,18 @@ import llama_cpp
 import numpy as np
 
 from benchmarks.harness import medians, parse_arguments, report
-from benchmarks.models import REPOSITORY, download_model
+from benchmarks.models import REPOSITORY, converted_model, download_model
 from millpond.engine.kernels.cpu._threads._launch import launch
 from millpond.engine.kernels.cpu._threads._pool import thread_count
 from millpond.engine.models import Model, load_model
 from tests.support.gguf_files import write_gguf
 
+EXPERTS_REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LARGE_REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SIXTEEN_BITS = ("F16", "BF16")
 PRECISIONS = ("full", "reduced")
 PROMPT_TOKENS = 512
+LARGE_PROMPT_TOKENS = 128
 TOKENS_PER_ROUND = 8
 BATCH = 8
 
@@ -108,25 +114,42 @@ def decoding(tokens: Iterator[object], sequences: int = 1) -> Callable[[], float
     return lambda: rate(TOKENS_PER_ROUND * sequences, lambda: take(TOKENS_PER_ROUND))
 
 
-class Bench:
-    def __init__(self, folder: Path, data: Path, rounds: int) -> None:
-        self.folder, self.data, self.rounds = folder, data, rounds
-        self.ids = load_model(folder).tokenizer.encode(np.ndarray.__doc__ + np.einsum.__doc__)
+def quantize(source: Path, path: Path, kind: str) -> Path:
+    if not path.exists():
+        draft, options = path.with_suffix(".draft"), llama_cpp.llama_model_quantize_default_params()
+        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        options.allow_requantize = True
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(draft), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp failed to make {path}")
+        draft.rename(path)
+    return path
 
-    def file(self, kind: str) -> Path:
-        path = self.data / f"{self.folder.name}-{kind}.gguf"
-        if not path.exists():
-            draft = path.with_suffix(".draft")
-            if kind in ("F32", *SIXTEEN_BITS):
-                write_gguf(draft, self.folder, kind)
-            else:
-                options = llama_cpp.llama_model_quantize_default_params()
-                options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-                paths = bytes(self.file("BF16")), bytes(draft)
-                if llama_cpp.llama_model_quantize(*paths, ctypes.byref(options)):
-                    raise RuntimeError(f"llama.cpp failed to make {path}")
-            draft.rename(path)
-        return path
+
+def small_file(data: Path, kind: str) -> Path:
+    folder = download_model(REPOSITORY, data)
+    path = data / f"{folder.name}-{kind}.gguf"
+    if kind not in ("F32", *SIXTEEN_BITS):
+        return quantize(small_file(data, "BF16"), path, kind)
+    if not path.exists():
+        write_gguf(draft := path.with_suffix(".draft"), folder, kind)
+        draft.rename(path)
+    return path
+
+
+def converted_file(repository: str, data: Path, kind: str) -> Path:
+    """Other kinds are made from Q8_0, which changes their error and not their speed."""
+    source = converted_model(repository, data)
+    return quantize(source, source.with_name(source.name.replace("Q8_0", kind)), kind)
+
+
+class Bench:
+    """One model, whose `file` gives it in any kind of weights."""
+
+    def __init__(self, file: Callable[[str], Path], data: Path, rounds: int) -> None:
+        self.file, self.data, self.rounds = file, data, rounds
+        self.ids = self.ours("Q8_0", "full").tokenizer.encode(
+            np.ndarray.__doc__ + np.einsum.__doc__
+        )
 
     @functools.cache  # noqa: B019
     def ours(self, kind: str, precision: str) -> Model:
@@ -141,11 +164,11 @@ class Bench:
         }
 
     def bandwidth(self) -> dict[str, Callable[[], float]]:
-        """Bytes a second that the same threads read from a mapped file, in two patterns."""
-        with self.file("F32").open("rb") as file:
+        """Bytes a second that the same threads read from a mapped file, in a few patterns."""
+        with small_file(self.data, "F32").open("rb") as file:
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
         tasks, contenders = data.size // 2**20, {}
-        for streams in (1, 4):
+        for streams in (1, 4, 8):
             arguments = [data, np.empty(tasks, np.int32)]
             step = launch((_emit_read, streams), arguments, tasks=tasks, work=data.size)
             step()
@@ -154,22 +177,29 @@ class Bench:
             )
         return contenders
 
-    def _decode(self, label: str, context: int, kinds: Sequence[str]) -> None:
+    def _decode(
+        self, label: str, context: int, kinds: Sequence[str], *, turns: int = 7, at_least: float = 1
+    ) -> None:
         ids, contenders = self.ids[:context], self.bandwidth()
         for kind in kinds:
             for name, peer in self.peers(kind).items():
                 contenders[name] = decoding(peer.generate(ids))
             for precision in PRECISIONS if kind != "F16" else ():
-                tokens = self.ours(kind, precision).generate(ids, 1000, stop_tokens=())
+                tokens = self.ours(kind, precision).generate(ids, 1000, stop_tokens=(), reuse=False)
                 contenders[f"millpond {kind} {precision}"] = decoding(tokens)
-        rounds = 7 * self.rounds
+        rounds = turns * self.rounds
         rates = medians(contenders, rounds=rounds)
         (read,) = best(rates, "GB/s").values()
         for kind, precision in itertools.product([it for it in kinds if it != "F16"], PRECISIONS):
             peers = (f"llama.cpp {it}" for it in (SIXTEEN_BITS if kind == "BF16" else [kind]))
             claim, ours = f"{label}, {kind}, {precision}", rates[f"millpond {kind} {precision}"]
             has_target = kind in ("BF16", "Q8_0")
-            compare(f"{claim}: times llama.cpp", ours, best(rates, *peers), has_target=has_target)
+            compare(
+                f"{claim}: times llama.cpp",
+                ours,
+                best(rates, *peers),
+                at_least if has_target else None,
+            )
             if has_target:
                 length = context + TOKENS_PER_ROUND * rounds // 2
                 moved = ours * _bytes_read(self.ours(kind, precision), length) / 1e9
@@ -197,27 +227,57 @@ class Bench:
             compare(claim, rates[f"millpond {kind} {precision}"], best(rates, f"llama.cpp {kind}"))
 
     def prompt(self) -> None:
-        ids = self.ids[:PROMPT_TOKENS]
+        ids, folder = self.ids[:PROMPT_TOKENS], download_model(REPOSITORY, self.data)
         arithmetics = {  # our weights and precision, llama.cpp's weights, and transformers'
             "float32": ("BF16", "full", "F32", "float32"),
             "bfloat16": ("BF16", "reduced", "BF16", "bfloat16"),
-            "int8": ("Q8_0", "reduced", "Q8_0", None),
+            "Q8_0": ("Q8_0", "reduced", "Q8_0", None),
         }
         work: dict[str, Callable[[], object]] = {}
         for label, (kind, precision, peer_kind, dtype) in arithmetics.items():
             model = self.ours(kind, precision)
-            work[f"{label}: millpond"] = lambda model=model: list(model.generate(ids, 1))
+            work[f"{label}: millpond"] = lambda model=model: list(
+                model.generate(ids, 1, reuse=False)
+            )
             for name, peer in self.peers(peer_kind).items():
                 work[f"{label}: peer {name}"] = functools.partial(peer.logits, [ids], 0)
             if dtype:
-                work[f"{label}: peer transformers"] = _transformers(self.folder, dtype, ids)
+                work[f"{label}: peer transformers"] = _transformers(folder, dtype, ids)
         for each in work.values():
             each()
         contenders = {name: functools.partial(rate, len(ids), each) for name, each in work.items()}
         rates = medians(contenders, rounds=self.rounds + 2)
         for label in arithmetics:
             claim, ours = f"prompt in {label}: times the faster peer", rates[f"{label}: millpond"]
-            compare(claim, ours, best(rates, f"{label}: peer"), has_target=True)
+            compare(claim, ours, best(rates, f"{label}: peer"), 1)
+
+    def _prompt_in(self, label: str, kinds: Sequence[str], tokens: int, at_least: float) -> None:
+        ids, work = self.ids[:tokens], {}
+        for kind in kinds:
+            for name, peer in self.peers(kind).items():
+                work[name] = lambda ids, peer=peer: peer.logits([ids], 0)
+            for precision in PRECISIONS:
+                generate = functools.partial(self.ours(kind, precision).generate, reuse=False)
+                work[f"millpond {kind} {precision}"] = lambda ids, run=generate: list(run(ids, 1))
+        for each in work.values():
+            each(ids[:64])
+        contenders = {
+            name: functools.partial(rate, tokens, functools.partial(each, ids))
+            for name, each in work.items()
+        }
+        rates = medians(contenders, rounds=self.rounds)
+        for kind, precision in itertools.product(kinds, PRECISIONS):
+            claim, ours = f"{label}, {kind}, {precision}", rates[f"millpond {kind} {precision}"]
+            target = at_least if kind == "Q8_0" else None
+            compare(f"{claim}: times llama.cpp", ours, best(rates, f"llama.cpp {kind}"), target)
+
+    def experts(self) -> None:
+        self._decode("Granite, decoding", 16, ["Q8_0"], at_least=1.3)
+        self._prompt_in("Granite, prompt", ["Q8_0"], PROMPT_TOKENS, at_least=2)
+
+    def large(self) -> None:
+        self._decode("1.7B, decoding", 16, ["Q8_0", "Q4_K_M"], turns=3)
+        self._prompt_in("1.7B, prompt", ["Q8_0", "Q4_K_M"], LARGE_PROMPT_TOKENS, at_least=1)
 
     def error(self) -> None:
         """What rounding costs, against float32 arithmetic on the same weights."""
@@ -246,17 +306,24 @@ def best(rates: dict[str, float], *prefixes: str) -> dict[str, float]:
     return {name.rpartition(": peer ")[2]: rates[name]}
 
 
-def compare(claim: str, ours: float, peer: dict[str, float], *, has_target: bool = False) -> None:
+def compare(claim: str, ours: float, peer: dict[str, float], at_least: float | None = None) -> None:
     (theirs,) = peer.values()
-    report(
-        claim, ours / theirs, at_least=1 if has_target else None, behind={"millpond": ours} | peer
-    )
+    report(claim, ours / theirs, at_least=at_least, behind={"millpond": ours} | peer)
 
 
-def _bytes_read(model: Model, context: int) -> int:
-    """For one token: every weight, since the embedding is the head too, and the cache."""
+def _bytes_read(model: Model, context: int) -> float:
+    """For one token: the chosen experts, every other weight (the head is tied), and the cache."""
     sizes, parameters = model._architecture, model._parameters
-    weights = sum(each.size * each.dtype.itemsize for each in parameters.tensors.values())
+    shares = {
+        name: mixture.chosen / mixture.count
+        for mixture in filter(None, map(sizes.mixture, range(sizes.layers)))
+        for stack in mixture.stacks
+        for name in stack.names
+    }
+    weights = sum(
+        each.size * each.dtype.itemsize * shares.get(name, 1)
+        for name, each in parameters.tensors.items()
+    )
     cached = 2 * sizes.layers * sizes.key_heads * sizes.head_size * context
     return weights + cached * (2 if parameters.reduced else 4)
 
@@ -278,13 +345,17 @@ def _transformers(folder: Path, dtype: str, ids: Sequence[int]) -> Callable[[], 
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, ["decode", "context", "batch", "prompt", "error"])
+    repositories = {"experts": EXPERTS_REPOSITORY, "large": LARGE_REPOSITORY}
+    cases = ["decode", "context", "batch", "prompt", "error", *repositories]
+    arguments = parse_arguments(__doc__, cases)
     llama_cpp.llama_log_set(_silence, None)
     llama_cpp.llama_backend_init()
-    bench = Bench(download_model(REPOSITORY, arguments.data), arguments.data, arguments.rounds)
     for case in arguments.cases:
         print(f"{case}:")
-        getattr(bench, case)()
+        file = functools.partial(small_file, arguments.data)
+        if case in repositories:
+            file = functools.partial(converted_file, repositories[case], arguments.data)
+        getattr(Bench(file, arguments.data, arguments.rounds), case)()
 
 
 if __name__ == "__main__":

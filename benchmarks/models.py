@@ -66,6 +66,19 @@ def download_model(repository: str, data: Path) -> Path:
     return folder
 
 
+def converted_model(repository: str, data: Path) -> Path:
+    """The model in Q8_0, by llama.cpp's converter, which comes only with llama.cpp's source."""
+    path = data / "models" / "bucket" / f"{repository.rpartition('/')[2]}-Q8_0.gguf"
+    if not path.exists():
+        if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+            sys.exit(f"{path} is not there yet; set LLAMA_CPP_SOURCE to a copy of llama.cpp")
+        folder, draft = download_model(repository, data), path.with_suffix(".draft")
+        options = "--outtype", "q8_0", "--outfile", draft
+        run_python(Path(source, "convert_hf_to_gguf.py"), folder, *options)
+        draft.rename(path)
+    return path
+
+
 def compile_sources() -> None:
     """As pip does when it installs a wheel. The peers have had the same."""
     for package in ("cache", "fs", "tensor_io", "engine", "cli"):
