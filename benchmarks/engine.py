@@ -1,9 +1,10 @@
-"""What the engine adds to its kernels, what fusion saves, and how graphs scale with depth."""
+"""What the engine adds to its kernels, what fusion saves, how graphs scale, and a training step."""
 
+import functools
 import gc
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from benchmarks.harness import medians, parse_arguments, report
 CHAIN_OPS = 100
 CHAIN_ELEMENTS = 16_000_000
 DEPTHS = (2_500, 10_000)
+
+Training = Callable[[], float]  # takes a step, and gives the loss
 
 
 def microseconds(statement: str, names: dict[str, Any], calls: int) -> Callable[[], float]:
@@ -126,7 +129,87 @@ def depth(rounds: int) -> None:
     report(claim, deep / shallow)
 
 
-CASES = {"small": small_ops, "fusion": fusion, "depth": depth}
+def network(ops: Any, parameters: Sequence[Any], x: Any) -> Any:
+    """Three times a 3x3 convolution, ReLU and a 2x2 maximum, and then a linear layer."""
+    conv, relu, max_pool = ops
+    *layers, matrix, bias = parameters
+    for weight, shift in zip(layers[::2], layers[1::2], strict=True):
+        x = max_pool(relu(conv(x, weight, shift, padding=1)), 2)
+    return x.reshape(x.shape[0], -1) @ matrix + bias
+
+
+def our_training(initial: Sequence[np.ndarray], x: Any, labels: Any, traced: bool) -> Training:
+    optimizer, parameters = mp.SGD(0.01, momentum=0.9), list(map(mp.tensor, initial))
+    held = [parameters, optimizer.init(parameters)]
+
+    def loss(parameters: Any, x: Any, labels: Any) -> Any:
+        return mp.cross_entropy(network((mp.conv, mp.relu, mp.max_pool), parameters, x), labels)
+
+    def update(parameters: Any, state: Any, x: Any, labels: Any) -> Any:
+        value, gradients = mp.value_and_grad(loss)(parameters, x, labels)
+        return value, *optimizer.update(parameters, gradients, state)
+
+    run = mp.function(update) if traced else update
+
+    def step() -> float:
+        value, *held[:] = run(*held, x, labels)
+        return float(value)
+
+    return step
+
+
+def torch_training(initial: Sequence[np.ndarray], x: Any, labels: Any, variant: str) -> Training:
+    import torch
+    from torch.nn import functional
+
+    def laid_out(array: np.ndarray) -> Any:
+        is_last = variant != "torch" and array.ndim == 4
+        return torch.tensor(array).to(memory_format=torch.channels_last if is_last else None)
+
+    parameters = [laid_out(each).requires_grad_() for each in initial]
+    optimizer = torch.optim.SGD(parameters, 0.01, momentum=0.9, fused=True)
+    images, classes = laid_out(x), torch.tensor(labels)
+
+    def loss() -> Any:
+        ops = functional.conv2d, functional.relu_, functional.max_pool2d
+        return functional.cross_entropy(network(ops, parameters, images), classes)
+
+    run = torch.compile(loss) if variant == "torch compiled" else loss
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (value := run()).backward()
+        optimizer.step()
+        return value.item()
+
+    return step
+
+
+def convolution(rounds: int) -> None:
+    random = np.random.default_rng(0)
+    x, labels = random.standard_normal((64, 3, 32, 32), np.float32), random.integers(10, size=64)
+    shapes = [(32, 3, 3, 3), 32, (64, 32, 3, 3), 64, (64, 64, 3, 3), 64, (1024, 10), 10]
+    initial = [random.standard_normal(shape, np.float32) * 0.05 for shape in shapes]
+    steps = {"traced": our_training(initial, x, labels, True)}
+    steps["eager"] = our_training(initial, x, labels, False)
+    for variant in ("torch", "torch channels last", "torch compiled"):
+        steps[variant] = torch_training(initial, x, labels, variant)
+    losses = [[step() for _ in range(4)] for step in steps.values()]
+    np.testing.assert_allclose(losses, [losses[-1]] * len(losses), rtol=1e-3)
+
+    def milliseconds(step: Training) -> float:
+        time.sleep(0.2)  # for the last contender's threads to stop spinning
+        step()
+        return timeit.timeit(step, number=10) * 100
+
+    timers = {f"{name} (ms)": functools.partial(milliseconds, it) for name, it in steps.items()}
+    traced, eager, *theirs = medians(timers, rounds=rounds * 3).values()
+    claim = "Training step of a small convolutional network"
+    report(f"{claim}, traced: speed over torch's best", min(theirs) / traced, at_least=1)
+    report(f"{claim}, eager: speed over torch's best eager", min(theirs[:2]) / eager, at_least=1)
+
+
+CASES = {"small": small_ops, "fusion": fusion, "depth": depth, "convolution": convolution}
 
 if __name__ == "__main__":
     arguments = parse_arguments(__doc__, list(CASES))

@@ -14,12 +14,13 @@ from ._activations import (
     silu,
 )
 from ._attention import ATTENTION, CACHED_ATTENTION, ROPE, attention, cached_attention, rope
-from ._convolution import avg_pool, conv, max_pool, offset_keys
+from ._convolution import conv
 from ._embedding import EMBEDDING, embedding
 from ._experts import EXPERT_LINEAR, ExpertOperands, ExpertTable, expert_linear
 from ._joined_attention import JOINED_ATTENTION, joined_attention
 from ._linear import LINEAR, bias_add, linear
 from ._normalization import NORMALIZE, batch_norm, layer_norm, rms_norm
+from ._pooling import avg_pool, max_pool
 from ._prepared import PREPARED_LINEAR, PreparedMatrix, prepared_linear
 from ._quantized import (
     ENCODINGS,
@@ -52,6 +53,7 @@ from ._softmax import (
     sparse_softmax_cross_entropy,
     token_losses,
 )
+from ._windows import Widths, Window, inside_key, offset_keys, padded_shape
 
 __all__ = [
     "ACTIVATE",
@@ -84,6 +86,8 @@ __all__ = [
     "ExpertTable",
     "PreparedMatrix",
     "QuantizedWeight",
+    "Widths",
+    "Window",
     "activate",
     "attention",
     "avg_pool",
@@ -101,6 +105,7 @@ __all__ = [
     "expert_linear",
     "gated",
     "gelu",
+    "inside_key",
     "joined_attention",
     "layer_norm",
     "leaky_relu",
@@ -110,6 +115,7 @@ __all__ = [
     "mix_experts",
     "offset_keys",
     "one_hot",
+    "padded_shape",
     "prepared_linear",
     "quantized_rows",
     "rms_norm",

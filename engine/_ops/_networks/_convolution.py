@@ -1,98 +1,141 @@
-"""Convolution and pooling, over any number of spatial axes, with channels first."""
+"""Convolution, with channels first.
 
-import itertools
+It is a product of the input and the weight. Each one's gradient is a product of the other and the
+result's gradient, so three ops give gradients of every order.
+"""
+
 import math
-from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..._core import Op, Shape, Tensor, accumulator, apply, as_tensor, is_float, register_op
-from .._arrays import argmax, filled_like, mean, pad, reshape, take_along_axis
+from ..._core import (
+    Call,
+    DType,
+    DTypeError,
+    Op,
+    Shape,
+    Tensor,
+    apply,
+    as_tensor,
+    is_static,
+    register_op,
+    require_same,
+    sharpen,
+)
+from .._arrays import reshape, zeros
 from .._elementwise import promoted
+from .._formulas import evaluate_formula
+from ._windows import (
+    ADD_PATCHES,
+    FUSED_TYPES,
+    Padding,
+    Sizes,
+    Widths,
+    Window,
+    geometry,
+    inside_key,
+    padded_shape,
+    patches,
+    window_counts,
+)
 
-Sizes = int | Sequence[int]
-Padding = str | int | Sequence[int | Sequence[int]]
-_Window = tuple[tuple[int, int, int], ...]  # per spatial axis: size, stride, dilation
+
+def _by_groups(x: Tensor, groups: int, columns: int) -> Tensor:
+    """[batch, groups, all else, columns]."""
+    return reshape(x, (None, groups, math.prod(x.shape[1:]) // (groups * columns), columns))
 
 
-def _patch_shape(x: Shape, *, window: _Window) -> Shape:
-    counts = []
-    for length, (size, stride, dilation) in zip(x[2:], window, strict=True):
-        if length < (span := (size - 1) * dilation + 1):
-            raise ValueError(f"a window that spans {span} does not fit in a length of {length}")
-        counts.append((length - span) // stride + 1)
-    return (*x[:2], math.prod(size for size, _, _ in window), *counts)
+def _convolve(
+    x: Tensor, weight: Tensor, *bias: Tensor, window: Window, widths: Widths, groups: int
+) -> list[Tensor]:
+    seen, filters = patches(x, window, widths), weight.shape[0]
+    counts = seen.shape[3:]
+    matrices = reshape(weight, (groups, filters // groups, math.prod(weight.shape[1:])))
+    result = reshape(
+        matrices @ _by_groups(seen, groups, math.prod(counts)), (None, filters, *counts)
+    )
+    return [_add_bias(result, *bias) if bias else result]
 
 
-def offset_keys(shape: Shape, window: _Window) -> Iterator[tuple[Any, ...]]:
-    """For each offset within the window, the slice of the input that all windows see there."""
-    counts = _patch_shape(shape, window=window)[3:]
-    per_axis = [
-        [slice(n * dilation, n * dilation + (count - 1) * stride + 1, stride) for n in range(size)]
-        for count, (size, stride, dilation) in zip(counts, window, strict=True)
+def _add_bias(result: Tensor, bias: Any) -> Tensor:
+    return result + reshape(bias, (result.shape[1], *[1] * (result.ndim - 2)))
+
+
+def _spread(
+    weight: Tensor, upstream: Tensor, *, lengths: Shape, window: Window, widths: Widths, groups: int
+) -> list[Tensor]:
+    (batch, filters, *counts), channels = upstream.shape, weight.shape[1] * groups
+    matrices = reshape(weight, (groups, filters // groups, math.prod(weight.shape[1:])))
+    seen = matrices.mT @ _by_groups(upstream, groups, math.prod(counts))
+    seen = reshape(seen, (batch, channels, math.prod(weight.shape[2:]), *counts))
+    base = zeros(padded_shape((batch, channels, *lengths), widths), weight.dtype)
+    return [apply(ADD_PATCHES, base, seen, window=window)[inside_key(widths)]]
+
+
+def _correlate(x: Tensor, upstream: Tensor, **attrs: Any) -> list[Tensor]:
+    cut = partial(_by_groups, groups=attrs["groups"], columns=math.prod(upstream.shape[2:]))
+    products = cut(upstream) @ cut(patches(x, attrs["window"], attrs["widths"])).mT
+    return [reshape(products.sum(0), _weight_shape(x.shape, upstream.shape, **attrs))]
+
+
+def _result_shape(
+    x: Shape, weight: Shape, *bias: Shape, window: Window, widths: Widths, groups: int
+) -> Shape:
+    counts = window_counts(x, window, widths)
+    if not (is_static(weight) and weight and type(groups) is int and groups > 0) or len(bias) > 1:
+        raise ValueError("it takes a weight of known shape, a bias or none, and 1 or more groups")
+    if weight[0] % groups or x[1] % groups:
+        raise ValueError(f"the filters and the channels do not make {groups} groups")
+    sharpen(weight[1:], (x[1] // groups, *(size for size, _, _ in window)))
+    sharpen(weight[:1], bias[0] if bias else None)
+    return (x[0], weight[0], *counts)
+
+
+def _input_shape(weight: Shape, upstream: Shape, *, lengths: Shape, **attrs: Any) -> Shape:
+    if not all(type(length) is int and length >= 0 for length in lengths):
+        raise ValueError(f"{lengths} are not the lengths of an input")
+    x = (upstream[0], weight[1] * attrs["groups"], *lengths)
+    sharpen(_result_shape(x, weight, **attrs), upstream)
+    return x
+
+
+def _weight_shape(x: Shape, upstream: Shape, **attrs: Any) -> Shape:
+    weight = (upstream[1], x[1] // max(attrs["groups"], 1), *(it[0] for it in attrs["window"]))
+    sharpen(_result_shape(x, weight, **attrs), upstream)
+    return weight
+
+
+def _dtype(*dtypes: DType, **_: Any) -> DType:
+    if (dtype := require_same(*dtypes)) not in FUSED_TYPES:
+        raise DTypeError(f"needs float32 or float64, not {dtype}; cast it first")
+    return dtype
+
+
+def _third(missing: int, call: Call, gradient: Tensor) -> list[Tensor | None]:
+    """Of the input, the weight and the result, an op is given two and makes the `missing` one."""
+    attrs = {name: value for name, value in call.attrs.items() if name != "lengths"}
+    x, weight, result = *call.inputs[:missing], gradient, *call.inputs[missing:2]
+    makers = [
+        lambda: apply(CONVOLUTION_INPUT, weight, result, lengths=x.shape[2:], **attrs),
+        lambda: apply(CONVOLUTION_WEIGHT, x, result, **attrs),
+        lambda: apply(CONVOLUTION, x, weight, **attrs),
     ]
-    return ((..., *key) for key in itertools.product(*per_axis))
+    makers[missing:] = [*makers[missing + 1 :], lambda: result.sum((0, *range(2, result.ndim)))]
+    return [make() if needed else None for make, needed in zip(makers, call.needs, strict=False)]
 
 
-def _add_patches(base: np.ndarray, patches: np.ndarray, *, window: _Window) -> np.ndarray:
-    result = base.astype(accumulator(base.dtype))
-    for offset, key in enumerate(offset_keys(base.shape, window)):
-        result[key] += patches[:, :, offset]
-    return result
+def _register(name: str, formula: Any, shape: Any, missing: int) -> Op:
+    def reference(*arrays: np.ndarray, **attrs: Any) -> np.ndarray:
+        return evaluate_formula(formula, *arrays, **attrs)[0]
+
+    return register_op(Op(name, reference, shape, _dtype, gradient=partial(_third, missing)))
 
 
-# [batch, channels, *lengths] -> [batch, channels, offsets in the window, *window counts]
-PATCHES = register_op(
-    Op(
-        "patches",
-        lambda x, *, window: np.stack([x[key] for key in offset_keys(x.shape, window)], 2),
-        shape=_patch_shape,
-        gradient=lambda call, g: [apply(ADD_PATCHES, filled_like(call.inputs[0]), g, **call.attrs)],
-        inputs=("x",),
-    )
-)
-ADD_PATCHES = register_op(
-    Op(
-        "add_patches",
-        _add_patches,
-        gradient=lambda call, upstream: [upstream, apply(PATCHES, upstream, **call.attrs)],
-        inputs=("base", "patches"),
-    )
-)
-
-
-def _per_axis(name: str, value: Sizes, rank: int) -> list[int]:
-    values = [value] * rank if isinstance(value, int) else list(value)
-    if len(values) != rank or min(values) < 1:
-        raise ValueError(f"{name} is {value}; give one positive size, or {rank} of them")
-    return [int(each) for each in values]
-
-
-def _pad_widths(padding: Padding, lengths: Shape, window: _Window) -> list[Any]:
-    if padding == "same":
-        totals = [
-            max(0, (-(-length // stride) - 1) * stride + (size - 1) * dilation + 1 - length)
-            for length, (size, stride, dilation) in zip(lengths, window, strict=True)
-        ]
-        return [(total // 2, total - total // 2) for total in totals]
-    if padding == "valid" or isinstance(padding, int):
-        padding = [padding if isinstance(padding, int) else 0] * len(lengths)
-    if isinstance(padding, str) or len(padding) != len(lengths):
-        raise ValueError(f"padding is {padding!r}; give 'same', 'valid', a width, or one per axis")
-    return [(width, width) if isinstance(width, int) else width for width in padding]
-
-
-def _patches(
-    x: Tensor, size: Sizes, stride: Sizes, dilation: Sizes, padding: Padding, fill: float = 0
-) -> Tensor:
-    if x.ndim < 3 or None in x.shape[1:]:
-        raise ValueError(f"{x.spec} is not [batch, channels, *lengths] with only the batch open")
-    options = {"the window": size, "stride": stride, "dilation": dilation}
-    sizes, strides, dilations = (_per_axis(*option, x.ndim - 2) for option in options.items())
-    window = tuple(zip(sizes, strides, dilations, strict=True))
-    widths = [(0, 0), (0, 0), *_pad_widths(padding, x.shape[2:], window)]
-    return apply(PATCHES, pad(x, widths, constant_values=fill), window=window)
+CONVOLUTION_INPUT = _register("convolution_input", _spread, _input_shape, 0)
+CONVOLUTION_WEIGHT = _register("convolution_weight", _correlate, _weight_shape, 1)
+CONVOLUTION = _register("convolution", _convolve, _result_shape, 2)
 
 
 def conv(
@@ -115,34 +158,13 @@ def conv(
     filters, channels, *size = weight.shape
     if groups < 1 or filters % groups or channels * groups != x.shape[1]:
         raise ValueError(f"filters {weight.spec} in {groups} groups do not fit the input {x.spec}")
-    patches = _patches(x, size, stride, dilation, padding)
-    depth, counts = channels * math.prod(size), patches.shape[3:]
-    columns = reshape(patches, (None, groups, depth, math.prod(counts)))
-    product = reshape(weight, (groups, filters // groups, depth)) @ columns
-    result = reshape(product, (None, filters, *counts))
-    return result if bias is None else result + reshape(bias, (filters, *[1] * len(counts)))
-
-
-def max_pool(x: Any, window: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Tensor:
-    """The largest value in each window of `x` [batch, channels, *lengths]."""
-    x = as_tensor(x)
-    lowest = -math.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
-    patches = _patches(x, window, window if stride is None else stride, 1, padding, lowest)
-    return take_along_axis(patches, argmax(patches, 2, keepdims=True), 2)[:, :, 0]
-
-
-def avg_pool(
-    x: Any,
-    window: Sizes,
-    *,
-    stride: Sizes | None = None,
-    padding: Padding = 0,
-    count_padding: bool = True,
-) -> Tensor:
-    """The average of each window of `x` [batch, channels, *lengths]."""
-    x, steps = as_tensor(x), window if stride is None else stride
-    averages = mean(_patches(x, window, steps, 1, padding), 2)
-    if count_padding:
-        return averages
-    inside = np.ones((1, 1, *x.shape[2:]), averages.dtype)
-    return averages / avg_pool(inside, window, stride=steps, padding=padding)
+    attrs = geometry(x, size, stride, dilation, padding)
+    attrs["groups"] = int(groups)
+    bias = None if bias is None else reshape(bias, (filters,))
+    if x.dtype not in FUSED_TYPES:
+        (result,) = _convolve(x, weight, **attrs)
+    elif bias is not None and bias.dtype == x.dtype:
+        return apply(CONVOLUTION, x, weight, bias, **attrs)
+    else:
+        result = apply(CONVOLUTION, x, weight, **attrs)
+    return result if bias is None else _add_bias(result, bias)

@@ -1,3 +1,3 @@
 """Threaded SIMD kernels for the CPU. Importing this registers them."""
 
-from . import _attention, _fused, _products, _recurrent, _routing, _rows  # noqa: F401
+from . import _attention, _fused, _products, _recurrent, _routing, _rows, _windows  # noqa: F401

@@ -8,6 +8,7 @@ from . import _layers as _layers
 from . import _products as _products
 from . import _random as _random
 from . import _reductions as _reductions
+from . import _windows as _windows
 from ._backend import backends
 
 __all__ = ["backends"]

@@ -296,6 +296,7 @@ def test_the_cases_reach_every_differentiable_op():
         "mix_experts",
         "route_shares",
     }
+    elsewhere |= {"patches", "add_patches"}
 
     assert differentiable - reached - elsewhere == set()
 

@@ -109,6 +109,14 @@ def _arranging():
     window = ((2, 2, 1), (2, 1, 2))
     add("patches", draw(2, 2, 5, 4), window=window)
     add("add_patches", draw(2, 2, 5, 4, dtype=BF16), draw(2, 2, 4, 2, 2, dtype=BF16), window=window)
+    pooling = {"window": window, "widths": ((1, 0), (0, 0))}
+    for name in ("max_pool", "avg_pool"):
+        add(name, draw(2, 2, 5, 4), **pooling)
+        add(f"{name}_backward", draw(2, 2, 5, 4).round(), draw(2, 2, 3, 2), of=(0,), **pooling)
+    x, weight, result = draw(2, 4, 5, 4), draw(6, 2, 2, 2), draw(2, 6, 3, 2)
+    add("convolution", x, weight, draw(6), groups=2, **pooling)
+    add("convolution_input", weight, result, lengths=(5, 4), groups=2, **pooling)
+    add("convolution_weight", x, result, groups=2, **pooling)
 
 
 def _reductions():
