@@ -41,7 +41,7 @@ from ._dtypes import (
     widen,
 )
 from ._errors import DTypeError, NotFoundError
-from ._execution import Arrays, bind, execute, find_binder, kernel
+from ._execution import Arrays, bind, execute, fallback_kernel, find_binder, kernel
 from ._late_binding import bind_methods, import_on_first_use
 from ._op import (
     Call,
@@ -137,6 +137,7 @@ __all__ = [
     "dispatch",
     "element_count",
     "execute",
+    "fallback_kernel",
     "find_binder",
     "flatten",
     "flatten_like",

@@ -19,6 +19,7 @@ Binder = Callable[..., Step | None]
 Arrays = Sequence[Array]
 
 _BINDERS: dict[tuple[Op, str], Binder] = {}
+_FALLBACKS: dict[tuple[Op, str], Binder] = {}
 
 
 def kernel(op: Op | str, device: str, *, replace: bool = False) -> Callable[[Binder], Binder]:
@@ -44,10 +45,15 @@ def kernel(op: Op | str, device: str, *, replace: bool = False) -> Callable[[Bin
     return register
 
 
+def fallback_kernel(op: Op | str, device: str, binder: Binder) -> None:
+    """For an op to which programs may give a kernel of their own without `replace`."""
+    _FALLBACKS[get_op(op), device] = binder
+
+
 def find_binder(op: Op, device: str) -> Binder | None:
     kind = device_type(device)
     load_kernels(kind)
-    return _BINDERS.get((op, kind))
+    return _BINDERS.get((op, kind)) or _FALLBACKS.get((op, kind))
 
 
 def bind(op: Op, inputs: Arrays, outputs: Arrays, attrs: Mapping[str, Any], device: str) -> Step:

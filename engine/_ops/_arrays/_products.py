@@ -20,6 +20,8 @@ from ..._core import (
     as_axes,
     as_tensor,
     broadcast_shapes,
+    find_binder,
+    get_op,
     is_static,
     kernel,
     register_op,
@@ -29,6 +31,8 @@ from ..._core import (
 from .._elementwise import promoted
 from ._reductions import sum, sum_like
 from ._views import broadcast_to, moveaxis, reshape, transpose
+
+_SHARED_WORK = range(2**18, 2**30)  # multiply-adds; below this, BLAS keeps to one thread
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:
@@ -63,7 +67,17 @@ MATMUL = register_op(
 def _bind_matmul(inputs: Arrays, outputs: Arrays) -> Step | None:
     if accumulator(inputs[0].dtype) != inputs[0].dtype:
         return None
-    return partial(np.matmul, *inputs, out=outputs[0])
+    return _bind_as_linear(inputs, outputs) or partial(np.matmul, *inputs, out=outputs[0])
+
+
+def _bind_as_linear(inputs: Arrays, outputs: Arrays) -> Step | None:
+    """After a product, BLAS's threads spin for so long that the kernels which follow run at half
+    their speed. So middling products go to the engine's own threads."""
+    (a, b), (out,) = inputs, outputs
+    if out.ndim != 2 or a.size * b.shape[1] not in _SHARED_WORK or min(*a.shape, b.shape[1]) < 8:
+        return None
+    binder = find_binder(get_op("linear"), "cpu")
+    return binder and binder(inputs, outputs, transposed=False, extras=(), scale=1.0)
 
 
 def matmul(a: Any, b: Any) -> Tensor:

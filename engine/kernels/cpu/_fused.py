@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..._core import Arrays, Step, kernel
+from ..._core import FLOAT32, Arrays, Step, fallback_kernel, kernel
 from ..._ops import FUSED, Program
 from ._threads._launch import launch
 from .jit import _math
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .jit._values import Pointer, Value
 
 _CHUNK = 8192  # elements in a task
+_WORTH_COMPILING = 2**16  # elements, for an op by itself
 _READ = {"bool", "bfloat16", "float16", "float32", "float64"}
 
 
@@ -167,3 +169,13 @@ def _bind(inputs: Arrays, outputs: Arrays, *, program: Program) -> Step | None:
         arguments += [array, *(steps[number] // array.itemsize for _, steps in outer)]
     emitter = (_emit_fused, program, dtypes, tuple(step == 0 for step in inner), len(outer))
     return launch(emitter, arguments, tasks=output.size // width * chunks, work=output.size)
+
+
+def _bind_alone(name: str, inputs: Arrays, outputs: Arrays) -> Step | None:
+    if outputs[0].size < _WORTH_COMPILING or outputs[0].dtype != FLOAT32:
+        return None
+    return _bind(inputs, outputs, program=((name, tuple(range(len(inputs))), "float32"),))
+
+
+for _name in ("relu", "where"):  # NumPy takes these one element at a time
+    fallback_kernel(_name, "cpu", functools.partial(_bind_alone, _name))

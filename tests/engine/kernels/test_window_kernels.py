@@ -129,3 +129,14 @@ def test_other_types_are_computed_from_patches_and_keep_their_type():
     for ours, theirs in zip([found[0], *found[1]], [wanted[0], *wanted[1]], strict=True):
         assert ours.dtype == np.float16
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+
+
+def test_the_other_ops_of_a_large_layer_run_on_the_engines_threads():
+    x, matrix = normal(300, 260), normal(260, 10)
+    for left, right in [(x, matrix), (x.T, x), (x, x.T)]:
+        found = run_natively("matmul", left, right)[0]
+        np.testing.assert_allclose(found, left.astype(np.float64) @ right, rtol=1e-5, atol=1e-4)
+    x[0, :2] = np.nan, -np.inf
+    np.testing.assert_array_equal(run_natively("relu", x)[0], np.maximum(x, 0))
+    chosen = run_natively("where", x > 0, x[0], np.zeros((), np.float32))[0]
+    np.testing.assert_array_equal(chosen, np.where(x > 0, x[0], 0))
