@@ -5,7 +5,7 @@ It imports nothing else of the engine.
 
 from typing import TYPE_CHECKING
 
-from ._backend import HOST, Array, Backend, Step
+from ._backend import HOST, Array, Backend, Step, keep_freed_memory
 from ._context import building, context
 from ._devices import (
     CPU,
@@ -152,6 +152,7 @@ __all__ = [
     "is_compatible",
     "is_float",
     "is_static",
+    "keep_freed_memory",
     "kernel",
     "labelled",
     "list_devices",

@@ -76,3 +76,10 @@ class Backend:
 
 
 HOST = Backend()
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each layer's activations go back to the system and are faulted in again, which
+    takes a quarter of a pass's time. glibc keeps twice the largest block that was freed,
+    if that is below 32 MiB. This one is never touched."""
+    np.empty(30 * 2**20, np.uint8)

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from ..._core import keep_freed_memory
 from .._files._folder import ModelFolder
-from .._generation._decoder import keep_freed_memory
 from ._bert import Bert
 from ._digest import digest_of
 from ._heads import Head

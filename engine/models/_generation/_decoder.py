@@ -7,19 +7,12 @@ import numpy as np
 
 from ... import _ops
 from ..._compiler import function
-from ..._core import CPU, Tensor, tensor
+from ..._core import CPU, Tensor, keep_freed_memory, tensor
 from .._families._architecture import Architecture, Parameters, Tokens
 from ._cache import Cache
 from ._history import REWRITTEN_TOKENS, Bookmark, History
 
 CHUNK_TOKENS = 512  # bounds the memory that a long prompt's activations take
-
-
-def keep_freed_memory() -> None:
-    """Otherwise each layer's activations go back to the system and are faulted in again, which
-    takes a quarter of a long prompt's time. glibc keeps twice the largest block that was freed,
-    if that is below 32 MiB. This one is never touched."""
-    np.empty(30 * 2**20, np.uint8)
 
 
 class Decoder:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...._core import FLOAT32, Arrays, Step
+from ...._core import FLOAT32, Arrays, Step, keep_freed_memory
 from ...._ops import Widths, padded_shape
 from .._threads._launch import NativeStep, launch
 
@@ -26,6 +26,7 @@ def on_dense_arrays(bind: Callable[..., NativeStep | None]) -> Callable[..., Ste
     ) -> Step | None:
         if not all(each.dtype == FLOAT32 and each.size for each in (*inputs, *outputs)):
             return None
+        keep_freed_memory()
         dense = [it if it.flags.c_contiguous else np.empty(it.shape, FLOAT32) for it in inputs]
         copies = [(new, old) for new, old in zip(dense, inputs, strict=True) if new is not old]
         window, widths = (tuple(map(tuple, each)) for each in (window, widths))
