@@ -13,7 +13,7 @@ from ...cache._settings import ConfigLike, resolve_config
 from ...fs._access import open_store
 from ._arguments import whole_number
 from ._composing import Node, Source
-from ._formats import ShardOptions
+from ._formats import ShardOptions, parse_format
 from ._opening import Opening
 from ._order import MAX_WINDOW_BYTES
 from ._pipeline import (
@@ -66,6 +66,13 @@ class Dataset(Samples):
     def shards(self) -> list[str]:
         """The URLs of the files, in order and free of credentials."""
         return [shard.blob.url for shard in self._catalog.shards]
+
+    @property
+    def format(self) -> str:
+        """The name of the files' format, as `open_dataset` takes it."""
+        found = parse_format(self._catalog.shards[0].layout).format
+        assert found
+        return found.name
 
     @property
     def classes(self) -> list[str] | None:
@@ -287,7 +294,7 @@ def open_dataset(
     `transform` maps each sample. `index` is a file from `millpond index`. `dtype`, `window` and
     `stride` describe token files. `split` chooses one of a folder's splits, and `labels="folders"`
     adds each file's class as "label". With `on_damage="skip"`, damaged records are logged and
-    counted in `skipped`.
+    counted in `skipped`. `dtype=str` keeps a CSV's fields as text.
     """
     urls = [os.fspath(each) for each in ([url] if isinstance(url, str | os.PathLike) else url)]
     if not urls or not all(urls):
@@ -327,6 +334,6 @@ def _checked_indexes(catalog: ChunkCatalog, indexes: Iterable[int]) -> np.ndarra
 
 
 def _token_type(dtype: Any) -> np.dtype | None:
-    if dtype is not None and np.dtype(dtype).kind not in "iuf":
+    if dtype is not None and np.dtype(dtype).kind not in "iufU":
         raise ValueError(f'dtype is {dtype!r}; set it to a number type, such as "uint16"')
     return None if dtype is None else np.dtype(dtype)

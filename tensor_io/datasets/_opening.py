@@ -32,7 +32,7 @@ class Opening(NamedTuple):
             index = IndexFile(store.open(path))
         numbering = numbering or (index.numbering if index else NUMBERING)
         options = self.options._replace(as_released=numbering == RELEASED_NUMBERING)
-        kind = Kind(None if options.dtype is None else TOKENS, None)
+        kind = Kind(None if options.dtype is None or options.dtype.kind == "U" else TOKENS, None)
         kind = kind if self.format is None else parse_format(self.format)
         layout_of = index.layout_of if index and index.numbering == numbering else lambda blob: None
         found = find_shards(

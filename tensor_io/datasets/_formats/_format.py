@@ -38,6 +38,7 @@ class DatasetFormat(NamedTuple):
     companion_suffix: str | None = None  # of a second file that lies beside each shard
     takes_packing: bool = False
     takes_dtype: bool = False
+    guesses_types: bool = False  # of fields that are stored as text, unless dtype is str
     takes_window: bool = False
     needs: tuple[str, ...] = ()  # of "dtype" and "window"
     wants_example: bool = False

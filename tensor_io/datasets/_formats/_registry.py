@@ -75,7 +75,10 @@ def prepare(format: DatasetFormat, options: ShardOptions, packings: set[Packing]
             f"a flat token file needs {' and '.join(format.needs)}, as in "
             + ", ".join(hints[name] for name in format.needs)
         )
-    if options.dtype is not None and not format.takes_dtype:
+    if options.dtype is not None and options.dtype.kind == "U":
+        if not format.guesses_types:
+            raise ValueError(f"dtype=str is for CSV and TSV, not {format.name} data")
+    elif options.dtype is not None and not format.takes_dtype:
         raise ValueError(
             f"dtype is for flat token files, and {format.name} data states its own types"
         )

@@ -168,7 +168,8 @@ def _frame(separators: str, blob: Blob, options: ShardOptions) -> Framing:
     else:
         raise DamageError("its first row is longer than 1 MiB; make that row name the columns")
     dialect, names = header.dialect, header.names
-    by_name = _converters(options.example or lead[:LEAD_BYTES], separators)
+    example = options.example or lead[:LEAD_BYTES]
+    by_name = _converters(example, separators) if options.dtype is None else {}
     typed = [(name, convert) for name in names if (convert := by_name.get(name))]
 
     def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
@@ -203,6 +204,7 @@ def _format(name: str, separators: str) -> DatasetFormat:
         suffixes=(name,),
         open_shard=record_opener(name, functools.partial(_frame, separators)),
         takes_packing=True,
+        guesses_types=True,
         wants_example=True,
         is_everyday=True,
     )
