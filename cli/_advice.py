@@ -16,6 +16,8 @@ _ARGUMENT = re.compile(
 
 
 def with_flags(message: str, flags: Mapping[str, str]) -> str:
+    message = re.sub(r'\w+="\w+" \((--[\w-]+)\)', r"\1", message)  # where it gives both
+
     def respelled(match: re.Match[str]) -> str:
         flag, value = flags.get(match[1] or match[2] or match[5]), match[3] or match[4]
         if flag is None:

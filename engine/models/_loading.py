@@ -14,7 +14,7 @@ from ._families._architecture import Layout, Parameters, is_reduced
 from ._files._adapters import load_adapter
 from ._files._addresses import model_url
 from ._files._folder import ModelFolder
-from ._files._weights import match_weights, open_weights
+from ._files._weights import open_weights
 
 Url = str | os.PathLike[str]
 Progress = Callable[[int, int], None] | None
@@ -49,14 +49,14 @@ class Loading:
         """The weights arrive in the background."""
         device, budget, reduced, adapters = self.device, self._budget, self._reduced, {}
         if adapter is not None:
-            match_weights(folder, architecture)  # first, as a config may claim any number of layers
-            options = self._storage_options if _protocol(adapter) == _protocol(self._url) else None
+            is_beside = protocol_of(adapter) == protocol_of(self._url)
             adapters = load_adapter(
                 adapter,
+                folder,
                 architecture,
                 device,
                 config=self._config,
-                storage_options=options,
+                storage_options=self._storage_options if is_beside else None,
                 ranks=self._ranks,
             )
         if budget is None:
@@ -76,5 +76,5 @@ def _parse_budget(memory_budget: int | str, device: str) -> int:
     return parse_size(memory_budget, name="memory_budget")
 
 
-def _protocol(url: Url) -> str:
+def protocol_of(url: Url) -> str:
     return model_url(url).rpartition("://")[0]

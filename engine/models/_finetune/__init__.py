@@ -1,6 +1,6 @@
 """Fine-tuning, on the same definitions that generate."""
 
-from ._recipe import Recipe
-from ._run import TrainingRun, follow
+from ._functions import finetune, marked_records, merge_adapter
+from ._reports import StepReport
 
-__all__ = ["Recipe", "TrainingRun", "follow"]
+__all__ = ["StepReport", "finetune", "marked_records", "merge_adapter"]

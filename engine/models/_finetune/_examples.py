@@ -1,107 +1,204 @@
-"""From a dataset's records to batches of token ids and labels."""
+"""From a dataset's records to token ids, each marked as learned or not, and batches of them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._model import Model
+from .._text import require_options, stop_tokens_of
+from .._text._chat_template import TemplateError
+from ._recipe import Recipe
+from ._records import Chat, Message, RecordReader, Text, TokenIds
+from ._replies import Replies, Turn
 
 IGNORED = -100  # as a label
-_TEXT_FIELDS = ("messages", "text", "txt")
+OPENING, CLOSING = (
+    "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}",
+    "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}",
+)
+
+_log = logging.getLogger("millpond.engine")
 
 
 class Batch(NamedTuple):
-    ids: np.ndarray  # [batch, tokens], padded on the right
+    ids: np.ndarray  # [sequences, tokens], padded on the right
     labels: np.ndarray  # for each position, the token that should follow it, or IGNORED
 
 
 class Example(NamedTuple):
-    ids: list[int]
-    learned: list[bool]  # whether predicting each token counts in the loss
+    """What one record gives. A chat whose turns have different prompts is several sequences."""
+
+    sequences: list[TokenIds]  # each ends with a learned token
+    is_cut: bool
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(each.ids) for each in self.sequences)
+
+
+def batch_of(examples: Iterable[Example]) -> Batch:
+    sequences = [each for example in examples for each in example.sequences]
+    ids = np.zeros((len(sequences), max((len(it.ids) for it in sequences), default=2)), np.int64)
+    learned = np.zeros(ids.shape, bool)
+    for row, each in enumerate(sequences):
+        ids[row, : len(each.ids)], learned[row, : len(each.ids)] = each
+    return Batch(ids[:, :-1].copy(), np.where(learned, ids, IGNORED)[:, 1:])
 
 
 class ExampleMaker:
-    def __init__(self, model: Model, *, field: str | None, max_length: int, source: str) -> None:
-        self._model, self._tokenizer = model, model.tokenizer
-        self._field, self._source = field, source
-        self.max_length = min(max_length, model.context_length)
-        end = self._tokenizer.eos_token_id
+    """Gives a record the tokens that the model would see, and marks those that it should say."""
+
+    def __init__(self, model: Model, recipe: Recipe, *, prefers_text: bool = False) -> None:
+        self._model, self._tokenizer = model, (tokenizer := model.tokenizer)
+        self._reader = RecordReader(
+            recipe.field, tokenizer.has_chat_template, recipe.chat, prefers_text
+        )
+        self._options, self._warned = dict(recipe.template_options), set[str]()
+        self.max_length = min(recipe.max_length, model.context_length)
+        end = tokenizer.eos_token_id
         self._end = list(model.stop_tokens[:1]) if end is None else [end]
-        self.truncated = 0  # records so far that were cut to the length
-
-    def batch(self, records: Sequence[Mapping[str, Any]]) -> Batch:
-        examples = [self._example(record) for record in records]
-        self.truncated += sum(len(each.ids) > self.max_length for each in examples)
-        length = min(max(len(each.ids) for each in examples), self.max_length)
-        ids = np.zeros((len(examples), max(length, 2)), np.int64)
-        learned = np.zeros(ids.shape, bool)
-        for row, example in enumerate(examples):
-            ids[row, : len(example.ids)] = example.ids[:length]
-            learned[row, : len(example.ids)] = example.learned[:length]
-        if ids.min() < 0 or ids.max() >= self._model.vocabulary_size:
-            raise self._error("holds a token that the model does not have; check its tokenizer")
-        return Batch(ids[:, :-1].copy(), np.where(learned, ids, IGNORED)[:, 1:])
-
-    def _example(self, record: Mapping[str, Any]) -> Example:
-        if self._field is None and record.get("completion") is not None and "prompt" in record:
-            return self._completion(record["prompt"], record["completion"])
-        wanted = [self._field] if self._field else _TEXT_FIELDS
-        if not (present := [name for name in wanted if name in record]):
-            raise self._error(
-                f"has no {' or '.join(wanted)} field, only {', '.join(map(str, record)):.200}; "
-                "name the one to learn from with --field"
+        known = (it for it in stop_tokens_of(model) if 0 <= it < model.vocabulary_size)
+        self._stops = tuple(filter(None, (self._spelled([it]) for it in known)))
+        if self._options:
+            require_options(model, self._options)
+            self._warn(
+                "`template_options` change how a prompt is laid out; give the same when you run "
+                "the model"
             )
-        value = next((record[name] for name in present if record[name] is not None), "")
-        if isinstance(value, list):
-            return self._chat(value)
-        text = self._text(value)
-        ids = self._tokenizer.encode(text) + self._end if text.strip() else []
-        return Example(ids, [True] * len(ids))
 
-    def _completion(self, prompt: Any, completion: Any) -> Example:
-        if isinstance(prompt, list) and isinstance(completion, list):
-            return self._chat(prompt + completion, first_learned=len(prompt))
-        prompt = self._text(prompt)
-        ids = self._tokenizer.encode(prompt + self._text(completion)) + self._end
-        start = _shared_length(self._tokenizer.encode(prompt), ids)
-        return Example(ids, [index >= start for index in range(len(ids))])
-
-    def _chat(self, messages: list[Any], first_learned: int = 0) -> Example:
-        """Only the assistant's turns are learned, each with whatever closes it."""
-        for message in messages:
-            parts = (
-                [message.get("role"), message.get("content")] if isinstance(message, dict) else []
+    def __call__(self, record: Mapping[str, Any]) -> Example:
+        match found := self._reader.read(record):
+            case Text():
+                sequences, is_cut = [self._text(found)], False
+            case Chat():
+                sequences, is_cut = self._chat(found)
+            case TokenIds():
+                sequences, is_cut = [found], False
+        kept = []
+        for ids, learned in sequences:
+            is_cut |= any(learned[self.max_length :])
+            places = np.flatnonzero(learned[1 : self.max_length])
+            if places.size:
+                kept.append(TokenIds(ids[: (end := places[-1] + 2)], [False, *learned[1:end]]))
+        if any(not 0 <= min(ids) <= max(ids) < self._model.vocabulary_size for ids, _ in kept):
+            raise ValueError(
+                "a record holds a token that the model does not have; check its tokenizer, "
+                "and the `dtype` of a token file"
             )
-            if not parts or not all(isinstance(part, str) for part in parts):
-                raise self._error(
-                    f'has {message!r:.80} as a message; give each a "role" and "content"'
-                )
-        encode = self._tokenizer.encode_chat
-        ids = encode(messages, add_generation_prompt=False) if messages else []
-        learned = [False] * len(ids)
-        for turn in range(max(first_learned, 1), len(messages)):
-            if messages[turn]["role"].lower() != "assistant":
-                continue
-            start = _shared_length(encode(messages[:turn], add_generation_prompt=True), ids)
-            if start >= self.max_length:
-                break
-            stop = _shared_length(encode(messages[: turn + 1], add_generation_prompt=False), ids)
-            learned[start:stop] = [True] * (stop - start)
-        return Example(ids, learned)
+        return Example(kept, is_cut)
 
-    def _text(self, value: Any) -> str:
-        if isinstance(value, bytes):
-            try:
-                return value.decode("utf-8-sig")
-            except UnicodeDecodeError as cause:
-                raise self._error(f"is not UTF-8 ({cause}); convert it") from cause
-        if not isinstance(value, str):
-            raise self._error(f"has {value!r:.80} where text belongs; choose a field with --field")
-        return value
+    def marked(self, sequence: TokenIds) -> str:
+        """The text, with brackets around what is learned."""
+        text, end = "", 0
+        for is_learned, run in itertools.groupby(sequence.learned):
+            # A token's text can depend on those before it.
+            done = len(self._spelled(sequence.ids[:end]))
+            piece = self._spelled(sequence.ids[: (end := end + len(list(run)))])[done:]
+            text += f"{OPENING}{piece}{CLOSING}" if is_learned else piece
+        return text
 
-    def _error(self, problem: str) -> ValueError:
-        return ValueError(f"a record of {self._source} {problem}")
+    def _text(self, record: Text) -> TokenIds:
+        if record.prompt is None and not record.text.strip():
+            return TokenIds([], [])
+        self._compare_with_run(text := (record.prompt or "") + record.text)
+        ids = self._plain(text)
+        if not text.rstrip().endswith(self._stops) and ids[-1:] != self._end:
+            ids += self._end
+        start = 0 if record.prompt is None else _shared_length(self._plain(record.prompt), ids)
+        return TokenIds(ids, [index >= start for index in range(len(ids))])
+
+    def _plain(self, text: str) -> list[int]:
+        """Without a second first or last token, where the text has its own."""
+        ids, own = self._tokenizer.encode(text), self._encode(text)
+        added = self._tokenizer.encode("")
+        if len(ids) > len(own) > 0:
+            ids = ids[1:] if ids[0] == ids[1] == own[0] and ids[0] in added else ids
+            ids = ids[:-1] if ids[-2:] == self._end * 2 != own[-2:] else ids
+        return ids
+
+    def _compare_with_run(self, text: str) -> None:
+        if self._tokenizer.has_chat_template and self._turn_mark not in text:
+            self._warn(
+                "the records are learned as plain text, but `millpond run` puts a prompt into this "
+                "model's chat template; run it with --raw, or train on messages, or on prompts "
+                "and completions with chat=True"
+            )
+
+    @functools.cached_property
+    def _turn_mark(self) -> str:
+        """What the template puts after a question. A text that has it is laid out already."""
+        question = [{"role": "user", "content": "Zq7"}]
+        try:
+            after = self._tokenizer._render(question, {"add_generation_prompt": True})
+        except TemplateError:
+            return "\0"
+        return next(iter(after.rpartition("Zq7")[2].split()), "\0")
+
+    def _chat(self, chat: Chat) -> tuple[list[TokenIds], bool]:
+        """The sequences, and whether a turn begins past the length."""
+        if not chat.learned:
+            return [], False
+        options = self._options | chat.options
+        if "tools" in options and not self._tokenizer._template(has_tools=True).mentions("tools"):
+            self._warn("the chat template makes no use of the records' tools, so prompts lack them")
+
+        def render(messages: Sequence[Message], opens_reply: bool) -> str:
+            variables = options | {"add_generation_prompt": opens_reply}
+            return self._tokenizer._render(messages, variables)
+
+        turns: list[tuple[Turn, list[int]]] = []
+        try:
+            replies = Replies(render, chat.messages, stops=self._stops, warn=self._warn)
+            for place in chat.learned:
+                prompt = self._encode((turn := replies.turn(place)).prompt)
+                if len(prompt) >= self.max_length:
+                    break
+                turns.append((turn, prompt))
+        except TemplateError as cause:
+            raise ValueError(f"{cause.reason}; change the record's messages") from cause
+        return self._joined(turns, replies), len(turns) < len(chat.learned)
+
+    def _joined(self, turns: list[tuple[Turn, list[int]]], replies: Replies) -> list[TokenIds]:
+        """A turn shares a later turn's sequence, if that begins with its very prompt."""
+        sequences: list[tuple[str, TokenIds]] = []
+        for turn, prompt in reversed(turns):
+            for text, (ids, learned) in sequences:
+                if ids[: len(prompt)] == prompt and (reply := replies.laid_out(turn, text)):
+                    stop = _shared_length(self._encode(turn.prompt + reply), ids)
+                    if stop >= len(self._encode(turn.prompt + reply.rstrip())):
+                        learned[len(prompt) : stop] = [True] * (stop - len(prompt))
+                        break
+            else:
+                ids = self._continued(turn, prompt)
+                learned = [index >= len(prompt) for index in range(len(ids))]
+                sequences.insert(0, (turn.prompt + turn.reply, TokenIds(ids, learned)))
+        return [sequence for _, sequence in sequences]
+
+    def _continued(self, turn: Turn, prompt: list[int]) -> list[int]:
+        """A model is given the prompt's own tokens, even where the reply would merge with them."""
+        ids = self._encode(turn.prompt + turn.reply)
+        if ids[: len(prompt)] == prompt:
+            return ids
+        for anchor in ("\0", "\n", "0"):  # alone, a reply may be given a space before it
+            lead, both = self._encode(anchor), self._encode(anchor + turn.reply)
+            if both[: len(lead)] == lead != self._encode(""):
+                return prompt + both[len(lead) :]
+        return prompt + self._encode(turn.reply)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer._encode(text, add_special_tokens=False)
+
+    def _spelled(self, ids: Sequence[int]) -> str:
+        return self._tokenizer._backend.decode(ids, skip_special_tokens=False)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning("%s", message)
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

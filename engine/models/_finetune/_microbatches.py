@@ -15,9 +15,11 @@ _FEWEST_LOGITS_AT_ONCE = 2**21
 _LOGIT_BYTES = 3 * 4  # the head's parts, their concatenation and its gradient
 
 
-class Passes(NamedTuple):
-    batches: list[Batch]  # their gradients add up to this rank's part of the step's
-    logits_at_once: int
+class Room(NamedTuple):
+    """What one pass may hold at once."""
+
+    tokens: float
+    logits: int
 
 
 def own_rows(batch: Batch, ranks: Ranks | None) -> np.ndarray:
@@ -25,21 +27,26 @@ def own_rows(batch: Batch, ranks: Ranks | None) -> np.ndarray:
     return np.array_split(rows, ranks.size)[ranks.rank] if ranks else rows
 
 
-def all_at_once(batch: Batch, rows: np.ndarray) -> Passes:
-    return Passes(_cut(batch, rows, rows_at_once=len(rows)), LOGITS_AT_ONCE)
+def cut(batch: Batch, rows: np.ndarray, *, most_rows: float, most_tokens: float) -> list[Batch]:
+    """Parts that keep within both limits. A row that is longer has a part to itself."""
+    parts: list[list[int]] = []
+    filled = 0
+    for row, length in zip(rows, labelled_lengths(batch.labels[rows]), strict=True):
+        if not parts or len(parts[-1]) >= most_rows or filled + length > most_tokens:
+            parts.append([])
+            filled = 0
+        parts[-1].append(row)
+        filled += length
+    return [Batch(batch.ids[some], batch.labels[some]) for some in parts]
 
 
-def _cut(batch: Batch, rows: np.ndarray, *, rows_at_once: int) -> list[Batch]:
-    """Each without the tokens past its last label, which no label depends on."""
-    batches = []
-    for some in np.array_split(rows, -(-len(rows) // rows_at_once)) if len(rows) else ():
-        length = labelled_length(batch.labels[some])
-        batches.append(Batch(*(np.ascontiguousarray(each[some, :length]) for each in batch)))
-    return batches
+def labelled_lengths(labels: np.ndarray) -> np.ndarray:
+    """Each row's, without the tokens past its last label, on which no label depends."""
+    return ((labels != IGNORED) * np.arange(1, labels.shape[1] + 1)).max(axis=1, initial=0)
 
 
 def labelled_length(labels: np.ndarray) -> int:
-    return int(np.flatnonzero((labels != IGNORED).any(axis=0)).max(initial=-1)) + 1
+    return int(labelled_lengths(labels).max(initial=0))
 
 
 class Workspace:
@@ -59,7 +66,8 @@ class Workspace:
         self._fixed_bytes = 5 * 4 * trained_values + streaming.decoded_bytes
         widest = max(max(sizes) for sizes in architecture.projections().values())
         # Every layer's input, and one layer's activations with their gradients.
-        self._token_bytes = 4 * ((architecture.layers + 16) * architecture.width + 6 * widest)
+        inside = max(16 * architecture.width + 6 * widest, 2 * architecture.token_values)
+        self._token_bytes = 4 * (architecture.layers * architecture.width + inside)
         self._fewest_logits = max(_FEWEST_LOGITS_AT_ONCE, architecture.vocabulary_size)
         self._longest_record = longest_record
         self._purpose = f"training {trained_values:,} values"
@@ -69,16 +77,17 @@ class Workspace:
     def require_room(self, batch: Batch) -> None:
         self._require(labelled_length(batch.labels))
 
-    def passes(self, batch: Batch, rows: np.ndarray) -> Passes:
-        """As few as fit, since each reads all the weights. Resident weights give way."""
-        length = max(labelled_length(batch.labels[rows]), 1)
+    def claim(self, batch: Batch, rows: np.ndarray) -> Room:
+        """As much as fits, since each pass reads all the weights. Resident weights give way."""
+        lengths = labelled_lengths(batch.labels[rows])
+        length = int(lengths.max(initial=1))
         spare = max(self._account.spare_bytes(self) - self._needs(length), 0)
         logits = min(self._fewest_logits + spare // 4 // _LOGIT_BYTES, LOGITS_AT_ONCE)
         spare -= (extra := max(logits - self._fewest_logits, 0) * _LOGIT_BYTES)
-        rows_at_once = max(min(1 + spare // (length * self._token_bytes), len(rows)), 1)
-        self._account.claim(self, self._needs(rows_at_once * length) + extra, self._purpose)
+        tokens = max(min(length + spare // self._token_bytes, int(lengths.sum())), 1)
+        self._account.claim(self, self._needs(tokens) + extra, self._purpose)
         self._streaming.expect_training()
-        return Passes(_cut(batch, rows, rows_at_once=rows_at_once), logits)
+        return Room(tokens, logits)
 
     def _needs(self, tokens: int) -> int:
         return self._fixed_bytes + tokens * self._token_bytes + self._fewest_logits * _LOGIT_BYTES

@@ -1,162 +1,197 @@
 """A fine-tuning run, from its start or its last save to its end."""
 
-import functools
+import dataclasses
 import itertools
-import math
-import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ....cache._settings import ConfigLike
-from ....fs._access import open_store
-from ....tensor_io import open_dataset
 from ....tensor_io._mpi import Ranks
 from .._budget._account import BudgetError
-from .._budget._streamed import StreamedParameters, lean_config
+from .._loading import Url
 from .._model import Model
-from ._examples import IGNORED, Batch, ExampleMaker
-from ._microbatches import labelled_length
+from ._data import Source, Steps, hold_out
+from ._examples import IGNORED, Batch, Example, ExampleMaker, batch_of
+from ._folders import Places
+from ._microbatches import labelled_length, labelled_lengths
 from ._output import Output, RunPosition
 from ._recipe import Recipe
+from ._reports import StepReport
 from ._trainer import Trainer
 
 _SURVEYED_RECORDS = 2000
 
 
-class StepReport(NamedTuple):
-    step: int  # counted from 1
-    loss: float | None  # None if the batch had nothing to learn from
-    tokens: int  # that counted in the loss
-    saved: bool
+class Pace(NamedTuple):
+    """What a run may change when it resumes. Without `steps`, it lasts for `epochs`."""
+
+    steps: int | None
+    epochs: int
+    save_every: int
+    validate_every: int
+    recomputes: bool
+
+
+class _Validation(NamedTuple):
+    batch: Batch
 
 
 class TrainingRun:
     """Takes the steps of one fine-tuning, and saves them.
 
-    Without `steps`, it lasts for `epochs` passes over the data. Among `ranks` it is rank 0's,
-    which alone reads the data and saves. The others `follow`.
+    Among `ranks` it is rank 0's, which alone reads the data and saves. The others `follow`.
     """
 
     def __init__(
         self,
         model: Model,
         recipe: Recipe,
+        pace: Pace,
+        places: Places,
         *,
-        data: Sequence[str | os.PathLike[str]],
-        output: str | os.PathLike[str],
-        format: str | None = None,
-        steps: int | None = None,
-        epochs: int = 1,
-        save_every: int = 100,
-        recomputes: bool = False,
-        config: ConfigLike = None,
-        ranks: Ranks | None = None,
+        data: Source,
+        validation: Source | None,
+        output: Url,
+        ranks: Ranks | None,
     ) -> None:
-        for name, value in (("steps", steps), ("epochs", epochs), ("save-every", save_every)):
-            if value is not None and value < 1:
-                raise ValueError(f"--{name} is {value}; set it to 1 or more")
-        if isinstance(model._parameters, StreamedParameters):
-            config = lean_config(config)
-        dataset = open_dataset(data, format=format, config=config)
-        store, path = open_store(data[0], config=config)
-        self._source = store.describe(path) + (" and the other data" if len(data) > 1 else "")
-        self._new_loader = functools.partial(
-            dataset.loader,
-            recipe.batch_size,
-            shuffle=recipe.shuffle,
-            seed=recipe.seed,
-            collate=list,
-        )
-        self._loader = self._new_loader()
-        self.total_steps = steps or epochs * math.ceil(len(dataset) / recipe.batch_size)
+        self._recipe, self._pace, self._ranks = recipe, pace, ranks
+        self.output = Output(output, model, recipe, places)
+        self._maker = ExampleMaker(model, recipe, prefers_text=self.output.prefers_text)
+        self._examples, self._source = data.examples(self._maker, places), data.describe(places)
+        self._held_out = None if validation is None else validation.examples(self._maker, places)
+        if recipe.hold_out:
+            self._examples, self._held_out = hold_out(self._examples, recipe)
+        self._steps = Steps(self._examples, recipe)
+        self.total_steps = pace.steps or self._steps.count(pace.epochs)
         if not self.total_steps:
             raise self._no_records()
-        self.examples = ExampleMaker(
-            model, field=recipe.field, max_length=recipe.max_length, source=self._source
-        )
-        self._ranks = ranks
         self._announce((recipe, self.total_steps))
         self._trainer = Trainer(
             model,
             recipe,
             total_steps=self.total_steps,
-            recomputes=recomputes,
+            recomputes=pace.recomputes,
             ranks=ranks,
             longest_record=self._longest_record,
         )
-        self._save_every = save_every
-        self.output = Output(output, model, recipe, config=config)
         self.place = self.output.start(self._trainer)
         if self.place.loader is not None:
-            self._loader.load_state_dict(self.place.loader)
+            self._steps.resume(self.place.loader)
         self._saved_step = self.place.step
+        self.truncated = 0  # records so far that were cut to the length
         self._trainer.copy_first_rank()
 
     def __iter__(self) -> Iterator[StepReport]:
+        """With validation, a new run first reports its loss as step 0."""
         if self.place.step >= self.total_steps:
             self.output.save_result(self._trainer)
+        elif not self.place.step and self._held_out is not None:
+            self._log(report := StepReport(0, self.total_steps, validation_loss=self._validate()))
+            yield report
         empty_passes = 0  # a resumed epoch may have no batch left, but the next must have
         while self.place.step < self.total_steps:
             if (empty_passes := empty_passes + 1) > 2:
                 raise self._no_records()
-            for records in self._loader:
+            for examples in self._steps:
                 empty_passes = 0
-                yield self._step(records)
+                yield self._step(examples)
                 if self.place.step >= self.total_steps:
                     break
+        self._announce(None)
 
-    def _step(self, records: list) -> StepReport:
-        batch = self.examples.batch(records)
+    def _step(self, examples: list[Example]) -> StepReport:
+        batch, trainer, started = batch_of(examples), self._trainer, time.perf_counter()
+        self.truncated += sum(each.is_cut for each in examples)
         try:
-            self._trainer.require_room(batch)
+            trainer.require_room(batch)
         except BudgetError:  # a larger budget can then go on from here
-            if self.place.loss is not None and self.place.step > self._saved_step:
-                self._save()
+            self._save_progress()
             raise
         self._announce(batch)
-        loss, step = self._trainer.step(batch), self._trainer.steps_taken
-        latest_loss = self.place.loss if loss is None else loss
-        self.place = RunPosition(step, latest_loss, self._loader.state_dict())
-        if step == self.total_steps and self.place.loss is None:
-            raise ValueError(
-                f"no record read from {self._source} had anything to learn from: a chat needs an "
-                "assistant's turn that begins within --max-length, and text must not be empty"
-            )
-        saves = self.place.loss is not None and (
-            step == self.total_steps or not step % self._save_every
+        loss, step = trainer.step(batch), trainer.steps_taken
+        speed = int(labelled_lengths(batch.labels).sum()) / (time.perf_counter() - started)
+        self.place = RunPosition(step, self.place.loss if loss is None else loss, self._steps.state)
+        is_last = step == self.total_steps
+        if is_last and self.place.loss is None:
+            raise _nothing_to_learn(f"no record read from {self._source}")
+        validates = self._held_out is not None and (is_last or not step % self._pace.validate_every)
+        report = StepReport(
+            step,
+            self.total_steps,
+            loss=loss,
+            tokens=int((batch.labels != IGNORED).sum()),
+            learning_rate=float(trainer.schedule(step - 1)),
+            gradient_norm=trainer.gradient_norm,
+            tokens_per_second=speed,
+            validation_loss=self._validate() if validates else None,
+            saved=self.place.loss is not None and (is_last or not step % self._pace.save_every),
         )
-        if saves:
-            self._save()
-        return StepReport(step, loss, int((batch.labels != IGNORED).sum()), saves)
+        self._log(report)
+        if report.saved:
+            self._save_progress()
+        return report
+
+    def _log(self, report: StepReport) -> None:
+        entry = dataclasses.asdict(report)
+        self.output.log({k: v for k, v in entry.items() if k not in ("total_steps", "saved")})
+
+    def _validate(self) -> float:
+        """The mean over all the learned tokens of the records that are held out."""
+        assert self._held_out is not None
+        loss, tokens = 0.0, 0
+        try:
+            for examples in Steps(self._held_out, dataclasses.replace(self._recipe, shuffle=False)):
+                self._trainer.require_room(batch := batch_of(examples))
+                self._announce(_Validation(batch))
+                loss += self._trainer.summed_loss(batch)
+                tokens += int((batch.labels != IGNORED).sum())
+            if not tokens:
+                raise _nothing_to_learn("no record for validation")
+        except (ValueError, OSError):  # the steps themselves were sound
+            self._save_progress()
+            raise
+        return loss / tokens
 
     def _longest_record(self) -> int:
         """In tokens. If the run has too many records to look through, the most that are allowed."""
         longest, seen = 0, 0
-        for records in itertools.islice(self._new_loader(), self.total_steps):
-            longest = max(longest, labelled_length(self.examples.batch(records).labels) + 1)
-            if (seen := seen + len(records)) > _SURVEYED_RECORDS:
-                return self.examples.max_length
+        own = itertools.islice(Steps(self._examples, self._recipe), self.total_steps)
+        held = () if self._held_out is None else Steps(self._held_out, self._recipe)
+        for examples in itertools.chain(own, held):
+            longest = max(longest, labelled_length(batch_of(examples).labels) + 1)
+            if (seen := seen + len(examples)) > _SURVEYED_RECORDS:
+                return self._maker.max_length
         return longest
 
-    def _save(self) -> None:
-        self.output.save(self._trainer, self.place)
-        self._saved_step = self.place.step
+    def _save_progress(self) -> None:
+        if self.place.loss is not None and self.place.step > self._saved_step:
+            self.output.save(self._trainer, self.place)
+            self._saved_step = self.place.step
 
     def _announce(self, message: object) -> None:
         if self._ranks:
             self._ranks.broadcast(message)
 
     def _no_records(self) -> ValueError:
-        return ValueError(f"{self._source} has no records; check --data")
+        return ValueError(f"{self._source} has no records; check `data`")
+
+
+def _nothing_to_learn(subject: str) -> ValueError:
+    return ValueError(
+        f"{subject} had anything to learn from: a chat needs an assistant's turn that begins "
+        "within `max_length`, and text must not be empty"
+    )
 
 
 def follow(model: Model, recipe: Recipe, ranks: Ranks, *, recomputes: bool) -> None:
-    """Takes this rank's part in every step of rank 0's run."""
+    """Takes this rank's part in every step and validation of rank 0's run."""
     first_recipe, total_steps = ranks.broadcast()
     if recipe != first_recipe:
         raise ValueError("the training options differ from rank 0's; give every rank the same")
     trainer = Trainer(model, recipe, total_steps=total_steps, recomputes=recomputes, ranks=ranks)
     trainer.copy_first_rank()
-    while trainer.steps_taken < total_steps:
-        batch: Batch = ranks.broadcast()
-        trainer.step(batch)
+    while (message := ranks.broadcast()) is not None:
+        if isinstance(message, _Validation):
+            trainer.summed_loss(message.batch)
+        else:
+            trainer.step(message)

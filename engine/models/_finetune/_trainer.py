@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import math
 import platform
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from ... import _ops
 from ..._compiler import function
 from ..._core import Tensor, tensor
 from ..._gradients import recompute, value_and_grad
-from ..._ops import token_losses
+from ..._ops import QuantizedWeight, token_losses
 from ..._training import (
     AdamW,
     Schedule,
@@ -23,19 +24,23 @@ from ..._training import (
     linear_schedule,
 )
 from .._budget._streamed import StreamedParameters
-from .._families._architecture import Architecture, LowRank, Parameters, Tokens
+from .._families._architecture import Architecture, LowRank, Parameters
 from .._files._adapters import tensor_names
 from .._model import Model
 from . import _microbatches
 from ._examples import IGNORED, Batch
 from ._gradient_sums import add_up
+from ._joined import joined
 from ._recipe import Recipe
 
 _SLOTS = ("mean", "variance")
 
 
 class Trainer:
-    """Trains in float32, without dropout. The model's own weights are never written to."""
+    """Trains float32 values, without dropout. The model's own weights are never written to.
+
+    It starts from the model's adapter if it has one, and computes in the model's precision.
+    """
 
     def __init__(
         self,
@@ -51,11 +56,8 @@ class Trainer:
 
         `longest_record` is for a budget's refusal, which otherwise assumes the most tokens allowed.
         """
-        if recipe.full and model._folder.is_gguf:
-            raise ValueError(
-                f"{model._folder.url} is a GGUF file, whose weights cannot be updated; "
-                "leave out --full to train an adapter, or train the model's safetensors"
-            )
+        if recipe.full:
+            _require_trainable(model)
         self._architecture, self._base = model._architecture, model._parameters
         self._recipe, self._ranks = recipe, ranks
         self._device = self._base.tensors[self._architecture.embedding_name].device
@@ -68,21 +70,23 @@ class Trainer:
             name: tensor(array, self._device) for name, array in self._initial_values().items()
         }
         self.steps_taken = 0
-        self._optimizer = AdamW(_schedule(recipe, total_steps), weight_decay=recipe.weight_decay)
+        self.gradient_norm: float | None = None  # of the latest step, before clipping
+        self.schedule = _schedule(recipe, total_steps)
+        self._optimizer = AdamW(self.schedule, weight_decay=recipe.weight_decay)
         initial = self._optimizer.init(self.trained)
         self._slots: dict[str, dict[str, Tensor]] = {slot: initial[slot] for slot in _SLOTS}
         self._update = function(self._updated)
 
     def step(self, batch: Batch) -> float | None:
         """Returns the mean loss of the batch's labelled tokens, or None if it has none."""
-        loss = None
+        loss = self.gradient_norm = None
         if (batch.labels != IGNORED).any():
             loss, gradients = self.loss_and_gradients(batch)
-            norm = float(global_norm(gradients))
+            norm = self.gradient_norm = float(global_norm(gradients))
             if not math.isfinite(loss + norm):
                 raise ValueError(
                     f"step {self.steps_taken + 1} gave a loss of {loss:.4g} and a gradient norm of "
-                    f"{norm:.4g}; start again with a lower --learning-rate"
+                    f"{norm:.4g}; start again with a lower `learning_rate`"
                 )
             limit = self._recipe.max_grad_norm
             self._apply(gradients, limit / norm if 0 < limit < norm else 1.0)
@@ -95,19 +99,10 @@ class Trainer:
             self._workspace.require_room(batch)
 
     def loss_and_gradients(self, batch: Batch) -> tuple[float, dict[str, Tensor]]:
-        self.require_room(batch)
-        rows, count = (
-            _microbatches.own_rows(batch, self._ranks),
-            int((batch.labels != IGNORED).sum()),
-        )
-        passes = (self._workspace.passes if self._workspace else _microbatches.all_at_once)(
-            batch, rows
-        )
+        (parts, logits_at_once), count = self._passes(batch), int((batch.labels != IGNORED).sum())
         loss, gradients = 0.0, dict[str, Tensor]()
-        for part in passes.batches:
-            value, found = value_and_grad(self._loss)(
-                self.trained, part, count, passes.logits_at_once
-            )
+        for part in parts:
+            value, found = value_and_grad(self._loss)(self.trained, part, count, logits_at_once)
             loss += float(value)
             for name in self.trained:
                 earlier = gradients.get(name)
@@ -116,6 +111,12 @@ class Trainer:
             loss = sum(self._ranks.gather(loss))
             add_up(self._ranks, gradients, self.trained)
         return loss, gradients
+
+    def summed_loss(self, batch: Batch) -> float:
+        """Over the batch's labelled tokens, with no training."""
+        parts, logits_at_once = self._passes(batch)
+        loss = sum(float(self._loss(self.trained, part, 1, logits_at_once)) for part in parts)
+        return sum(self._ranks.gather(loss)) if self._ranks else loss
 
     def state(self) -> dict[str, np.ndarray]:
         groups = {"value": self.trained, **self._slots}
@@ -145,6 +146,17 @@ class Trainer:
                 ranks.copy_first(array := np.array(present.numpy(), order="C"))
                 tensors[name] = tensor(array, self._device)
 
+    def _passes(self, batch: Batch) -> tuple[list[Batch], int]:
+        """This rank's parts of a batch, and how many logits each may hold at once."""
+        self.require_room(batch)
+        recipe, rows = self._recipe, _microbatches.own_rows(batch, self._ranks)
+        room = _microbatches.Room(math.inf, _microbatches.LOGITS_AT_ONCE)
+        if self._workspace:
+            room = self._workspace.claim(batch, rows)
+        most_rows = math.inf if recipe.pack else recipe.batch_size
+        tokens = min(room.tokens, recipe.batch_size * recipe.max_length)
+        return _microbatches.cut(batch, rows, most_rows=most_rows, most_tokens=tokens), room.logits
+
     def _claim_workspace(self, longest_record: Callable[[], int]) -> _microbatches.Workspace | None:
         if not isinstance(self._base, StreamedParameters):
             _keep_freed_memory()
@@ -167,6 +179,9 @@ class Trainer:
         random, rank, values = np.random.default_rng(self._recipe.seed), self._recipe.rank, {}
         for projection, (inputs, outputs) in self.targets.items():
             down, up = tensor_names(projection)
+            if start := self._base.adapters.get(projection):
+                values[down], values[up] = np.array(start.down.numpy()), np.array(start.up.numpy())
+                continue
             bound = inputs**-0.5  # PEFT's start: `up` is zero, so the model begins unchanged
             values[down] = random.uniform(-bound, bound, (rank, inputs)).astype(np.float32)
             values[up] = np.zeros((outputs, rank), np.float32)
@@ -174,26 +189,25 @@ class Trainer:
 
     def _parameters(self, trained: Mapping[str, Tensor]) -> Parameters:
         if self._recipe.full:
-            return Parameters(trained)
+            return Parameters(trained, reduced=self._base.reduced)
         scale = self._recipe.alpha / self._recipe.rank
         pairs = {projection: tensor_names(projection) for projection in self.targets}
         adapters = {key: LowRank(trained[a], trained[b], scale) for key, (a, b) in pairs.items()}
-        return dataclasses.replace(self._base, adapters=adapters, reduced=False)
+        return dataclasses.replace(self._base, adapters=adapters)
 
     def _loss(
         self, trained: Mapping[str, Tensor], batch: Batch, step_tokens: int, logits_at_once: int
     ) -> Tensor:
         """These records' part of the mean over all of the step's labelled tokens."""
         architecture, parameters = self._architecture, self._parameters(trained)
-        positions = np.tile(np.arange(batch.ids.shape[1]), (len(batch.ids), 1))
-        encoded = architecture.encode_positions(positions)
-        tokens = Tokens(tensor(batch.ids, self._device), tensor(encoded, self._device))
-        block = recompute(architecture.block) if self._recomputes else architecture.block
+        tokens, labels = joined(batch, architecture, self._device)
+        block = functools.partial(architecture.block, parameters, tokens)
+        block = recompute(block) if self._recomputes else block
         x = architecture.embed(parameters, tokens)
         for layer in range(architecture.layers):
-            x = block(parameters, tokens, layer, x)
+            x = block(layer, x)
 
-        hidden, labels = x.reshape(-1, architecture.width), batch.labels.ravel()
+        hidden = x.reshape(-1, architecture.width)
 
         def summed_loss(rows: np.ndarray) -> Tensor:
             logits = architecture.logits(parameters, _ops.take(hidden, rows, axis=0))
@@ -225,6 +239,16 @@ class Trainer:
         return self._optimizer.update(value, gradient * factor, {"step": step, **slots})
 
 
+def _require_trainable(model: Model) -> None:
+    is_quantized = any(isinstance(it, QuantizedWeight) for it in model._parameters.tensors.values())
+    if model._folder.is_gguf or is_quantized:
+        kind = "a GGUF file" if model._folder.is_gguf else "quantized"
+        raise ValueError(
+            f"{model._folder.url} is {kind}, so its weights cannot be updated; leave out `full` "
+            "to train an adapter, or train the model's unquantized safetensors"
+        )
+
+
 def _keep_freed_memory() -> None:
     """Otherwise glibc returns every step's activations to the system, and the next step spends a
     sixth of its time faulting them in again. This holds for the rest of the process."""
@@ -241,11 +265,11 @@ def _targets(architecture: Architecture, recipe: Recipe) -> dict[str, tuple[int,
     for target in recipe.targets:
         if not (matches := [name for name in projections if f".{name}".endswith(f".{target}")]):
             known = dict.fromkeys(name.rpartition(".")[2] for name in projections)
-            raise ValueError(f"--targets names {target!r}, but this model has {', '.join(known)}")
+            raise ValueError(f"`targets` names {target!r}, but this model has {', '.join(known)}")
         chosen.update(matches)
     if recipe.rank > architecture.width:
         raise ValueError(
-            f"--rank is {recipe.rank}; this model's width is {architecture.width}, so use less"
+            f"`rank` is {recipe.rank}; this model's width is {architecture.width}, so use less"
         )
     return {name: sizes for name, sizes in projections.items() if name in chosen}
 

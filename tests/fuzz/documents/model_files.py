@@ -7,8 +7,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from millpond.engine.models import load_model
-from millpond.engine.models._finetune import Recipe, TrainingRun
+from millpond.engine.models import finetune, load_model
 
 from .damage import document, scratch
 
@@ -135,10 +134,8 @@ def train(folder, steps):
     """Gives the losses of the steps that were left to take."""
     if not (data := folder / "data.jsonl").exists():
         data.write_text('{"text": "aa b a"}\n' * 4)
-    with load_model(folder) as model:
-        recipe = Recipe(rank=1, batch_size=1, targets=("q_proj",))
-        run = TrainingRun(model, recipe, data=[data], output=folder / "out", steps=steps)
-        return [it.loss for it in run]
+    options = {"rank": 1, "alpha": 16, "batch_size": 1, "targets": "q_proj", "steps": steps}
+    return finetune(folder, data=data, output=folder / "out", **options).losses
 
 
 def read_state(folder):

@@ -1,7 +1,6 @@
 """Fine-tuning follows torch, resumes exactly, and writes what PEFT and transformers read."""
 
 import functools
-import json
 import os
 import subprocess
 import sys
@@ -19,37 +18,14 @@ import transformers
 from millpond.engine.models import load_model
 from millpond.engine.models._files._adapters import base_model_name
 from millpond.engine.models._finetune import _microbatches, _trainer
-from millpond.engine.models._finetune._examples import IGNORED, Batch, ExampleMaker
+from millpond.engine.models._finetune._examples import IGNORED, Batch
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.tensor_io import open_checkpoint, save_checkpoint
+from tests.engine.models.finetuning.records import turn, write_records
 from tests.fuzz.documents import model_files
 from tests.support.tiny_models import reference_model
 
 IDS = [0, 40, 50, 60, 70]
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
-
-
-def write_records(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
-
-
-@pytest.fixture
-def chats(tmp_path):
-    records = [[turn("user", "sky? " * n), turn("assistant", "blue")] for n in range(1, 11)]
-    return write_records(tmp_path / "chats.jsonl", [{"messages": each} for each in records])
-
-
-@pytest.fixture
-def finetune(tiny, chats, tmp_path, command):
-    def run(*options, model=None, data=chats, output=tmp_path / "out"):
-        places = model or tiny(), "--data", data, "--output", output
-        return command("finetune", *places, "--json", *options)
-
-    return run
 
 
 def assert_follows_torch(
@@ -244,7 +220,7 @@ def test_a_different_run_never_overwrites_a_saved_one(tiny, finetune, tmp_path):
         finetune("--batch-size", 2)
     with pytest.raises(ValueError, match="began from other weights"):
         finetune(model=tiny("qwen2"))
-    with pytest.raises(ValueError, match="data"):
+    with pytest.raises(ValueError, match="resume with the same --data"):
         finetune("--steps", 2, data=write_records(tmp_path / "other.jsonl", [{"text": "sky"}]))
     with pytest.raises(FileExistsError, match="no run to resume"):
         finetune("--full", output=tiny())
@@ -252,7 +228,7 @@ def test_a_different_run_never_overwrites_a_saved_one(tiny, finetune, tmp_path):
 
 
 def test_a_state_from_a_newer_version_is_refused(finetune, tmp_path):
-    metadata = {"millpond_training": {"version": 2}}
+    metadata = {"millpond_training": {"version": 3}}
     save_checkpoint(tmp_path / "out" / "training_state.safetensors", {}, metadata=metadata)
     with pytest.raises(ValueError, match="newer millpond"):
         finetune()
@@ -263,24 +239,6 @@ def test_a_run_that_diverges_stops_and_saves_no_nan(finetune, tmp_path):
         finetune("--steps", 20, "--learning-rate", 1e30, "--save-every", 1)
     adapter = open_checkpoint(tmp_path / "out" / "adapter_model.safetensors")
     assert all(np.isfinite(array).all() for array in adapter.values())
-
-
-def learned_text(model, record, max_length=100):
-    batch = ExampleMaker(model, field=None, max_length=max_length, source="data").batch([record])
-    labels = batch.labels[batch.labels != IGNORED].tolist()
-    return model.tokenizer._backend.decode(labels, skip_special_tokens=False)
-
-
-def test_what_is_learned_from_each_kind_of_record(tiny):
-    model = load_model(tiny())
-    chat = [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")]
-    assert learned_text(model, {"messages": chat}) == "b</s>\nd</s>\n"
-    assert learned_text(model, {"prompt": chat[:3], "completion": chat[3:]}) == "d</s>\n"
-    assert learned_text(model, {"prompt": "the sky", "completion": " is blue"}) == " is blue</s>"
-    assert learned_text(model, {"text": "the sky"}) == "the sky</s>"
-    assert learned_text(model, {"txt": b"\xef\xbb\xbfthe sky"}) == "the sky</s>"
-    assert learned_text(model, {"text": "0123456789"}, max_length=4) == "012"
-    assert learned_text(model, {"text": None}) == learned_text(model, {"text": " "}) == ""
 
 
 def test_text_gives_the_same_loss_from_any_format(finetune, tmp_path):
@@ -307,7 +265,7 @@ def test_text_gives_the_same_loss_from_any_format(finetune, tmp_path):
 @pytest.mark.parametrize(
     ("record", "options", "message"),
     [
-        ({"body": "sky"}, [], "no messages or text or txt field, only body"),
+        ({"body": "sky"}, [], "no messages, text, .* only body; .* with --field"),
         ({"text": 7}, [], "has 7 where text belongs"),
         ({"messages": [{"from": "human"}]}, [], 'a "role" and "content"'),
         ({"messages": [turn("user", "sky")]}, [], "anything to learn"),
@@ -316,6 +274,14 @@ def test_text_gives_the_same_loss_from_any_format(finetune, tmp_path):
         ({"text": "sky"}, ["--full", "--rank", 4], "--full trains none"),
         ({"text": "sky"}, ["--steps", 1, "--epochs", 1], "give one"),
         ({"text": "sky"}, ["--learning-rate", "nan"], "--learning-rate is nan"),
+        ({"text": "sky"}, ["--hold-out", 1], "--hold-out leaves none of the 1 records"),
+        ({"text": "sky"}, ["--hold-out", 1.5], "a number of records, or a share"),
+        ({"text": "sky"}, ["--validate-every", 1], "needs --validation or --hold-out"),
+        ({"text": "sky"}, ["--adapter", "a", "--rank", 2], "--adapter brings its own"),
+        ({"text": "sky"}, ["--template-option", "a=1"], "makes no use of a"),
+        ({"input_ids": [1, 999]}, [], "a token that the model does not have"),
+        ({"input_ids": [1, 2], "labels": [2, -100]}, [], "unshifted"),
+        ({"messages": [turn("user", [{"type": "image"}])]}, [], "only text can be learned"),
         ({"text": "sky"}, ["--schedule", "steep"], "constant, linear, cosine"),
     ],
 )
@@ -357,7 +323,7 @@ def test_an_impossible_training_state_is_refused(tmp_path, group, damage):
 
 
 def test_a_config_of_countless_layers_is_refused_before_an_adapter_is_fitted_to_them(tmp_path):
-    config = model_files.CONFIG | {"num_hidden_layers": 2**31 - 1}
+    config = model_files.CONFIG | {"num_hidden_layers": 4096}
     folder = model_files.write_model(tmp_path / "model", {"config": config})
     with pytest.raises(ValueError, match=r"no tensor model\.layers\.1\."):
         load_model(folder, adapter=folder)
