@@ -9,18 +9,22 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import boto3
 import safetensors.torch
 import torch
 from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
 
 from benchmarks.harness import medians, parse_arguments, report
 from millpond.tensor_io import CheckpointManager, open_checkpoint, save_checkpoint
 from tests.support.servers import running_seaweedfs
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
+from tests.support.tls_store import CA_VARIABLES, make_certificates
 
 State = dict[str, torch.Tensor]
 PRIME_BYTES = 3 * 2**29
@@ -35,14 +39,17 @@ def timed(job: Callable[[], object]) -> float:
 def upload(state: State, data: Path, rounds: int) -> None:
     from s3torchconnector import S3Checkpoint, S3ClientConfig
 
-    with (
-        running_seaweedfs() as options,
-        tempfile.TemporaryDirectory(dir=data) as scratch,
-    ):
-        endpoint = options["endpoint_url"]
-        os.environ.update(AWS_ACCESS_KEY_ID=options["key"], AWS_SECRET_ACCESS_KEY=options["secret"])
-        os.environ["AWS_ENDPOINT_URL"] = endpoint
-        client, url = boto3.client("s3"), "s3://bucket/model.safetensors"
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=data)))
+        make_certificates(scratch)
+        certificate = (scratch / "server.pem", scratch / "server.key")
+        options = stack.enter_context(running_seaweedfs(certificate))
+        endpoint, url = options["endpoint_url"], "s3://bucket/model.safetensors"
+        variables = dict.fromkeys(CA_VARIABLES, str(scratch / "ca.pem"))
+        variables |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": options["key"]}
+        variables |= {"AWS_SECRET_ACCESS_KEY": options["secret"]}
+        stack.enter_context(mock.patch.dict(os.environ, variables))
+        client = boto3.client("s3", config=Config(max_pool_connections=32))
         safetensors.torch.save_file(state, file := f"{scratch}/model.safetensors")
 
         def by_millpond(**settings: int) -> float:
@@ -51,29 +58,33 @@ def upload(state: State, data: Path, rounds: int) -> None:
                 assert len(open_checkpoint(url, cache_dir=cache)) == len(state)
             return seconds
 
-        def by_boto3() -> None:
-            parts = TransferConfig(multipart_chunksize=2**24, max_concurrency=8)
+        def by_boto3(part_mib: int, threads: int) -> None:
+            parts = TransferConfig(multipart_chunksize=part_mib * 2**20, max_concurrency=threads)
             client.upload_file(file, "bucket", "model.safetensors", Config=parts)
 
-        def by_connector() -> None:
-            config = S3ClientConfig(part_size=2**24, force_path_style=True)
+        def by_connector(part_mib: int, gigabits: int) -> None:
+            config = S3ClientConfig(gigabits, part_mib * 2**20, force_path_style=True)
             store = S3Checkpoint("us-east-1", endpoint=endpoint, s3client_config=config)
             with store.writer(url) as writer:
                 torch.save(state, writer)
 
         client.put_object(Bucket="bucket", Key="first", Body=b"first")  # the server makes volumes
         save_checkpoint("s3://bucket/first", {}, cache_dir=scratch)
+        peers = {
+            f"boto3 {threads} x {mib} MiB": partial(timed, partial(by_boto3, mib, threads))
+            for mib, threads in ((16, 8), (32, 4))
+        } | {
+            f"s3torchconnector {mib} MiB": partial(timed, partial(by_connector, mib, gigabits))
+            for mib, gigabits in ((16, 10), (32, 1))
+        }
         jobs = {
             "millpond": by_millpond,
             "millpond, no cache": partial(by_millpond, disk_bytes=0, memory_bytes=0),
-            "boto3": partial(timed, by_boto3),
-            "s3torchconnector": partial(timed, by_connector),
         }
-        found = medians(jobs, rounds=rounds, prime_bytes=PRIME_BYTES)
-        best = min(found["boto3"], found["s3torchconnector"])
-        report(
-            "saving 1 GB to S3, times the faster peer's speed", best / found["millpond"], at_least=1
-        )
+        found = medians(jobs | peers, rounds=rounds, prime_bytes=PRIME_BYTES)
+        best = min(found[name] for name in peers)
+        name = "saving 1 GB to S3 over TLS, times the faster peer's speed"
+        report(name, best / found["millpond"], at_least=1)
         report("the same without filling the cache", best / found["millpond, no cache"])
 
 

@@ -67,8 +67,11 @@ def seaweedfs():
 
 
 @contextmanager
-def running_seaweedfs():
-    """s3fs's options for a SeaweedFS that checks signatures, and has a bucket named "bucket"."""
+def running_seaweedfs(certificate=None):
+    """s3fs's options for a SeaweedFS that checks signatures, and has a bucket named "bucket".
+
+    With a `certificate`, a pair of its file and its key's, the endpoint is one for TLS.
+    """
     key, secret = "millpondtests", "s3cret/of+the/tests"
     identity = {
         "name": "tests",
@@ -77,6 +80,7 @@ def running_seaweedfs():
     }
     services = ("master", "volume", "filer", "s3")
     names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
+    names += ["s3.port.https"] if certificate else []
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     arguments = [
         *("server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
@@ -86,11 +90,15 @@ def running_seaweedfs():
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
+    if certificate:
+        arguments += [f"-s3.cert.file={certificate[0]}", f"-s3.key.file={certificate[1]}"]
     files = {"s3.json": json.dumps({"identities": [identity]})}
     with _running("weed", arguments, port=ports["s3.port"], files=files):
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"
         options = {"key": key, "secret": secret, "endpoint_url": endpoint}
         fsspec.filesystem("s3", skip_instance_cache=True, **options).mkdir("bucket")
+        if certificate:
+            options["endpoint_url"] = f"https://127.0.0.1:{ports['s3.port.https']}"
         yield options
 
 

@@ -45,7 +45,7 @@ http {{
   }}
 }}
 """
-_CA_VARIABLES = ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+CA_VARIABLES = ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 class TlsStore(LoopbackStore):
@@ -54,7 +54,7 @@ class TlsStore(LoopbackStore):
     def __init__(self, endpoint, bucket, work):
         super().__init__(endpoint, bucket)
         self.ca_file, self._log = str(work / "ca.pem"), work / "requests"
-        self.environment |= dict.fromkeys(_CA_VARIABLES, self.ca_file)
+        self.environment |= dict.fromkeys(CA_VARIABLES, self.ca_file)
 
     def put(self, key, data):
         """nginx makes an ETag from the size and the second, so a new version gets a later one."""
@@ -103,7 +103,7 @@ def serve_tls(root, *, bucket="bucket"):
         lister = start(
             sys.executable, "-S", "-m", __name__, root, cwd=repository, stdout=subprocess.PIPE
         )
-        _make_certificates(work)
+        make_certificates(work)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         ports = {"port": port, "lister_port": int(lister.stdout.readline())}
@@ -117,7 +117,7 @@ def serve_tls(root, *, bucket="bucket"):
         yield TlsStore(f"https://127.0.0.1:{port}", root / bucket, work)
 
 
-def _make_certificates(work):
+def make_certificates(work):
     def certify(name, *options):
         command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
         command += ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
