@@ -113,6 +113,11 @@ class Architecture(Layout):
         """About how many activations a token has at once, inside a layer."""
         return 6 * self.width + 3 * self.inner_width
 
+    @property
+    def gradient_values(self) -> int:
+        """How many more it has while a gradient passes through experts or linear attention."""
+        return 0
+
     def hidden_states(self, parameters: Parameters, tokens: Tokens) -> Tensor:
         x = self.embed(parameters, tokens)
         for layer in range(self.layers):

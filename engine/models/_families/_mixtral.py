@@ -84,6 +84,10 @@ class Mixtral(Mistral):
     def token_values(self) -> int:
         return super().token_values + self.chosen * (self.width + 3 * self.expert_width)
 
+    @property
+    def gradient_values(self) -> int:
+        return self.chosen * (4 * self.width + 16 * self.expert_width)
+
     def _stacks(self, module: str) -> tuple[Stack, ...]:
         """In whichever form the checkpoint has them."""
         inner, outer = (self.expert_width, self.width), (self.width, self.expert_width)

@@ -103,6 +103,12 @@ class Qwen35(Llama):
     def token_values(self) -> int:
         return super().token_values + 3 * sum(self.widths)
 
+    @property
+    def gradient_values(self) -> int:
+        """The delta rule's gradient goes by chunks of 64 tokens, and keeps a state for each."""
+        sizes = self.key_size + self.value_size
+        return self.value_heads * (12 * sizes + 16 * 64 + self.key_size * self.value_size // 24)
+
     def _attention_parts(self, layer: int) -> Iterator[Part]:
         if not self.is_linear[layer]:
             query, *others = super()._attention_parts(layer)
