@@ -12,25 +12,24 @@ from ._arguments import flat
 from ._array import DeviceArray
 from ._sources import ROWS_AT_ONCE
 from ._steps import Launch, Steps, ceil_div, prepare
+from ._weights import PIECE_BYTES, Matrix
 
 MAX_ROWS = 16  # with more, cuBLAS and its tensor cores are faster
-_PIECE_BYTES = 16
 _WARPS = 4
 
 
 class Projection(NamedTuple):
     """`out = scale * x @ weight.T + bias + addend`. All but the weight are row-major."""
 
-    weight: DeviceArray  # [columns, depth], or [columns, bytes] with an `encoding`
-    encoding: int | None
+    weight: Matrix  # [columns, depth]
     out: DeviceArray
     addend: DeviceArray | None
     bias: DeviceArray | None
     scale: float
 
-    def struct(self, row_bytes: int) -> tuple[Any, ...]:
-        matrix = self.weight, row_bytes, self.encoding
-        return *matrix, self.out, self.addend, flat(self.bias), self.out.shape[1], self.scale
+    def struct(self) -> tuple[Any, ...]:
+        terms = self.addend, flat(self.bias)
+        return self.weight.struct(), self.out, *terms, self.out.shape[1], self.scale
 
 
 class Gating(NamedTuple):
@@ -54,11 +53,11 @@ class _Matvec(NamedTuple):
         at_once = 1 if rows == 1 else ROWS_AT_ONCE
         warps = sum(ceil_div(each.out.shape[1], 2) for each in self.projections)
         blocks = ceil_div(first.out.shape[1] if gating else warps, _WARPS) * ceil_div(rows, at_once)
-        structs = [each.struct(each.weight.strides[0]) for each in self.projections]
-        structs += [first._replace(out=first.out[:, :0]).struct(0)] * (3 - len(structs))
+        structs = [each.struct() for each in self.projections]
+        structs += [first._replace(out=first.out[:, :0]).struct()] * (3 - len(structs))
         return prepare(
             self.x.gpu,
-            f"matvec<{first.weight.dtype.name.upper()}, {at_once}>",
+            f"matvec<{first.weight.stored.dtype.name.upper()}, {at_once}>",
             [blocks],
             32 * _WARPS,
             *(self.x, rows, depth, *structs),
@@ -72,7 +71,7 @@ class _Matvec(NamedTuple):
             given = [_place(following.gate), _place(following.up)]
             fits = (
                 list(map(_place, outs)) == given
-                and len({each.encoding for each in self.projections}) == 1
+                and len({each.weight.encoding for each in self.projections}) == 1
                 and self._is_independent(following.out)
             )
             return self.launch(following) if fits else None
@@ -80,7 +79,7 @@ class _Matvec(NamedTuple):
         fits = (
             len(both.projections) <= 3
             and (following.x.pointer, following.x.shape) == (self.x.pointer, self.x.shape)
-            and len({each.weight.dtype for each in both.projections}) == 1
+            and len({each.weight.stored.dtype for each in both.projections}) == 1
             and all(self._is_independent(each.out) for each in following.projections)
             and all(map(following._is_independent, outs))
         )
@@ -88,7 +87,10 @@ class _Matvec(NamedTuple):
 
     def _is_independent(self, written: DeviceArray) -> bool:
         """A plan reuses buffers, so even an unrelated result may lie where an operand did."""
-        fields: Sequence[Any] = [self.x, *(field for each in self.projections for field in each)]
+        fields: Sequence[Any] = [
+            self.x,
+            *(field for each in self.projections for field in (*each, *each.weight)),
+        ]
         return not any(written.overlaps(x) for x in fields if isinstance(x, DeviceArray))
 
 
@@ -96,24 +98,21 @@ def _place(array: DeviceArray) -> tuple[int, int]:
     return array.pointer, array.size
 
 
-def _has_whole_pieces(matrix: DeviceArray) -> bool:
-    item_bytes = matrix.dtype.itemsize
-    numbers = matrix.pointer, matrix.strides[0], matrix.shape[1] * item_bytes
-    return matrix.strides[1] == item_bytes and not any(n % _PIECE_BYTES for n in numbers)
-
-
 def bind_matvec(steps: Steps, x: DeviceArray, projection: Projection) -> bool:
     """False if these kernels do not suit the product."""
     weight, (rows, depth) = projection.weight, x.shape
     if rows > MAX_ROWS or not depth or projection.out.dtype != FLOAT32:
         return False
-    if projection.encoding is not None or _has_whole_pieces(weight):
-        dense = steps.dense(x, FLOAT32, align=_PIECE_BYTES)
+    if weight.has_whole_pieces:
+        dense = steps.dense(x, FLOAT32, align=PIECE_BYTES)
         steps.calls.append(_Matvec(dense, (projection,)).launch())
-    elif _has_whole_pieces(weight.swapaxes(0, 1)):
-        strips = ceil_div(weight.shape[0] * weight.dtype.itemsize, 2 * _PIECE_BYTES)
-        arguments = steps.dense(x, FLOAT32), rows, depth, projection.struct(weight.strides[1])
-        steps.launch(f"vecmat<{weight.dtype.name.upper()}>", [strips * rows], 256, *arguments)
+    elif not weight.encoding and weight.transposed().has_whole_pieces:
+        strips = ceil_div(weight.stored.shape[0] * weight.stored.dtype.itemsize, 2 * PIECE_BYTES)
+        by_depth = projection._replace(weight=weight.transposed())
+        arguments = steps.dense(x, FLOAT32), rows, depth, by_depth.struct()
+        steps.launch(
+            f"vecmat<{weight.stored.dtype.name.upper()}>", [strips * rows], 256, *arguments
+        )
     else:
         return False
     return True

@@ -8,8 +8,8 @@ from ..._core import FLOAT32, accumulator, bfloat16, is_float
 from ._arguments import flat, strided
 from ._array import DeviceArray
 from ._matvec import Projection, bind_matvec
-from ._sources import enum
-from ._steps import Arrays, Steps, binds
+from ._steps import Arrays, Steps, binds, ceil_div
+from ._weights import Matrix
 
 _MAX_WIDENED_BYTES = 64 * 2**20  # of a weight matrix at a time
 
@@ -58,21 +58,28 @@ def _matmul(steps: Steps, inputs: Arrays, outputs: Arrays) -> None:
 
 
 def _dequantize(
-    steps: Steps, table: DeviceArray, encoding: int, ids: DeviceArray | None, out: DeviceArray
+    steps: Steps, table: Matrix, out: DeviceArray, *, ids: DeviceArray | None = None, first: int = 0
 ) -> None:
-    width = out.shape[-1]
-    matrix = table, table.shape[0], table.strides[0], encoding
-    steps.spread("dequantize", out.size // 8, *matrix, flat(ids), out, out.size // width, width)
-
-
-def _encoding_code(encoding: str) -> int:
-    return enum("quantized.cuh", "Encoding")[encoding.lower()]
+    """The rows that `ids` name, or else those from `first` on."""
+    rows, source = (
+        out.size // table.width,
+        (table.struct(), table.stored.shape[0], flat(ids), first),
+    )
+    steps.spread("dequantize", rows * ceil_div(table.width, 8), *source, out, rows)
 
 
 @binds("quantized_rows")
-def _quantized_rows(steps: Steps, inputs: Arrays, outputs: Arrays, *, encoding: str) -> None:
-    table, ids = (steps.dense(array, align=2) for array in inputs)
-    _dequantize(steps, table, _encoding_code(encoding), ids, outputs[0])
+def _quantized_rows(
+    steps: Steps,
+    inputs: Arrays,
+    outputs: Arrays,
+    *,
+    encoding: str,
+    block: Sequence[int] | None = None,
+) -> None:
+    stored, ids, *scales = inputs
+    table = Matrix.dense(steps, stored, *scales, encoding=encoding, block=block)
+    _dequantize(steps, table, outputs[0], ids=steps.dense(ids))
 
 
 def _project(
@@ -80,7 +87,8 @@ def _project(
 ) -> None:
     if bind_matvec(steps, x, projection):
         return
-    weight, encoding, out, addend, bias, scale = projection
+    matrix, out, addend, bias, scale = projection
+    weight = matrix.stored
     terms = [term for term in (addend, bias) if term is not None]
     if len(terms) == 2:
         steps.map("add", out, *terms)
@@ -100,7 +108,7 @@ def _project(
         if weight.dtype == out.dtype:
             _gemm(steps, x[None], weight.swapaxes(0, 1)[None], out[None], alpha=scale, beta=beta)
         else:
-            steps.then(_multiply_widened, x, weight, encoding, out, alpha=scale, beta=beta)
+            steps.then(_multiply_widened, x, matrix, out, alpha=scale, beta=beta)
 
 
 def _exact_parts(steps: Steps, x: DeviceArray) -> list[DeviceArray]:
@@ -110,22 +118,20 @@ def _exact_parts(steps: Steps, x: DeviceArray) -> list[DeviceArray]:
     return [parts[2], parts[1], parts[0]]
 
 
-def _multiply_widened(
-    x: DeviceArray, weight: DeviceArray, encoding: int | None, out: DeviceArray, **factors: float
-) -> None:
+def _multiply_widened(x: DeviceArray, matrix: Matrix, out: DeviceArray, **factors: float) -> None:
     """Widens a run of the weight's rows at a time. It takes the room for them anew in each call,
     or a plan would keep some for every weight of a model."""
-    steps, depth = Steps(x.gpu), x.shape[1]
+    steps, depth, weight = Steps(x.gpu), x.shape[1], matrix.stored
     at_once = min(max(1, _MAX_WIDENED_BYTES // (depth * out.dtype.itemsize)), weight.shape[0])
     room = steps.scratch([at_once, depth], out.dtype)
     for start in range(0, weight.shape[0], at_once):
         rows = weight[start : start + at_once]
         wide = room[: rows.shape[0]]
-        if encoding is None:
+        if matrix.encoding is None:
             steps.copy(wide, rows)
         else:
             with steps.output(wide, FLOAT32) as floats:
-                _dequantize(steps, rows, encoding, None, floats)
+                _dequantize(steps, matrix, floats, first=start)
         columns = out[None, :, start : start + at_once]
         _gemm(steps, x[None], wide.swapaxes(0, 1)[None], columns, **factors)
     steps()
@@ -141,6 +147,7 @@ def _linear(
     extras: Sequence[str],
     scale: float,
     encoding: str | None = None,
+    block: Sequence[int] | None = None,
     reduced: bool = False,
 ) -> None:
     rows = math.prod(outputs[0].shape[:-1])
@@ -153,10 +160,12 @@ def _linear(
     addend = matrix(steps.dense(named["addend"], out.dtype)) if "addend" in named else None
     bias = steps.dense(named["bias"]) if "bias" in named else None
     if encoding:
-        weight, code = steps.dense(weight, align=2), _encoding_code(encoding)
+        weights = Matrix.dense(steps, weight, named.get("scales"), encoding=encoding, block=block)
     else:
-        weight, code = weight if transposed else weight.swapaxes(0, 1), None
-    projection = Projection(weight, code, out, addend, bias, float(scale))
+        weights = Matrix(weight) if transposed else Matrix(weight).transposed()
+    projection = Projection(weights, out, addend, bias, float(scale))
     _project(steps, matrix(x), projection, reduced=reduced)
     if "narrow" in named:
-        _project(steps, matrix(named["narrow"]), Projection(named["up"], None, out, out, None, 1.0))
+        _project(
+            steps, matrix(named["narrow"]), Projection(Matrix(named["up"]), out, out, None, 1.0)
+        )

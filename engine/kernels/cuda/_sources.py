@@ -27,9 +27,13 @@ KERNELS = {
         *_instances("attend query_gradient key_value_gradients decode finish_decode", HEAD_SIZES),
         "append",
     ],
+    "experts.cu": [
+        *_instances("top_k route_shares mix_experts expert_product", _REALS),
+        *_instances("expert_matvec", (*_WEIGHTS, "UINT8")),
+    ],
     "layers.cu": [
         *_instances("normalize normalize_backward softmax cross_entropy embedding rope", _REALS),
-        *_instances("activate activate_backward adamw_step", _REALS),
+        *_instances("activate gated activate_backward adamw_step", _REALS),
     ],
     "products.cu": [
         *(f"matvec<{each}, {rows}>" for each in (*_WEIGHTS, "UINT8") for rows in (1, ROWS_AT_ONCE)),
@@ -37,6 +41,7 @@ KERNELS = {
         *("split_bfloat", "dequantize"),
     ],
     "random.cu": ["random_uniform", "random_normal", "random_integers"],
+    "recurrent.cu": [*_instances("causal_conv delta_rule", _REALS), "keep_last_tokens"],
 }
 EXACT = ("arrays.cu", "random.cu")  # whose arithmetic is NumPy's, bit for bit
 _FILES = {name: file for file, names in KERNELS.items() for name in names}

@@ -176,11 +176,38 @@ def quantized(rows, depth, encoding):
     """Random blocks whose 16-bit scales are finite and small."""
     values, size = ENCODINGS[encoding]
     blocks = _random.integers(0, 256, (rows * depth // values, size), np.uint8)
-    places = {"Q6_K": [208]}.get(encoding, [0] if encoding.endswith("_0") else [0, 2])
-    for place in places:
-        scales = draw(len(blocks), 1, dtype=F16, scale=2e-4 if "K" in encoding else 2e-3)
+    places = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []}
+    for place in places.get(encoding, [0, 2] if encoding.endswith(("_1", "_K")) else [0]):
+        scales = draw(len(blocks), 1, dtype=F16, scale=2e-4 if values > 32 else 2e-3)
         blocks[:, place : place + 2] = scales.view(np.uint8)
+    if encoding == "MXFP4":
+        blocks[:, 0] = _random.integers(118, 124, len(blocks))
     return blocks.reshape(rows, -1)
+
+
+def stored(rows, depth, kind, block=None):
+    """A matrix of any type or encoding, followed by its scales if those lie apart."""
+    if not isinstance(kind, str):
+        return [draw(rows, depth, dtype=kind, scale=max(depth, 1) ** -0.5)]
+    if kind in ENCODINGS:
+        return [quantized(rows, depth, kind)]
+    if kind == "MXFP4_SPLIT":
+        exponents = _random.integers(118, 124, (rows, depth // 32), np.uint8)
+        return [_random.integers(0, 256, (rows, depth // 2), np.uint8), exponents]
+    levels = _random.integers(0, 256, (rows, depth), np.uint8)
+    sizes = -(-rows // block[0]), -(-depth // block[1])
+    scales = draw(*sizes, dtype=BF16 if block[0] == 1 else F32, scale=1e-3)
+    return [np.where(levels & 127 == 127, 1, levels).astype(np.uint8), scales]
+
+
+def storage(kind, block=None):
+    attrs = {"encoding": kind} if isinstance(kind, str) else {}
+    return attrs | ({"block": block} if block else {})
+
+
+# A depth, an encoding and its block. FP8's rows and blocks need not be whole pieces.
+ENCODED = [(512, encoding, None) for encoding in (*ENCODINGS, "MXFP4_SPLIT")]
+ENCODED += [(296, "FP8", (2, 128)), (40, "FP8", (3, 12)), (27, "FP8", (1, 27))]
 
 
 def _products():
@@ -189,18 +216,17 @@ def _products():
         for a, b in shapes:
             add("matmul", draw(*a, dtype=dtype), draw(*b, dtype=dtype))
 
-    def linear(rows, depth, columns, dtype, extras=(), x=F32, transposed=True, encoding=None):
-        weight = draw(columns, depth, dtype=dtype, scale=max(depth, 1) ** -0.5)
-        weight = quantized(columns, depth, encoding) if encoding else weight
+    def linear(rows, depth, columns, dtype, extras=(), x=F32, transposed=True, **how):
+        weight, *scales = stored(columns, depth, how.get("encoding", dtype), how.get("block"))
         sizes = {"bias": [columns], "addend": [1, rows, columns], "narrow": [1, rows, 4]}
         others = [
             draw(*sizes.get(name, [columns, 4]), dtype=dtype if name == "bias" else F32)
             for name in extras
         ]
         attrs = {"transposed": transposed, "extras": extras, "scale": 0.5 if extras else 1.0}
-        attrs |= {"encoding": encoding} if encoding else {}
+        attrs |= how | {"extras": ("scales",) * len(scales) + extras}
         given = draw(1, rows, depth, dtype=x), weight if transposed else weight.T
-        add("linear", *given, *others, **attrs)
+        add("linear", *given, *scales, *others, **attrs)
 
     everything = ("bias", "addend", "narrow", "up")
     for dtype in (F16, BF16, F32):
@@ -215,11 +241,67 @@ def _products():
     linear(3, 16, 8, BF16, ("bias", "addend"), x=F64)
     linear(3, 0, 8, F32)
     linear(3, 0, 8, F32, ("bias",))
-    for encoding in ENCODINGS:
+    for depth, *how in ENCODED:
         for rows in (1, 5, 17):
-            linear(rows, 512, 5, F32, ("bias",), encoding=encoding)
-        add("quantized_rows", quantized(4, 512, encoding), [[3, 0, 3]], encoding=encoding)
+            linear(rows, depth, 5, F32, ("bias",), **storage(*how))
+        table, *scales = stored(4, depth, *how)
+        add("quantized_rows", table, [[3, 0, 3]], *scales, **storage(*how))
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    add("quantized_rows", levels, np.arange(16), draw(1, 1), **storage("FP8", (16, 16)))
     linear(2, 32, 3, F32, x=F64, encoding="Q8_0")
+
+
+def _experts():
+    for dtype, experts, k in [(F32, 5, 2), (BF16, 40, 35), (F64, 3, 3)]:
+        logits = draw(2, 3, experts, dtype=dtype)
+        add("top_k", logits, k=k)
+        choices = np.argsort(_random.random(logits.shape))[..., :k].astype(np.int32)
+        for normalize in (False, True):
+            add("route_shares", logits, choices, normalize=normalize)
+        answers, shares = draw(2, 3, k, 7, dtype=dtype), draw(2, 3, k, dtype=dtype)
+        add("mix_experts", answers, shares, scale=1.0)
+        add("mix_experts", answers, shares, draw(2, 3, 7), scale=0.25)
+    add("top_k", np.array([1, np.nan, 1, np.inf, -np.inf, 3], F32), k=6)
+
+    def product(tokens, depth, columns, *how, x=F32, transposed=True, is_stack=True, bias=False):
+        each = [stored(*(columns, depth)[:: 1 if transposed else -1], *how) for _ in range(3)]
+        lists = list(zip(*each, strict=True))
+        weights = map(np.stack, lists) if is_stack else (it for own in lists for it in own)
+        choices = _random.integers(0, 3, (tokens, 2))
+        choices[0, 0], choices[-1, 0] = -1, 3  # which name no expert
+        rows = draw(*((tokens, depth) if is_stack else (tokens, 2, depth)), dtype=x)
+        given = [rows, choices, *[draw(3, columns, dtype=BF16)] * bias, *weights]
+        attrs = {"transposed": transposed, "extras": ("bias",) * bias, **storage(*how)}
+        add("expert_linear", *given, **attrs)
+
+    for dtype in (F16, BF16, F32):
+        product(3, 72, 9, dtype, bias=True)
+        product(3, 30, 7, dtype, is_stack=False)  # rows that are not whole pieces
+        product(3, 40, 70, dtype, transposed=False, bias=True)
+    product(60, 40, 9, BF16, bias=True)  # more than a tile of pairs for each expert
+    product(3, 8, 5, F64, x=F64)
+    product(3, 0, 5, F32, bias=True)
+    for number, (depth, *how) in enumerate(ENCODED):
+        product(3, depth, 5, *how, is_stack=number % 2 == 0)
+        product(3, 5, depth, *how, transposed=False)
+    product(40, 64, 5, "Q8_0")
+
+
+def _recurrent():
+    for tokens, taps, dtype in [(1, 4, F32), (2, 4, F32), (9, 3, BF16), (3, 1, F32), (4, 2, F64)]:
+        given = draw(2, tokens, 37, dtype=dtype), draw(37, taps, dtype=BF16)
+        add("causal_conv", *given)
+        add("cached_causal_conv", *given, draw(2, taps - 1, 37, dtype=F64 if dtype == F64 else F32))
+    for tokens, key_size, dtype, tiled in [
+        (1, 256, F32, False),
+        (5, 40, F32, True),
+        (3, 4, F64, False),
+    ]:
+        given = [draw(2, tokens, n, dtype=dtype) for n in (2 * key_size, 2 * key_size, 12, 4, 4)]
+        given += [-abs(draw(4, dtype=dtype)), draw(4, dtype=BF16)]
+        add("delta_rule", *given, key_heads=2, tiled=tiled)
+        state = draw(2, 4, key_size, 3, dtype=dtype)
+        add("cached_delta_rule", *given, state, key_heads=2, tiled=tiled)
 
 
 def _layers():
@@ -238,10 +320,18 @@ def _layers():
         add("sparse_softmax_cross_entropy_backward", x, labels, x[..., 0])
         add("embedding", x[0], [[1, 1, 0]])
         add("embedding", x[0], np.array([[1, 0]], np.uint8), upstream)
-        for attrs in ({}, {"interleaved": True}):
+        for attrs in (
+            {},
+            {"interleaved": True},
+            {"head_size": 20},
+            {"head_size": 20, "interleaved": True},
+        ):
             add("rope", x, upstream[..., :10], **attrs)
             add("rope_backward", x, upstream[..., :10], upstream, of=(0,), **attrs)
-        for kind in ("silu", "gelu", "gelu_tanh", "relu") if width <= 300 else ():
+        for kind in ("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "relu") if width <= 300 else ():
+            add("gated", x, kind=kind)
+            add("gated", x, kind=kind, interleaved=True, limit=1.5)
+            add("gated", x, upstream, kind=kind, limit=1.5)
             for given, of in [((x,), (0,)), ((x, x[:, ::-1]), (0, 1))]:
                 add("activate", *given, kind=kind)
                 add("activate_backward", *given, upstream, of=of, kind=kind)
@@ -268,8 +358,9 @@ def _attention():
         query = draw(batch, queries, heads * size, dtype=dtype)
         key, value = (draw(batch, keys, key_heads * size, dtype=dtype) for _ in range(2))
         upstream = draw(*query.shape, dtype=F64 if dtype == F64 else F32)
-        add("attention", query, key, value, **attrs)
-        add("attention_backward", query, key, value, upstream, of=(0, 1, 2), **attrs)
+        for sinks in ([], [draw(heads, dtype=BF16)])[: 2 if queries < 10 else 1]:
+            add("attention", query, key, value, *sinks, **attrs)
+            add("attention_backward", query, key, value, *sinks, upstream, of=(0, 1, 2), **attrs)
     for starts, queries, heads, key_heads, size, window, dtype in [
         ([0, 37, 299], 1, 2, 1, 10, 0, F32),
         ([290], 1, 1, 1, 128, 0, F32),
@@ -287,10 +378,21 @@ def _attention():
         counts = heads, key_heads, key_heads
         new = [draw(len(starts), queries, count * size, dtype=dtype) for count in counts]
         add("cached_attention", *new, cache, starts, **attrs)
+    for starts, queries, window, capacity, dtype in [
+        ([0, 5, 11, 1000], 1, 12, 12, F32),
+        ([0, 30], 5, 9, 12, F32),
+        ([7], 40, 12, 12, F32),  # more than the ring holds
+        ([3, 6], 2, 0, 12, F32),
+        ([2, 29], 7, 5, 6, F64),
+    ]:
+        attrs = {"heads": 2, "scale": 0.3, "causal": True, "window": window}
+        cache = draw(2, len(starts), 1, capacity, 8, dtype=dtype)
+        new = [draw(len(starts), queries, width, dtype=dtype) for width in (16, 8, 8)]
+        add("cached_attention", *new, cache, starts, draw(2), **attrs)
 
 
 with np.errstate(all="ignore"):
     for _family in (_elementwise, _arranging, _reductions, _indexing, _random_numbers):
         _family()
-    for _family in (_products, _layers, _attention):
+    for _family in (_products, _experts, _recurrent, _layers, _attention):
         _family()

@@ -58,7 +58,11 @@ def check(name, device, arrange):
             assert found.device == device
             assert_matches(found.numpy(), wanted, label, is_summed=not op.elementwise)
         for position in op.writes:
-            np.testing.assert_array_equal(tensors[position].numpy(), arrays[position], label)
+            written = tensors[position].numpy(), arrays[position], label
+            if name == "cached_delta_rule":  # the others only move values
+                assert_matches(*written, is_summed=True)
+            else:
+                np.testing.assert_array_equal(*written)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,13 +8,21 @@ struct Attention {
     double scale;
     i64 batch_stride, head_stride, token_stride;  // of the keys and values, in floats
     const i64* starts;  // with a cache, how many tokens each sequence has; `keys` is its capacity
+    i64 ring;  // that capacity, if positions go round in it
+    Floats sinks;
 
     // Sets `keys` for this block's sequence. False if its new tokens do not fit in the cache.
     DEVICE bool find_keys() {
         if (!starts) return true;
         i64 start = starts[blockIdx.z], capacity = keys;
         keys = start + queries;
-        return 0 <= start && start <= capacity - queries;
+        return 0 <= start && start <= (ring ? 0x7fffffff : capacity) - queries;
+    }
+    DEVICE i64 place_of(i64 key) const {
+        return (ring ? (unsigned)key % (unsigned)ring : key) * token_stride;
+    }
+    DEVICE i64 new_offset(i64 key_head, i64 token) const {
+        return ((blockIdx.z * queries + token) * (heads / group) + key_head) * size;
     }
     DEVICE i64 key_offset(i64 key_head) const {
         return blockIdx.z * batch_stride + key_head * head_stride;
@@ -44,6 +52,19 @@ struct Rows {
     i64 stride, first, stop, size;
 
     DEVICE const float* row(i64 index) const { return data + index * stride; }
+};
+
+// Keys or values of one head. Given `fresh` ones, those are the last, and the rest are cached.
+struct Seen {
+    const Attention& shape;
+    const float *data, *fresh;
+    i64 key_head, first, stop, size;
+
+    DEVICE const float* row(i64 index) const {
+        const i64 token = index - (shape.keys - shape.queries);
+        if (fresh && token >= 0) return fresh + shape.new_offset(key_head, token);
+        return data + shape.key_offset(key_head) + shape.place_of(index);
+    }
 };
 
 template <int ROWS, int WIDTH> struct alignas(16) Tile {
@@ -129,26 +150,34 @@ DEVICE void write_rows(
 // What to subtract from scores whose largest so far is `peak`.
 DEVICE float shift_for(float peak) { return peak == -infinity() ? 0 : peak; }
 
+// New keys and values, and the cache's. Without a cache, all are in `key` and `value`.
+struct Cached { const float *new_key, *new_value; float *key, *value; };
+
 // Grid: tiles of queries, heads, batch. `log_totals` [batch, heads, queries] may be left out.
 template <int SIZE>
 __global__ void __launch_bounds__(128) attend(
-    Attention shape, const float* query, const float* key, const float* value, float* out,
-    float* log_totals
+    Attention shape, const float* query, Cached cache, float* out, float* log_totals
 ) {
     __shared__ Tile<BLOCK_ROWS, SIZE> queries;
     __shared__ Other<SIZE> other;
     const bool fits = shape.find_keys();
     const i64 first = (i64)(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS;  // the longest work first
     const i64 mine = first + WARP * OWN, stride = shape.heads * shape.size;
-    const i64 here = shape.query_offset(blockIdx.y), there = shape.key_offset(blockIdx.y / shape.group);
+    const i64 here = shape.query_offset(blockIdx.y), key_head = blockIdx.y / shape.group;
+    const bool has_sink = fits && shape.sinks.data;
     const i64 stop = fits ? shape.key_stop(first + BLOCK_ROWS - 1) : 0;
     float peaks[OWN], totals[OWN] = {}, sums[OWN][SIZE / 32] = {}, weights[OWN];
 #pragma unroll
-    for (int row = 0; row < OWN; ++row) peaks[row] = -infinity();
+    for (int row = 0; row < OWN; ++row) {
+        peaks[row] = has_sink ? shape.sinks.get<float>(blockIdx.y) : -infinity();
+        totals[row] = has_sink && LANE == 0;
+    }
 
     queries.fill(Rows{query + here, stride, first, shape.queries, shape.size});
     for (i64 start = fits ? shape.first_key(first) : 0; start < stop; start += 32) {
-        scores(queries, other, Rows{key + there, shape.token_stride, start, stop, shape.size}, weights);
+        const Seen keys = {shape, cache.key, cache.new_key, key_head, start, stop, shape.size};
+        const Seen values = {shape, cache.value, cache.new_value, key_head, start, stop, shape.size};
+        scores(queries, other, keys, weights);
 #pragma unroll
         for (int row = 0; row < OWN; ++row) {
             bool seen = shape.sees(mine + row, start + LANE);
@@ -161,7 +190,7 @@ __global__ void __launch_bounds__(128) attend(
 #pragma unroll
             for (int n = 0; n < SIZE / 32; ++n) sums[row][n] *= kept;
         }
-        mix<SIZE>(weights, other, Rows{value + there, shape.token_stride, start, stop, shape.size}, false, sums);
+        mix<SIZE>(weights, other, values, false, sums);
     }
 #pragma unroll
     for (int row = 0; row < OWN; ++row) {
@@ -247,20 +276,18 @@ __global__ void __launch_bounds__(128) key_value_gradients(
     write_rows<SIZE>(value_sums, by_value + there, shape.token_stride, mine, shape.keys, shape.size);
 }
 
-// New keys and values, and the cache's.
-struct Cached { const float *new_key, *new_value; float *key, *value; };
-
 DEVICE void append_token(const Attention& shape, const Cached& cache, i64 key_head, i64 token) {
-    i64 from = ((blockIdx.z * shape.queries + token) * (shape.heads / shape.group) + key_head) * shape.size;
-    i64 to = shape.key_offset(key_head) + (shape.keys - shape.queries + token) * shape.token_stride;
+    i64 from = shape.new_offset(key_head, token);
+    i64 to = shape.key_offset(key_head) + shape.place_of(shape.keys - shape.queries + token);
     for (int feature = threadIdx.x; feature < shape.size; feature += blockDim.x) {
         cache.key[to + feature] = cache.new_key[from + feature];
         cache.value[to + feature] = cache.new_value[from + feature];
     }
 }
 
-// Grid: new tokens, key heads, batch.
+// Grid: new tokens, key heads, batch. A ring keeps only the last of them.
 __global__ void append(Attention shape, Cached cache) {
+    if (shape.ring && blockIdx.x + shape.ring < shape.queries) return;
     if (shape.find_keys()) append_token(shape, cache, blockIdx.y, blockIdx.x);
 }
 
@@ -306,7 +333,7 @@ __global__ void __launch_bounds__(256) decode(
 #pragma unroll
         for (int k = 0; k < KEYS; ++k) {
             bool is_old = start + k < stop - 1;
-            i64 at = there + (start + k) * shape.token_stride;
+            i64 at = there + shape.place_of(start + k);
             const float* key = is_old ? cache.key + at : cache.new_key + fresh;
             const float* value = is_old ? cache.value + at : cache.new_value + fresh;
 #pragma unroll
@@ -351,8 +378,10 @@ __global__ void __launch_bounds__(256) decode(
 
 // A block to each head of each sequence, and a thread to each feature.
 template <int SIZE>
-__global__ void finish_decode(const Partial<SIZE>* parts, i64 count, i64 size, float* out) {
-    if (threadIdx.x >= size) return;
+__global__ void finish_decode(Attention shape, const Partial<SIZE>* parts, i64 count, float* out) {
+    if (threadIdx.x >= shape.size) return;
     Joined joined = join(parts + blockIdx.x * count, count, threadIdx.x);
-    out[blockIdx.x * size + threadIdx.x] = joined.sum / joined.total;
+    if (shape.sinks.data && joined.total > 0)
+        joined.total += exp(shape.sinks.get<float>(blockIdx.x % shape.heads) - joined.peak);
+    out[blockIdx.x * shape.size + threadIdx.x] = joined.sum / joined.total;
 }

@@ -120,17 +120,19 @@ __global__ void __launch_bounds__(1024) embedding(
     }
 }
 
-// The gradient is the same turn in the other `direction`.
+// The gradient is the same turn in the other `direction`. It turns `size` features of each head.
 template <typename T>
 __global__ void __launch_bounds__(1024) rope(
-    Floats x, Floats rotation, Floats out, i64 width, i64 head_size, i64 interleaved,
+    Floats x, Floats rotation, Floats out, i64 width, i64 size, i64 head_size, i64 interleaved,
     double direction
 ) {
-    int half = head_size / 2;
-    i64 row = blockIdx.x * width, turn = blockIdx.x * head_size;
-    for (int pair = threadIdx.x; pair < width / 2; pair += blockDim.x) {
+    int half = size / 2;
+    i64 row = blockIdx.x * width, turn = blockIdx.x * size;
+    for (int column = threadIdx.x; size < head_size && column < width; column += blockDim.x)
+        if (column % (int)head_size >= size) out.set(row + column, x.get<T>(row + column));
+    for (int pair = threadIdx.x; pair < (int)width / (int)head_size * half; pair += blockDim.x) {
         int feature = pair % half;
-        i64 first = row + 2 * pair - (interleaved ? 0 : feature);
+        i64 first = row + pair / half * head_size + (interleaved ? 2 * feature : feature);
         i64 second = first + (interleaved ? 1 : half);
         T a = x.get<T>(first), b = x.get<T>(second);
         T cosine = rotation.get<T>(turn + feature);
@@ -145,6 +147,19 @@ __global__ void activate(Floats x, Floats factor, T* out, i64 count, i64 kind) {
     EACH(index, count) {
         T value = x.get<T>(index), times = factor.data ? factor.get<T>(index) : 1;
         out[index] = value * gate_at(value, kind).value * times;
+    }
+}
+
+// They may be parts of one array: `step` is between a row's values, and `row_stride` between rows.
+struct Halves { Floats gate, up; i64 row_stride, step; };
+
+template <typename T>
+__global__ void gated(Halves halves, T* out, i64 count, i64 width, i64 kind, double limit) {
+    EACH(index, count) {
+        const i64 at = index / width * halves.row_stride + index % width * halves.step;
+        T gate = halves.gate.get<T>(at), up = halves.up.get<T>(at);
+        if (limit != 0) gate = smaller<T>(gate, limit), up = smaller<T>(larger<T>(up, -limit), limit) + 1;
+        out[index] = gate * gate_at(gate, kind).value * up;
     }
 }
 
