@@ -54,7 +54,7 @@ def _attention(steps: Steps, inputs: Arrays, outputs: Arrays, **attrs: Any) -> A
     if not (layout := _Layout(inputs, **attrs)).has_kernels:
         return NotImplemented
     query, key, value = (steps.dense(array, FLOAT32) for array in inputs[:3])
-    shape = layout.struct(*as_floats(steps, inputs[3:], 1))
+    shape = layout.struct(as_floats(steps, inputs[3:], 1)[0])
     return layout.over_queries(
         steps, "attend", shape, query, (None, None, key, value), outputs[0], None
     )
@@ -70,7 +70,7 @@ def _attention_backward(
         steps.dense(array, FLOAT32) for array in (*inputs[:3], inputs[-1])
     )
     batch, queries, heads = layout.batch, layout.queries, layout.heads
-    shape, seen = layout.struct(*as_floats(steps, inputs[3:-1], 1)), (None, None, key, value)
+    shape, seen = layout.struct(as_floats(steps, inputs[3:-1], 1)[0]), (None, None, key, value)
     log_totals, drifts = (steps.scratch([batch, heads, queries], FLOAT32) for _ in range(2))
     given = query, key, value, upstream, log_totals, drifts
     with steps.output(outputs[0], FLOAT32) as by_query:
@@ -94,7 +94,7 @@ def _cached_attention(steps: Steps, inputs: Arrays, outputs: Arrays, **attrs: An
         steps.then(_cached_by_formula, inputs, out, attrs)
         return
     query, key, value = (steps.dense(array, FLOAT32) for array in inputs[:3])
-    shape = layout.struct(*as_floats(steps, inputs[5:], 1), cache, steps.dense(inputs[4], INT64))
+    shape = layout.struct(as_floats(steps, inputs[5:], 1)[0], cache, steps.dense(inputs[4], INT64))
     cached, padded = (key, value, cache[0], cache[1]), layout.padded
     if layout.queries > 1:
         grid = [layout.queries, layout.key_heads, layout.batch]

@@ -11,8 +11,14 @@ from typer.testing import CliRunner
 
 from millpond.cli._app import build_app
 from millpond.engine.models import load_model
+from tests.engine.models.families.forms import as_fp8, as_mxfp4, rewrite
 from tests.support.gguf_files import write_gguf
-from tests.support.tiny_models import reference_model, save_tiny_model
+from tests.support.tiny_models import (
+    DENSE_FAMILIES,
+    EXPERT_FAMILIES,
+    reference_model,
+    save_tiny_model,
+)
 
 PROMPT = list(range(5, 45, 2))
 _WHOLE_PIECES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
@@ -22,7 +28,14 @@ _WHOLE_PIECES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_head
 def saved(tmp_path_factory):
     @functools.cache
     def save(family, dtype="float32"):
-        sizes = _WHOLE_PIECES if family == "llama" else {}
+        sizes = _WHOLE_PIECES if dtype == "bfloat16" or family == "llama" else {}
+        if family == "phi3":
+            sizes = sizes | {
+                "hidden_size": 80,
+                "num_attention_heads": 8,
+            }  # for its rotation's sizes
+        if family == "qwen3_5":
+            sizes = sizes | {"linear_value_head_dim": 8}
         return save_tiny_model(tmp_path_factory.mktemp(family), family, dtype=dtype, **sizes)
 
     return save
@@ -42,7 +55,13 @@ def generate(model, count=6):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [("llama", "bfloat16"), ("gpt2", "float32"), ("mistral", "float16"), ("qwen2", "float32")],
+    [
+        ("llama", "bfloat16"),
+        ("gpt2", "float32"),
+        ("mistral", "float16"),
+        ("qwen2", "float32"),
+        *((family, "bfloat16") for family in (*DENSE_FAMILIES, *EXPERT_FAMILIES)),
+    ],
 )
 def test_logits_and_greedy_tokens_are_those_of_transformers(gpu, saved, family, dtype):
     model = load_model(saved(family, dtype), device=gpu)
@@ -68,6 +87,20 @@ def test_a_decode_step_is_one_graph_with_ten_kernels_a_layer(emulator, saved):
     assert sum(count for name, count in counts.items() if "replayed" in name) == 2 * 10 + 3
 
 
+@pytest.mark.parametrize("family", [*DENSE_FAMILIES, *EXPERT_FAMILIES])
+def test_the_host_has_no_part_in_a_decode_step_of_any_family(emulator, saved, family):
+    tokens = load_model(saved(family, "bfloat16"), device="cuda").generate(PROMPT, stop_tokens=())
+    for _ in range(3):
+        next(tokens)
+    emulator.counts.clear()
+    next(tokens)
+    assert (
+        emulator.counts["graphs"],
+        emulator.counts["products"],
+        emulator.counts["downloads"],
+    ) == (1, 0, 1)
+
+
 def test_quantized_weights_and_batches_match_the_cpu(gpu, saved, tmp_path):
     write_gguf(tmp_path / "model.gguf", saved("llama"), "Q4_0")
     prompts = [PROMPT, PROMPT[:3], PROMPT[5:]]
@@ -76,6 +109,19 @@ def test_quantized_weights_and_batches_match_the_cpu(gpu, saved, tmp_path):
             load_model(url, device=device).generate_batch(prompts, 4) for device in (gpu, "cpu")
         )
         assert list(found) == list(expected)
+
+
+def test_experts_with_scales_apart_match_the_cpu(gpu, saved, tmp_path):
+    blocks = {"quant_method": "fp8", "weight_block_size": [16, 32]}
+    for family, change, config in [
+        ("qwen3_moe", lambda tensors: as_fp8(tensors, (16, 32), "_scale_inv")[0], blocks),
+        ("gpt_oss", as_mxfp4, {"quant_method": "mxfp4"}),
+    ]:
+        source = saved(family, "bfloat16")
+        folder = rewrite(tmp_path / family, change, source=source, quantization_config=config)
+        found, expected = (load_model(folder, device=device) for device in (gpu, "cpu"))
+        assert generate(found, 3) == generate(expected, 3)
+        np.testing.assert_allclose(found.logits(PROMPT), expected.logits(PROMPT), atol=1e-3)
 
 
 def test_a_memory_budget_is_refused(gpu, saved):
@@ -90,7 +136,8 @@ def test_run_takes_a_device(emulator, saved):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("llama", []), ("gpt2", ["--full", "--recompute"])]
+    ("family", "options"),
+    [("llama", []), ("gpt2", ["--full", "--recompute"]), ("gpt_oss", []), ("qwen3_5", [])],
 )
 def test_finetuning_and_resuming_match_the_cpu(gpu, saved, tmp_path, family, options):
     data = tmp_path / "texts.jsonl"

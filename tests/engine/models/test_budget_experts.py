@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,8 @@ from millpond.engine.models._load import read_architecture
 from millpond.engine.models._settings import Settings
 from millpond.fs import ObjectChangedError, StoreUnreachableError
 from millpond.tensor_io import open_checkpoint
+from tests.engine.models.families.convert import ARCHIVE
+from tests.engine.models.families.forms import as_fp8, rewrite
 from tests.engine.models.test_budget import (
     IDS,
     PEAK_PROGRAM,
@@ -83,6 +86,32 @@ def test_every_family_gives_the_resident_bits_from_the_smallest_budget_up(tiny, 
     smallest, resident = smallest_budget(tiny(family)), results(None)
     for budget in (smallest, 2 * smallest, "1GB"):
         assert results(budget) == resident
+
+
+def test_gguf_files_from_the_converter_give_the_resident_bits(tmp_path):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (tmp_path / f"{family}.gguf" for family in EXPERT_FAMILIES):
+        ids, models = (
+            [5, 9, 200, 7],
+            [load_model(path, memory_budget=it) for it in (None, smallest_budget(path))],
+        )
+        assert len({model.logits(ids).tobytes() for model in models}) == 1
+        assert len({tuple(model.generate(ids, 4, stop_tokens=())) for model in models}) == 1
+
+
+def test_mapped_experts_with_small_scales_apart_give_the_resident_bits(origin, tmp_path):
+    sizes = {"hidden_size": 288, "intermediate_size": 256, "num_local_experts": 8}
+    folder = rewrite(
+        origin.bucket / "model",
+        lambda tensors: as_fp8(tensors, (128, 128), "_scale_inv")[0],
+        source=save_tiny_model(tmp_path / "exact", "mixtral", **sizes),
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
+    )
+    for disk_bytes in ("1GB", 0):
+        config = small_blocks(disk_bytes=disk_bytes)
+        model = load_model(origin.http("model"), memory_budget="2.5MB", config=config)
+        assert outputs(model) == outputs(load_model(folder))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"], ids=["one tensor each", "stacked"])
