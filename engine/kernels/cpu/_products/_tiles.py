@@ -87,7 +87,9 @@ class Product(NamedTuple):
     def left_rows(self, count: int) -> list[Pointer]:
         """The last of those that exist stands in for any that do not."""
         last = self.rows - 1
-        return [self.left_row(row and last.code.minimum(row, last)) for row in range(count)]
+        return [
+            self.left_row(row and last.code.minimum(row, last)).pinned() for row in range(count)
+        ]
 
     def out_offset(self, row: Operand) -> Value:
         return (self.picks.load(2 * row + 1) if self.picks else row) * self.out_stride
@@ -95,11 +97,11 @@ class Product(NamedTuple):
     def right_at(self, column: Operand) -> StoredRow:
         """For a transposed `right`. The last column stands in for any beyond it."""
         row = self.columns.code.minimum(column, self.columns - 1)
-        start = self.right + row * self.right_stride
+        start = (self.right + row * self.right_stride).pinned()
         if not self.scales:
             return StoredRow(start)
         scales = self.scales + (self.right_row + row) // self.scale_rows * self.scale_stride
-        return StoredRow(start, scales, self.right_column, self.scale_shift)
+        return StoredRow(start, scales.pinned(), self.right_column, self.scale_shift)
 
 
 def for_each_tile(code: Code, types: Types, compute: Callable[[Product], None]) -> None:

@@ -110,9 +110,12 @@ class Value:
         return (magnitude | (wide & 0x8000) << 16).convert("bitcast", F32)
 
     def pinned(self) -> Value:
-        """This x86 vector, hidden from LLVM, which would regroup sums until registers run out."""
-        kind = ir.FunctionType(self.ir.type, [self.ir.type])
-        return self.like(self.code.builder.asm(kind, "", "=v,0", [self.ir], side_effect=True))
+        """This integer or x86 vector, computed here and now. LLVM otherwise moves the arithmetic
+        of addresses into loops, and regroups integer sums until the registers run out."""
+        kind, place = ir.FunctionType(self.ir.type, [self.ir.type]), "v" if self.lanes > 1 else "r"
+        return self.like(
+            self.code.builder.asm(kind, "", f"={place},0", [self.ir], side_effect=True)
+        )
 
     def part(self, start: int, lanes: int) -> Value:
         return self.shuffle(self, range(start, start + lanes))
@@ -171,6 +174,9 @@ class Pointer:
         """`count` rows from here. The last of those that exist stands in for any that do not."""
         later = (self.code.minimum(row, existing - 1) * stride for row in range(1, count))
         return [self, *(self + offset for offset in later)]
+
+    def pinned(self) -> Pointer:
+        return self.code.at(self.address.pinned(), self.dtype)
 
     def view(self, dtype: str) -> Pointer:
         return Pointer(self.code, self.ir, dtype)
