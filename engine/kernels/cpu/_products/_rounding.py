@@ -10,9 +10,9 @@ A rounded row is made of 32-bit words, in one of these ways.
   rounded likewise as they are packed. Both are scaled to a Euclidean length of 32,767, so that no
   sum of their products can overflow.
 - ONE_DIGIT, TWO_DIGITS: for a single row and quantized weights, on AVX2. The row's scale is
-  followed by a record for each run: its even and its odd values as int16, what that rounding left
-  over as a second digit, and the sums that minimums need. Two digits are within 2**-30 of the
-  row's largest value, which is no more than float32's own sums lose, so they serve full precision.
+  followed by a record for each run: its even and its odd values as int16, and what that rounding
+  left over as a second digit. Last come the sums that minimums need. Two digits are within 2**-29
+  of the row's largest value. Float32's own sums lose as much, so they serve full precision.
 """
 
 from __future__ import annotations
@@ -142,15 +142,10 @@ def _emit_shorts(code: Code) -> None:
         round_block(rows + (row * depth + k), code.minimum(depth - k, block), out)
 
 
-def digit_words(encoding: str, digits: int) -> int:
-    """In a run's record."""
-    return (2 * digits + READERS[encoding].has_minimum) * LEVEL_WORDS
-
-
-def _emit_digits(code: Code, digits: int, words: int) -> None:
+def _emit_digits(code: Code, digits: int, sums: int) -> None:
     """Weights meet these multiplied by 256, so a digit has 15 bits: four products then fit 32."""
     (depth, stride), (rows, results) = code.integers(2), code.pointers(2)
-    order = [*range(0, RUN, 2), *range(1, RUN, 2)]
+    words, order = digits * RUN // 2, [*range(0, RUN, 2), *range(1, RUN, 2)]
     with code.loop(code.start, code.stop) as row:
         x, out = rows + row * depth, results + row * stride
         tops = code.variable(code.bits(code.value(2.0**-100)), RUN)
@@ -168,9 +163,9 @@ def _emit_digits(code: Code, digits: int, words: int) -> None:
                 levels = code.nearest_integer(rest)
                 record.view("int32").store(digit * RUN // 2, levels.truncate(16).reinterpret(32))
                 rest = (rest - code.to_real(levels)) * float(DIGIT_BASE)
-            if words > digits * RUN // 2:
-                parts = [values.shuffle(values, range(first, RUN, 4)) for first in range(4)]
-                record.store(words - LEVEL_WORDS, sum(parts[1:], parts[0]) * 256.0)
+            for part in range(sums):
+                total = code.fold(values.part(part * RUN // sums, RUN // sums)) * 256.0
+                out.store(LEVEL_WORDS + depth // RUN * words + run * sums + part, total)
 
 
 def launch_rounding(
@@ -185,9 +180,9 @@ def launch_rounding(
         words = depth // 2 + -(-depth // block)
         kernel, sizes = (_emit_shorts,), [depth, block, words]
     elif rounding in DIGITS:
-        record = digit_words(kind, DIGITS[rounding])
-        words = LEVEL_WORDS + depth // RUN * record
-        kernel, sizes = (_emit_digits, DIGITS[rounding], record), [depth, words]
+        digits, sums = DIGITS[rounding], READERS[kind].scales * READERS[kind].has_minimum
+        words = LEVEL_WORDS + depth // RUN * (digits * RUN // 2 + sums)
+        kernel, sizes = (_emit_digits, digits, sums), [depth, words]
     else:
         encoding, offsets = READERS[kind], offset_count(kind, streaming=streaming)
         kernel = (_emit_records, encoding.zero, encoding.scales * encoding.has_minimum, offsets)

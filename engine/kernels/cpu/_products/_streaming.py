@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._encodings import READERS, RUN, EncodedRun, StoredRow, for_each_run
+from .._encodings import BLOCKS, READERS, RUN, EncodedRun, StoredRow, for_each_run
 from ..jit._compiler import Kernel
 from . import _rounding
 from ._tiles import Product, Types, for_each_tile, store_sums
@@ -144,7 +144,9 @@ class _Dots(NamedTuple):
     def of_digits(self, encoding: str, digits: int) -> list[Value]:
         code, lanes, (left,) = self.code, _rounding.LEVEL_WORDS, self.lefts
         (sums,) = self._zeros(lanes)
-        words = _rounding.digit_words(encoding, digits)
+        words = digits * RUN // 2
+        part_sums = left + (lanes + self.depth // RUN * words)
+        waiting: list[list[Value]] = [[] for _ in sums]  # minimums, until they fill a vector
 
         def add(index: Value, column: int, run: EncodedRun) -> None:
             record, scales = left + (lanes + index * words), _spread(run.scales, lanes)
@@ -157,8 +159,13 @@ class _Dots(NamedTuple):
                 parts.append(code.to_real(dots + _rounding.short_products(odd, weights[1])))
             whole = parts[0] if digits == 1 else parts[0] + parts[1] * (1 / _rounding.DIGIT_BASE)
             sums[column].add(whole * scales)
-            if run.minimums:
-                sums[column].add(record.load(words - lanes, lanes) * _spread(run.minimums, lanes))
+            (minimums := waiting[column]).extend(run.minimums)
+            if minimums and BLOCKS[encoding][0] == RUN:
+                sums[column].add(part_sums.load(index) * (1 / lanes) * minimums.pop())
+            elif len(minimums) == lanes:
+                first = (index + 1) * len(run.minimums) - lanes
+                sums[column].add(part_sums.load(first, lanes) * code.join(minimums))
+                minimums.clear()
 
         self._for_each_run(encoding, add)
         return [self._folded([sums])[0] * left.load()]

@@ -81,9 +81,12 @@ class Code:
         """One vector of the lanes of 1, 2, 4... values of one width."""
         if len(parts) == 1:
             return parts[0]
+        if parts[0].lanes == 1:  # in this form, consecutive loads become one
+            vector = parts[0].splat(len(parts)).ir
+            for lane, part in enumerate(parts[1:], 1):
+                vector = self.builder.insert_element(vector, part.ir, I32(lane))
+            return Value(self, vector)
         low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
-        if low.lanes == 1:
-            return low.splat(2).shuffle(high.splat(2), [0, 2])
         return low.shuffle(high, range(2 * low.lanes))
 
     def transpose(self, vectors: Sequence[Value]) -> list[Value]:
