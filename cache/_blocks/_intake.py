@@ -22,6 +22,7 @@ class Arrival(NamedTuple):
     block: bytes
     ticket: Ticket
     is_read: bool  # whether the block goes straight to its reader
+    may_recur: bool  # whether that reader may soon want it again
 
 
 class Intake:
@@ -52,13 +53,13 @@ class Intake:
 
     def store(self, arrivals: Sequence[Arrival]) -> None:
         tiers, entries = self._tiers, list[Whole]()
-        for source, block, (_, claim), _ in arrivals:
+        for source, block, (_, claim), _, _ in arrivals:
             name = source.block_name(0)
             is_for_it = claim and claim.name == name  # else the object has changed
             entries.append(Whole(name, block, source.label, claim if is_for_it else None))
         written = write_together(tiers.disk, entries) if tiers.disk else ()
-        for (source, block, _, is_read), entry in zip(arrivals, entries, strict=True):
+        for (source, block, _, is_read, may_recur), entry in zip(arrivals, entries, strict=True):
             on_disk = entry.name in written
             tiers.note_fetched(entry.name, unread=not is_read, on_disk=on_disk)
-            if is_read or not on_disk:
+            if (is_read and may_recur) or not on_disk:
                 tiers.memory.write(source, 0, block)

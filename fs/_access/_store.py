@@ -89,7 +89,10 @@ class Store:
         return [self.open(path) for path in paths]
 
     def prefetch_together(self, blobs: Iterable[Blob]) -> Sequence[tuple[Blob, Task]]:
-        """Start fetching many small blobs, far more cheaply. Wait for the tasks, or cancel them."""
+        """Start fetching many small blobs, far more cheaply. Wait for the tasks, or cancel them.
+
+        A task may end with its blob's bytes, which saves reading them.
+        """
         return []
 
     def declare_loop(

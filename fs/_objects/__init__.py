@@ -3,7 +3,8 @@
 from ._blob import Blob, Progress, chunks_of
 from ._catalog import Catalog, entry_in
 from ._cut_off import KeepingCatalog, with_own_keep_first
-from ._gathering import Gathered, gather, gather_soon, prefetch_together
+from ._errand import Gathered
+from ._gathering import gather, gather_soon, prefetch_together
 from ._keeps import Keep, contents_of, file_keep, filed_for, keep_of, offline_view
 from ._local_blob import LocalBlob
 from ._locating import Url, as_shown, clean_url, is_at, is_plain_local, is_under, locate

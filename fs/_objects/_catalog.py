@@ -223,6 +223,8 @@ class Catalog:
         self.recall.forget(path or "", below=below)
 
     def may_ask(self, path: str) -> bool:
+        if not ((config := self.config_for(path)).offline or config.stale_on_error):
+            return True
         return self._freshness_for("stat", path).may_ask(self.recall.topic("stat", path))
 
     def _freshness_for(self, kind: str, path: str) -> Freshness:

@@ -6,8 +6,9 @@ from ...cache._base import Task
 from ...cache._counting import Waiting
 from ...cache._records import Record
 from ._catalog import Catalog, entry_in
+from ._errand import Errand, Gathered
 from ._remote_blob import RemoteBlob
-from ._small_objects import Errand, Gathered, SmallObjects
+from ._small_objects import SmallObjects
 
 _MAX_FIRST_BLOCK_BYTES = 2**24  # each request under way holds one in memory
 _TINY_BYTES = 2**18  # such an object is fetched whole for any part of it
@@ -68,17 +69,20 @@ def gather_soon(catalog: Catalog, path: str) -> RemoteBlob | Task[Gathered | Non
 def prefetch_together(
     catalog: Catalog, blobs: Iterable[RemoteBlob]
 ) -> Sequence[tuple[RemoteBlob, Task]]:
-    """Start bringing whole blobs into the cache. Wait for the tasks before reading the blobs.
+    """Start bringing whole blobs into the cache. A task that ends with bytes has its blob's.
 
-    An errand asks for the current version. If that is another, reading the blob says so.
+    Any other blob has to be read. An errand asks for the current version, and if that is another,
+    reading the blob says so.
     """
     errands = list[Errand]()
     for blob in blobs:
         is_small = 0 < blob.size <= blob.block_size and not blob.source.survey
         if is_small and _is_cached(blob):
             continue
-        if is_small and _is_plain(catalog, blob.path) and _may_send(catalog, blob.path):
-            errands.append(Errand(catalog, blob.path, None, blob))
+        path, store = blob.path, blob.source.store
+        if is_small and _is_plain(catalog, path) and _may_send(catalog, path, store):
+            errands.append(errand := Errand(catalog, blob.path, None, blob))
+            errand.is_for_blob = True
         else:
             blob.prefetch(0, blob.size)
     if errands:
@@ -126,8 +130,8 @@ def _is_likely_held(catalog: Catalog, path: str, expired: Record | None) -> bool
     return not blob or not 0 < blob.size <= blob.block_size or _is_cached(blob)
 
 
-def _may_send(catalog: Catalog, path: str) -> bool:
-    small, store = SmallObjects.of(catalog), catalog.store_of(path)
+def _may_send(catalog: Catalog, path: str, store: str = "") -> bool:
+    small, store = SmallObjects.of(catalog), store or catalog.store_of(path)
     block_size = catalog.config_for(path).block_size
     return (
         0 < block_size <= min(_MAX_FIRST_BLOCK_BYTES, catalog.cache.capacity_bytes)

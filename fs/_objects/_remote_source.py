@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -48,7 +49,7 @@ class RemoteSource(BlockSource):
             version=survey.token if survey else str(entry.token),
             size=size,
             block_size=self.config.block_size or DEFAULT_BLOCK_SIZE,
-            label=json.dumps({"url": self.url, "version": entry.version, "size": entry.size}),
+            label=_label(self.url, entry),
         )
         self.supports_ranges, self.trace = entry.size is not None, None
         if catalog.recorder:
@@ -87,6 +88,13 @@ class RemoteSource(BlockSource):
             )
         stop = None if self.entry.size is None else stop
         return Download(self.catalog.backend, self.path, self.entry, start, stop, is_checked)
+
+
+def _label(url: str, entry: ObjectInfo) -> str:
+    """As `json.dumps` writes it, which takes five times as long."""
+    version = "null" if entry.version is None else _quoted(entry.version)
+    size = "null" if entry.size is None else entry.size
+    return f'{{"url": {_quoted(url)}, "version": {version}, "size": {size}}}'
 
 
 class _GuardedReader:

@@ -1,8 +1,11 @@
-"""Fetches small objects with one request each, from one thread, and books them together.
+"""Fetches small objects with one request each, and books them together.
 
 The request is for the first block of whatever version is current, and its reply names the version.
 There is one attempt. Whatever is out of the ordinary is left to the usual path, which asks about
 the object first, and knows about retries, redirects and refusals.
+
+One thread, here, does all that touches the cache folder: it takes each errand's ticket, passes the
+errand to the requester's thread, and books what comes back.
 """
 
 import resource
@@ -11,40 +14,23 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import ClassVar
 
-from ...cache._base import Task, Turn, Workers, start_afresh_after_forks
-from ...cache._blocks import Arrival, Intake, Ticket, TieredCache
-from ...cache._records import Answer, Record
-from .._stores import ObjectInfo
-from .._stores.transport import Get, Multiplexer, WholeReply, missing_error, note_answer
+from ...cache._base import Workers, start_afresh_after_forks
+from ...cache._blocks import Intake, TieredCache
+from .._stores.transport import note_answer
+from ._booking import book
 from ._catalog import Catalog
-from ._recall import ABSENT
-from ._remote_blob import RemoteBlob
-from ._remote_source import RemoteSource
+from ._errand import Attempt, Errand, Gathered
+from ._requester import Requester
 
-_BATCH, _MAX_UNBOOKED_BYTES = 128, 2**25
-_POLL_SECONDS, _TICKET_POLL_SECONDS, _TICKET_SECONDS = 0.1, 0.01, 2.0
+_BATCH = 128
+_TICKET_POLL_SECONDS, _TICKET_SECONDS = 0.01, 2.0
 # A store that keeps failing here is left to the usual path, for a second for each failure in a row.
 _MAX_STRIKES, _MAX_REST_SECONDS = 3, 60.0
 _FILES_AN_ERRAND = 8  # its connection and its draft, within a quarter of the limit
-
-Gathered = bytes | RemoteBlob | OSError
-
-
-class Errand(Task[Gathered | None]):
-    """Ends with the object's bytes, a blob if it has more blocks, its absence, or None."""
-
-    def __init__(
-        self, catalog: Catalog, path: str, known: Record | None, blob: RemoteBlob | None = None
-    ) -> None:
-        """`blob` is given if `known` is fresh."""
-        super().__init__()
-        self.catalog, self.path, self.known, self.blob = catalog, path, known, blob
-        topic = catalog.recall.topic("stat", path)
-        self.subject, self.store, self.ticket = topic.subject, topic.host, Ticket()
-        self.has_arrived = False
-        self.asked_at = self.refused_at = 0.0
+_ROUNDS_AHEAD = 2  # of requests that have their tickets, which others may be waiting for
 
 
 class SmallObjects:
@@ -58,101 +44,79 @@ class SmallObjects:
         return cls._shared.get(cache) or cls._shared.setdefault(cache, cls(cache, concurrency))
 
     def __init__(self, cache: TieredCache, concurrency: int) -> None:
-        self._intake, self._stats, self._concurrency = Intake(cache.tiers), cache.stats, concurrency
+        self._intake, self._stats = Intake(cache.tiers), cache.stats
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_under_way = max(1, min(concurrency + _BATCH * 2, files // _FILES_AN_ERRAND))
-        self._requester, self._booker = Workers(1), Workers(1)
+        self._concurrency = min(concurrency, self._max_under_way)
+        self._thread = Workers(1)
         self._strikes, self._resting_until = Counter[str](), dict[str, float]()
         self.tried_stores = set[str]()  # that have named a version
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
         self._queue: deque[Errand] = deque()
+        self._attempts: SimpleQueue[list[Attempt]] = SimpleQueue()
+        self._requester = Requester(self._concurrency, suits=self.suits, hand_back=self._take_back)
+        # These belong to this object's thread.
         self._under_way: dict[str, Errand] = {}  # by subject, from its ticket until it is booked
-        self._arrived: deque[tuple[Errand, WholeReply]] = deque()
-        self._multiplexer: Multiplexer[Errand] | None = None
-        self._is_waiting = False
-        self._received_bytes = self._booked_bytes = 0  # each is changed by one thread
-        # These belong to the requester.
         self._held_up: list[Errand] = []  # someone else is fetching them
-        self._turns: list[Turn] = []  # one for each request, and perhaps one that is not yet due
 
     def suits(self, store: str) -> bool:
         return store not in self._resting_until or time.monotonic() > self._resting_until[store]
 
     def send(self, errands: Sequence[Errand]) -> None:
         self._queue += errands
-        self._requester.run(self._serve)
-        self._wake()
+        self._thread.run(self._serve)
 
-    def _wake(self, _: object = None) -> None:
-        if self._is_waiting and self._multiplexer is not None:
-            self._multiplexer.wake()
-
-    # The requester's thread.
+    def _take_back(self, attempts: list[Attempt]) -> None:
+        self._attempts.put(attempts)
+        self._thread.run(self._serve)
 
     def _serve(self) -> None:
-        try:
-            if self._queue:
-                self._run()
-        except BaseException as error:
-            started = [it for it in [*self._under_way.values()] if not it.has_arrived]
-            queued = [self._queue.popleft() for _ in range(len(self._queue))]
-            self._fail([*started, *self._held_up, *queued], error)
-            self._multiplexer, self._held_up = None, []
-        finally:
-            while self._turns:
-                self._turns.pop().leave()
-
-    def _run(self) -> None:
-        if self._multiplexer is None:
-            self._multiplexer = Multiplexer(min(self._concurrency, self._max_under_way))
-        requests, retry_at = self._multiplexer, 0.0
-        while self._queue or requests or self._held_up:
+        """Whatever came while the last batch was being written goes in the next."""
+        retry_at = 0.0
+        while True:
             if self._held_up and time.monotonic() >= retry_at:
                 self._queue.extendleft(reversed(self._held_up))
                 self._held_up, retry_at = [], time.monotonic() + _TICKET_POLL_SECONDS
-            while self._can_start(len(requests)):
-                self._start(self._queue.popleft(), requests)
-            for errand, reply in (ended := requests.collect()):
-                if reply:
-                    self._received_bytes += len(reply.body)
-                    errand.has_arrived = True
-                    self._arrived.append((errand, reply))
-                else:
-                    self._pass_on(errand, is_strike=True)
-            if ended:
-                self._booker.run(self._book)
-                while len(self._turns) > len(requests) and self._turns[0].is_wanted:
-                    self._turns.pop(0).leave()
-                continue
-            self._is_waiting = True
-            if (requests or self._held_up or self._queue) and not self._can_start(len(requests)):
-                requests.wait(_TICKET_POLL_SECONDS if self._held_up else _POLL_SECONDS)
-            self._is_waiting = False
+            self._admit()
+            attempts: list[Attempt] = []
+            with suppress(Empty):
+                attempts += self._attempts.get(bool(self._held_up), _TICKET_POLL_SECONDS)
+                while len(attempts) < _BATCH:
+                    attempts += self._attempts.get_nowait()
+            if attempts:
+                self._conclude(attempts)
+            elif not self._held_up:
+                return
 
-    def _can_start(self, running: int) -> bool:
-        if not self._queue or running >= self._concurrency:
-            return False
-        if max(len(self._under_way), len(self._held_up)) >= self._max_under_way:
-            return False
-        if self._received_bytes - self._booked_bytes > _MAX_UNBOOKED_BYTES:
-            return False
-        if len(self._turns) <= running:
-            self._turns.append(turn := Turn(self._concurrency))
-            turn.admitted.add_done_callback(self._wake)
-        if not running:
-            self._turns[0].wait()
-        return self._turns[running].admitted.done()
+    def _admit(self) -> None:
+        """Pass errands to the requester, a round at a time so that it need not wait for all."""
+        ready: list[Errand] = []
+        room = _ROUNDS_AHEAD * self._concurrency - self._requester.queued
+        while self._queue and room > 0:
+            if max(len(self._under_way), len(self._held_up)) >= self._max_under_way:
+                break
+            errand = self._queue.popleft()
+            try:
+                if self._take_ticket(errand):
+                    ready.append(errand)
+                    room -= 1
+            except BaseException as error:
+                self._fail(errand, error)
+            if len(ready) == self._concurrency:
+                self._requester.send(ready)
+                ready = []
+        if ready:
+            self._requester.send(ready)
 
-    def _start(self, errand: Errand, requests: Multiplexer[Errand]) -> None:
-        blob = errand.blob
+    def _take_ticket(self, errand: Errand) -> bool:
+        """False if the errand has ended, or has to wait for another's."""
+        blob, subject, intake, ticket = errand.blob, errand.subject, self._intake, None
         if errand.done() or not self.suits(errand.store):
             errand.set_result(None)
-            return
-        subject, ticket = errand.subject, None
+            return False
         if subject not in self._under_way:
-            intake = self._intake
             ticket = (
                 intake.ticket_for_block(blob.source) if blob else intake.ticket_for_object(subject)
             )
@@ -162,67 +126,37 @@ class SmallObjects:
                 errand.set_result(None)
             else:
                 self._held_up.append(errand)
-            return
+            return False
         errand.ticket, self._under_way[subject] = ticket, errand
-        try:
-            if not _was_brought(errand) and (get := _describe(errand)):
-                errand.asked_at = time.time()
-                requests.start(errand, get)
-                return
-        except OSError:
-            self._pass_on(errand, is_strike=True)
-        else:
-            self._pass_on(errand, is_strike=False)
+        if _was_brought(errand):
+            self._finish(errand, None)
+            return False
+        return True
 
-    # The booker's thread.
-
-    def _book(self) -> None:
-        """Whatever came while the last batch was being written goes in the next."""
-        if not (count := min(len(self._arrived), _BATCH)):
-            return
-        arrived = [self._arrived.popleft() for _ in range(count)]
+    def _conclude(self, attempts: list[Attempt]) -> None:
+        arrived = [(errand, reply) for errand, reply, _, _ in attempts if reply]
+        for errand, reply, has_failed, bug in attempts:
+            if bug:
+                self._fail(errand, bug)
+            elif not reply:
+                self._pass_on(errand, is_strike=has_failed)
         try:
-            self._store(arrived)
+            outcomes = book(self._intake, arrived)
         except BaseException as error:
-            self._fail([errand for errand, _ in arrived], error)
-        self._booked_bytes += sum(len(reply.body) for _, reply in arrived)
-        if self._arrived:
-            self._booker.run(self._book)
-        self._wake()
-
-    def _store(self, arrived: Sequence[tuple[Errand, WholeReply]]) -> None:
-        blocks, outcomes = list[Arrival](), list[tuple[Errand, Gathered]]()
-        answers: dict[Catalog, list[tuple[str, Record | None, Answer]]] = {}
-        for errand, reply in arrived:
-            catalog, path, blob = errand.catalog, errand.path, errand.blob
-            if reply.status == 404 and not blob:
-                answer = Answer(None, ABSENT, asked_at=errand.asked_at)
-                outcomes.append((errand, missing_error(catalog.backend.describe(path))))
-            elif entry := _entry_in(errand, reply):
-                answer = Answer(entry, entry.token, asked_at=errand.asked_at)
-                blob = blob if blob and blob.entry.token == entry.token else None
-                source = blob.source if blob else RemoteSource(catalog, path, entry, None)
-                is_whole = len(reply.body) == entry.size
-                blocks.append(Arrival(source, reply.body, errand.ticket, is_whole))
-                outcome = reply.body if is_whole else RemoteBlob(catalog, path, entry, None)
-                outcomes.append((errand, outcome))
-            else:
+            for errand, _ in arrived:
+                self._fail(errand, error)
+            return
+        finally:
+            self._requester.note_booked(sum(len(reply.body) for _, reply in arrived))
+        for (errand, reply), outcome in zip(arrived, outcomes, strict=True):
+            if outcome is None:
                 self._pass_on(errand, is_strike=reply.status != 416)  # which an empty object gives
                 continue
             self._strikes.pop(errand.store, None)
             self.tried_stores.add(errand.store)
             note_answer(errand.store)
-            catalog.backend.hedger.note_answer(reply.seconds)
-            if not blob:
-                answers.setdefault(catalog, []).append((path, errand.known, answer))
-        # Blocks first, since a record tells those who wait that its object is here.
-        self._intake.store(blocks)
-        for catalog, its_answers in answers.items():
-            catalog.accept(its_answers)
-        for errand, outcome in outcomes:
+            errand.catalog.backend.hedger.note_answer(reply.seconds)
             self._finish(errand, outcome)
-
-    # Either thread.
 
     def _pass_on(self, errand: Errand, *, is_strike: bool) -> None:
         self._strikes[errand.store] += is_strike
@@ -241,14 +175,13 @@ class SmallObjects:
                 errand.ticket.release()
             del self._under_way[errand.subject]
 
-    def _fail(self, errands: Sequence[Errand], error: BaseException) -> None:
+    def _fail(self, errand: Errand, error: BaseException) -> None:
         """The usual path may do better than an OSError. Anything else is a bug, and is raised."""
-        for errand in errands:
-            self._release(errand)
-            if isinstance(error, OSError):
-                errand.set_result(None)
-            else:
-                errand.set_exception(error)
+        self._release(errand)
+        if isinstance(error, OSError):
+            errand.set_result(None)
+        else:
+            errand.set_exception(error)
 
 
 def _was_brought(errand: Errand) -> bool:
@@ -258,29 +191,3 @@ def _was_brought(errand: Errand) -> bool:
         return catalog.cache.tiers.has(errand.blob.source, 0)
     record = catalog.recall.own("stat", errand.path)
     return bool(record and catalog.is_fresh(errand.path, record))
-
-
-def _describe(errand: Errand) -> Get | None:
-    backend, size = errand.catalog.backend, errand.catalog.config_for(errand.path).block_size
-    if not (request := backend.get_request(errand.path, None, 0, size)):
-        return None
-    url, headers = request.url, request.headers
-    if request.follow:
-        url, headers = request.transport.as_a_browser(url, headers, request.name)
-    limit = max(size, 2**16)  # an error's text must fit too
-    return Get(request.transport, url, headers, request.name, limit, backend.hedger)
-
-
-def _entry_in(errand: Errand, reply: WholeReply) -> ObjectInfo | None:
-    """None unless the reply is exactly the first block of a version that it names."""
-    if reply.status not in (200, 206):
-        return None
-    catalog, headers = errand.catalog, reply.headers
-    catalog.cache.stats.bytes_fetched += len(reply.body)
-    entry = catalog.backend.info_from(errand.path, reply.status, headers)
-    if not (entry and entry.is_file and entry.version and entry.size):
-        return None
-    length = min(entry.size, catalog.config_for(errand.path).block_size)
-    is_start = reply.status == 200 or headers.get("Content-Range", "")[6:8] == "0-"
-    is_plain = headers.get("Content-Encoding", "identity") == "identity"
-    return entry if is_start and is_plain and len(reply.body) == length else None

@@ -48,6 +48,7 @@ _SHARD_NAME = re.compile(
 )
 _UNREAD_CONTAINERS = {b"Obj\x01": "Avro", b"ORC\n": "ORC", b"ORC\0": "ORC", b"WARC/1": "WARC"}
 _UNREAD_CONTAINERS |= {b"\x0a\x23\xd7\xce": "RecordIO", b"\x83\xafp\xd1\r\x88J?": "Riegeli"}
+_MEDIA = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"fLaC")  # which need no closer look
 _AS_FILES = 'format="files" for one sample to a file'
 
 
@@ -230,7 +231,9 @@ def _doubtful(kinds: list[Finding]) -> Finding | None:
 def warn_of_shards(samples: list[Sample | Damage]) -> list[Sample | Damage]:
     """An amendment for files that were taken as one sample each without being looked at."""
     for sample in samples:
-        if isinstance(sample, dict) and holds_shards(format := format_of(sample["data"][:4096])):
+        if not isinstance(sample, dict) or sample["data"].startswith(_MEDIA):
+            continue
+        if holds_shards(format := format_of(sample["data"][:4096])):
             assert format
             warnings.warn(
                 f"{sample['__key__']} is read as one sample, though it holds {format.name} "

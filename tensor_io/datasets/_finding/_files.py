@@ -129,20 +129,17 @@ def _open_shards(
         companions = _open_all([_with_suffix(entry, suffix) for entry in entries])
     example = findings[0].lead if format.wants_example else b""
     watch = (warn_of_shards,) if format is FILES and request.kind.format is None else ()
-    shards = []
+    asked, shards = request.options, []
+    columns, numbers = asked.columns, (asked.dtype, asked.window, asked.stride)
     for at, (entry, blob, own) in enumerate(zip(entries, blobs, fields, strict=True)):
         own_format, packing = findings[at][2:4] if findings else (format, None)
         if packing and not (packing.load_library and format.takes_packing):
             raise ValueError(
                 f"{blob.url}: {format.name} data cannot be read from {packing.name}; unpack it"
             )
-        columns = request.options.columns
-        options = request.options._replace(
-            name=names[at],
-            packing=packing,
-            columns=columns and [name for name in columns if name not in own],
-            example=example,
-            companion=companions[at],
+        stored = columns and [name for name in columns if name not in own]
+        options = ShardOptions(
+            names[at], packing, stored, *numbers, example, companions[at], asked.as_released
         )
         shard = (own_format or format).open_shard(entry.store, blob, options)
         if wanted := {name: own[name] for name in own if columns is None or name in columns}:

@@ -15,8 +15,8 @@ DELTA_LOG = "_delta_log/"
 _LOG_FILE = re.compile(DELTA_LOG + r"(\d{20})\.(json|checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet)")
 _TABLES = {
     "Delta": re.compile(f"/{DELTA_LOG}"),  # further down than the folder that was named
-    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$"),
-    "Hudi": re.compile(r"(^|/)\.hoodie/"),
+    "Iceberg": re.compile(r"/metadata/[^/]*\.metadata\.json\n"),
+    "Hudi": re.compile(r"/\.hoodie/"),
 }
 # Features that change nothing for this reader, or that it looks for where they are used.
 _KNOWN_FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint"}
@@ -41,9 +41,9 @@ def live_files(url: str, entries: list[Entry], *, is_whole: bool = True) -> list
                 f"the Delta table {url} has rows in {min(missing)}, which is not in it; {_EXPORT}"
             )
         return [each._replace(fields=live[each.below]) for each in entries if each.below in live]
-    names = "\n".join(each.below for each in entries)
+    names = "".join(f"/{each.below}\n" for each in entries)
     for kind, mark in _TABLES.items():
-        if re.search(mark.pattern, names, re.MULTILINE):
+        if mark.search(names):
             way_out = "open each table's own folder" if kind == "Delta" else _EXPORT
             raise ValueError(f"{url} holds a {kind} table, with files of deleted rows; {way_out}")
     return entries

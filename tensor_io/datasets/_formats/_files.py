@@ -21,7 +21,7 @@ class FileShard(Shard):
         return 0, self.blob.size
 
     def _load(self, chunk: int, cursor: Cursor | None) -> tuple[Chunk, None]:
-        data = self.blob.read(0, self.blob.size)
+        data = cursor.carry if cursor else self.blob.read(0, self.blob.size)
         return Chunk(
             1, lambda places: [{"__key__": self._name, "data": data} for _ in places]
         ), None

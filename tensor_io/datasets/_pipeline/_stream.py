@@ -68,14 +68,18 @@ class _SmallFiles:
         self._catalog, self._windows = catalog, windows
         self._under_way: deque[Sequence[tuple[Blob, Task]]] = deque()
 
-    def wait_for_window(self) -> None:
-        shards, store = self._catalog.shards, self._catalog.store
+    def wait_for_window(self) -> dict[Blob, bytes]:
+        """The files' bytes, where they have just come from the store."""
+        shards, store, fetched = self._catalog.shards, self._catalog.store, {}
         while len(self._under_way) < 2 and (window := next(self._windows, None)):
             blobs = (shards[number].blob for number in window.pieces["shard"].tolist())
             self._under_way.append(store.prefetch_together(blobs))
         for blob, task in self._under_way.popleft()[::-1]:  # so that this thread wakes once
-            if task.result() is None:  # it is left to the usual path, which need not wait its turn
+            if type(outcome := task.result()) is bytes:
+                fetched[blob] = outcome
+            elif outcome is None:  # it is left to the usual path, which need not wait its turn
                 blob.prefetch(0, blob.size)
+        return fetched
 
     def cancel(self) -> None:
         for _, task in itertools.chain.from_iterable(self._under_way):
@@ -128,8 +132,7 @@ class _WindowLoader:
     def _load_next(self) -> _Loaded | None:
         if (window := next(self._windows, None)) is None:
             return None
-        if self._small_files:
-            self._small_files.wait_for_window()
+        fetched = self._small_files.wait_for_window() if self._small_files else {}
         chunks, held = [], 0
         limit = expansion_limit(int(window.pieces["weight"].sum())) + FREE_EXPANSION_BYTES
         for shard, chunk, continues in window.pieces[["shard", "chunk", "continues"]].tolist():
@@ -138,6 +141,8 @@ class _WindowLoader:
             if not self._small_files:
                 self._prefetcher.advance()
             cursor = self._cursors.pop((shard, chunk), None)
+            if fetched and (data := fetched.get(self._shards[shard].blob)):
+                cursor = Cursor(0, data)
             loaded, cursor = self._shards[shard].load(chunk, cursor)
             chunks.append(loaded)
             if (held := held + loaded.expanded_bytes) > limit:

@@ -81,7 +81,7 @@ class Shard(ABC):
     is_scanned: ClassVar[bool] = False  # counting its samples means reading all of it
     reads_blocks_once: bool = True  # loading a chunk needs no other chunk's bytes
     min_chunk_weight: int = 1
-    needs_earlier_chunks: ClassVar[bool] = False  # even with an index
+    needs_earlier_chunks: bool = False  # even with an index
 
     def __init__(
         self, store: Store, blob: Blob, *, layout: str, companion: Blob | None = None
@@ -121,8 +121,8 @@ class Shard(ABC):
         """Bring a chunk into memory. `cursor` comes from the chunk before, and only saves work."""
         loaded, following = self.load_as_stored(chunk, cursor)
         if self.amendments:
-            take = loaded.take
-            loaded = loaded._replace(take=lambda ordinals: self._amend(take(ordinals)))
+            length, take, *sizes = loaded
+            loaded = Chunk(length, lambda ordinals: self._amend(take(ordinals)), *sizes)
         return loaded, following
 
     def read(self, chunk: int, ordinals: list[int], recent: Recent) -> list[Sample | Damage]:
