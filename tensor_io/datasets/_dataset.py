@@ -113,6 +113,8 @@ class Dataset(Samples):
     def _read(
         self, indexes: Sequence[int]
     ) -> tuple[ChunkCatalog, list[Sample | Broken], list[int]]:
+        if isinstance(indexes, PlannedBatch) and indexes.carried:
+            return self._catalog, *indexes.carried
         is_twins = TwinIndex in map(type, indexes)
         catalog = self._catalog.twin() if is_twins else self._catalog
         wanted = _checked_indexes(catalog, indexes)

@@ -60,6 +60,18 @@ def explain_draw() -> Draw:
     return Draw(is_ahead, caller.f_globals.get("__name__") == _DATA_LOADER)
 
 
+def dataset_beside(sampler: object) -> object:
+    """The dataset of the DataLoader that is starting a pass over this very sampler, if one is."""
+    frame = sys._getframe(1)
+    while frame := frame.f_back:
+        module = frame.f_globals.get("__name__") or ""
+        if module == _DATA_LOADER or module.startswith("torchdata."):
+            owner = frame.f_locals.get("self")
+            if getattr(owner, "batch_sampler", None) is sampler:
+                return getattr(owner, "dataset", None)
+    return None
+
+
 def _note_accelerate(callers: Callers, owner: Any, method: str) -> None:
     callers.is_accelerate = True
     callers.is_accelerate_pass |= method == "__iter__"

@@ -22,7 +22,15 @@ from ._state import (
     read_state,
     write_state,
 )
-from ._windows import MIN_WINDOW_CHUNKS, WINDOWS_PER_EPOCH, Order, Window, divide, locate
+from ._windows import (
+    MAX_WINDOW_BYTES,
+    MIN_WINDOW_CHUNKS,
+    WINDOWS_PER_EPOCH,
+    Order,
+    Window,
+    divide,
+    locate,
+)
 
 _log = logging.getLogger("millpond.datasets")
 
@@ -172,7 +180,8 @@ class Epochs(Passes[Position]):
     def _prefetch_bytes(self) -> int:
         catalog = self._catalog
         share = catalog.total_bytes // self._world_size
-        wanted = max(self._window_bytes(), share // WINDOWS_PER_EPOCH)
+        # Each request under way takes memory, so more data must not mean ever more of them.
+        wanted = max(self._window_bytes(), min(MAX_WINDOW_BYTES, share // WINDOWS_PER_EPOCH))
         ranks = self._ranks_per_host()
         return min(wanted, prefetch_distance(catalog.store, catalog.total_bytes, readers=ranks))
 

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 from .._arguments import whole_number
-from .._order import MIN_WINDOW_CHUNKS, Epochs, Order, Place, Plan, Position, Share, locate
-from .._shards import CHUNK_BYTES, ChunkCatalog
+from .._order import MIN_WINDOW_CHUNKS, Order, Place, Plan, Position, Share, locate
+from .._shards import ChunkCatalog
 from ._batches import NO_BATCH, Batches
 from ._finish import Finisher
 from ._pool import Pool
-from ._stream import SampleRun, stream, stream_as_given
+from ._stream import SampleRun
+from ._streamed import Feed, StreamedEpochs
 
 
-class Loader(Epochs, Batches):
+class Loader(StreamedEpochs, Batches):
     """Made by `Dataset.loader`. Each iteration is one epoch, and the next is the next epoch.
 
     After an error, the same iterator or the next one goes on where it struck.
@@ -43,11 +44,6 @@ class Loader(Epochs, Batches):
             )
         return super().__len__()
 
-    def _runs(self, plan: Plan) -> Generator[SampleRun]:
-        if self._catalog.given_index is not None and not plan.order.shuffle:
-            return stream_as_given(self._catalog, plan)
-        return stream(self._catalog, plan, self._prefetcher(plan, self._prefetch_bytes()))
-
     def _batches_from(self, position: Position) -> Generator[tuple[Any, Position]]:
         plan, make = self._plan(position), partial(self._make, (position.seed, position.epoch))
         with Pool(make, self._workers) as pool, closing(self._runs(plan)) as runs:
@@ -58,7 +54,7 @@ class Loader(Epochs, Batches):
     def _jobs(
         self, position: Position, plan: Plan, runs: Iterator[SampleRun]
     ) -> Iterator[tuple[Position, tuple[list, list[int]]]]:
-        feed = _Feed(runs, plan.place)
+        feed = Feed(runs, plan.place)
         for own, long, short in plan.steps:
             found, origins = feed.take(own)
             if len(found) < own:  # only a rank that did not know its length gets here
@@ -99,36 +95,6 @@ class Loader(Epochs, Batches):
             for run in runs:
                 yield from zip(run.samples, run.origins, strict=True)
 
-    def _working_bytes(self, ahead: int) -> int:
-        # The window lies in this process's memory, so the cache holds only what is on its way.
-        shard = self._catalog.shards[0]
-        block = shard.blob.block_size
-        passing = max(ahead, int(self._catalog.weights.max()))
-        if shard.reads_blocks_once and CHUNK_BYTES % block == 0:
-            return passing
-        return passing + 2 * self._window_bytes() * -(-block // CHUNK_BYTES)
-
 
 def _position_after(start: Position, taken: int, run: SampleRun, used: int) -> Position:
     return start.after(taken + used, taken + used, run.place_after(used))
-
-
-class _Feed:
-    """Cuts runs into batches, and knows the place after the last sample taken."""
-
-    def __init__(self, runs: Iterator[SampleRun], place: Place) -> None:
-        self._runs, self._run, self._used = runs, SampleRun([], [], place, place), 0
-
-    def take(self, count: int) -> tuple[list, list[int]]:
-        span = slice(self._used, self._used + count)
-        found, origins = self._run.samples[span], self._run.origins[span]
-        self._used += len(found)
-        while len(found) < count and (run := next(self._runs, None)):
-            self._run, self._used = run, min(len(run.samples), count - len(found))
-            found += run.samples[: self._used]
-            origins += run.origins[: self._used]
-        return found, origins
-
-    @property
-    def place(self) -> Place:
-        return self._run.place_after(self._used)

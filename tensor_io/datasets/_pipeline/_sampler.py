@@ -8,19 +8,25 @@ import secrets
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Self
 
 from .._arguments import whole_number
 from .._frameworks import (
     Callers,
+    dataset_beside,
     distributed_place,
     explain_draw,
     find_callers,
     lightning_epoch,
     require_undivided,
 )
-from .._order import Epochs, Plan, Position
+from .._order import Plan, Position
 from .._shards import CHUNK_BYTES, ChunkCatalog, Prefetcher
+from ._steps import indexes_of
+from ._stream import Broken
+from ._streamed import Feed, StreamedEpochs
 
 MAX_BATCHES_AHEAD = 2**14  # that a DataLoader may have drawn and not delivered
 _FAILURE_SLOTS = 1024
@@ -31,6 +37,7 @@ class PlannedBatch(list[int]):
 
     label: tuple[int, int]  # a token for the sampler's iteration, and the batch's number in it
     epoch: tuple[int, int]  # the seed and the epoch, for the samples' seeds
+    carried: tuple[list[Any], list[int]] | None = None  # the samples, and their origins
 
 
 class TwinIndex(int):
@@ -93,10 +100,11 @@ class _Deliveries:
     lag: bool = False  # behind the draws
 
 
-class BatchSampler(Epochs):
+class BatchSampler(StreamedEpochs):
     """Made by `Dataset.batch_sampler`. Each iteration is one epoch, in the loader's order."""
 
     def __init__(self, catalog: ChunkCatalog, failures: FailureNotice, **options: Any) -> None:
+        self._carries = False  # whether its batches bring their samples with them
         super().__init__(catalog, **options)
         self._trail: deque[Position] = deque(maxlen=MAX_BATCHES_AHEAD)  # after each batch drawn
         self._drawn = 0
@@ -139,9 +147,11 @@ class BatchSampler(Epochs):
             )
 
     def __iter__(self) -> Iterator[list[int]]:
-        return _Draws(self._batches)
+        reads_catalog = getattr(dataset_beside(self), "_catalog", None) is self._opened
+        return _Draws(partial(self._batches, reads_catalog))
 
-    def _batches(self, deliveries: _Deliveries) -> Iterator[list[int]]:
+    def _batches(self, reads_catalog: bool, deliveries: _Deliveries) -> Iterator[list[int]]:
+        """`reads_catalog`: the batches go straight to a dataset of the same catalog."""
         self._return_to_failure()
         self._deliveries = deliveries
         self._follow(find_callers())
@@ -151,18 +161,14 @@ class BatchSampler(Epochs):
         self._trail.clear()
         self._trail.append(position)
         self._drawn = 0
+        if (carries := reads_catalog and self._should_carry()) != self._carries:
+            self._carries = carries
+            self._declare_loop()
         plan = self._plan(position)
-        # Workers see what this process fetches only if it reaches the disk.
-        helps = self._catalog.store.config.disk_bytes or not deliveries.lag
-        distance = max(self._window_bytes(), self._prefetch_bytes())
-        distance = min(distance, self._catalog.store.prefetch_bytes)
-        with self._prefetcher(plan, distance) as prefetcher:
-            indexes = itertools.chain.from_iterable(
-                self._indexes(plan, prefetcher if helps else None)
-            )
+        with self._carrying(plan) if carries else self._listing(plan) as next_batch:
             for number, (own, long, short) in enumerate(plan.steps):
                 try:
-                    batch = PlannedBatch(itertools.islice(indexes, own))
+                    batch = next_batch(own)
                 except BaseException:
                     self._failures.post((token, number))
                     raise
@@ -174,6 +180,40 @@ class BatchSampler(Epochs):
                 yield batch
         if iteration == self._iteration:
             self._position = self._trail[-1] = dataclasses.replace(position, finished=True)
+
+    def _should_carry(self) -> bool:
+        """Whether to read the samples here. Otherwise each worker unpacks every shard for itself,
+        and the blocks that workers have yet to read take the room of those that could stay.
+        """
+        catalog, shard = self._catalog, self._catalog.shards[0]
+        overflows = not (catalog.store.is_local or shard.fits_cache)
+        return catalog is self._opened and (overflows or shard.needs_earlier_chunks)
+
+    @contextmanager
+    def _carrying(self, plan: Plan) -> Iterator[Callable[[int], PlannedBatch]]:
+        catalog = self._catalog
+
+        def next_batch(count: int) -> PlannedBatch:
+            samples, origins = feed.take(count)
+            batch = PlannedBatch(indexes_of(catalog, origins))
+            if Broken not in map(type, samples):  # which the dataset will come upon itself
+                batch.carried = samples, origins
+            return batch
+
+        with closing(self._runs(plan)) as runs:
+            feed = Feed(runs, plan.place)
+            yield next_batch
+
+    @contextmanager
+    def _listing(self, plan: Plan) -> Iterator[Callable[[int], PlannedBatch]]:
+        # Workers see what this process fetches only if it reaches the disk.
+        helps = self._catalog.store.config.disk_bytes or not self._deliveries.lag
+        distance = max(self._window_bytes(), self._prefetch_bytes())
+        distance = min(distance, self._catalog.store.prefetch_bytes)
+        with self._prefetcher(plan, distance) as prefetcher:
+            parts = self._indexes(plan, prefetcher if helps else None)
+            indexes = itertools.chain.from_iterable(parts)
+            yield lambda count: PlannedBatch(itertools.islice(indexes, count))
 
     def _indexes(self, plan: Plan, prefetcher: Prefetcher | None) -> Iterator[list[int]]:
         """Fetches the next window bit by bit as this one is handed out."""
@@ -248,6 +288,8 @@ class BatchSampler(Epochs):
         return vars(self) | {"_deliveries": _Deliveries(), "_position": self._current()}
 
     def _working_bytes(self, ahead: int) -> int:
+        if self._carries:
+            return super()._working_bytes(ahead)
         # Blocks are fetched a window early, and workers lag behind the sampler. Samples that cross
         # blocks keep them in use for one window more.
         catalog = self._catalog

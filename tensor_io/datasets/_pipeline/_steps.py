@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._shards import ChunkCatalog
 
 _ORDINAL_BITS = 32
@@ -34,6 +36,12 @@ def make_step(function: Any, *, is_filter: bool, with_seed: bool, on_error: str)
 def origins_of(chunks: Any, ordinals: Any) -> list[int]:
     """A number for each sample that needs no counting, from arrays of its chunk and its place."""
     return (chunks << _ORDINAL_BITS | ordinals).tolist()
+
+
+def indexes_of(catalog: ChunkCatalog, origins: list[int]) -> list[int]:
+    chunks, ordinals = np.divmod(np.array(origins, np.int64), 2**_ORDINAL_BITS)
+    stored, given = catalog.first_samples()[chunks] + ordinals, catalog.given_index
+    return (stored if given is None else given[stored]).tolist()
 
 
 def describe_origin(catalog: ChunkCatalog, origin: int, sample: object) -> str:

@@ -22,7 +22,7 @@ class SelectedShard(Shard):
         super().__init__(whole.store, whole.blob, layout=layout)
         self.min_chunk_weight = whole.min_chunk_weight
         self.reads_blocks_once = whole.reads_blocks_once
-        self.fits_cache = whole.fits_cache
+        self.fits_cache, self.needs_earlier_chunks = whole.fits_cache, whole.needs_earlier_chunks
         self._whole, self._indexes = whole, indexes
         self._firsts = list(itertools.accumulate(whole.summary()["counts"], initial=0))
         self._edges = [bisect_left(indexes, first) for first in self._firsts]

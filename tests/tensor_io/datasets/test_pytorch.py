@@ -37,19 +37,51 @@ def test_workers_started_after_first_use_deliver_every_sample_once(origin, metho
     assert origin.stats()["bytes"] < 1.1 * total
 
 
-def test_workers_keep_the_locality_when_the_data_is_twice_the_cache(origin, tmp_path):
+class Wrapped:
+    """A user's own dataset around ours."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __getitem__(self, index):
+        return self.data[index]
+
+
+@pytest.mark.filterwarnings("ignore::millpond.tensor_io.RandomAccessWarning")
+@pytest.mark.parametrize("wrap", [lambda data: data, Wrapped], ids=["plain", "wrapped"])
+def test_workers_keep_the_locality_when_the_data_is_twice_the_cache(origin, tmp_path, wrap):
     total = write_shards(origin.bucket, "tar", [20] * 64, sample_bytes=20_000)
     url = origin.http("shard-{000..063}.tar")
     open_dataset(url, cache_dir=tmp_path).save_index(tmp_path / "index")
     settings = {"disk_bytes": total // 2, "memory_bytes": 0, "block_size": "64KiB"}
     data = open_dataset(url, index=tmp_path / "index", **settings)
-    batches, sent = data_loader(data, data.batch_sampler(8), 2), []
+    batches, sent = data_loader(wrap(data), data.batch_sampler(8), 2), []
     for _ in range(2):
         origin.reset()
         assert sorted(flat(batches)) == list(range(1280))
         sent.append(origin.stats()["bytes"] / total)
     assert sent[0] < 1.1
-    assert sent[1] < 0.87  # the workers' windows take 31% of the data, which leaves 19% resident
+    # Workers that read by index need 31% of the data in passing, which leaves 19% resident.
+    assert sent[1] < (0.87 if wrap is Wrapped else 0.64)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_workers_need_not_unpack_shards_and_the_order_stays(tmp_path, shuffle):
+    write_shards(tmp_path / "shards", "jsonl.gz", [30, 20, 25])
+    data = open_dataset(tmp_path / "shards").select(range(70, 3, -1))
+    expected = [[70 - index for index in it] for it in data.batch_sampler(8, shuffle=shuffle)]
+
+    def hide_the_shards(_):
+        for shard in data._catalog.shards:
+            shard.read = None
+
+    sampler, resumed = (data.batch_sampler(8, shuffle=shuffle) for _ in range(2))
+    batches = data_loader(
+        data.map(number), sampler, 2, collate_fn=list, worker_init_fn=hide_the_shards
+    )
+    head = list(itertools.islice(batches, 3))
+    resumed.load_state_dict(sampler.state_dict())
+    assert head + list(data_loader(data, resumed, 0)) == expected
 
 
 @pytest.fixture
