@@ -177,10 +177,12 @@ def epochs(reader: str, settings: list[dict[str, Any]], cold: bool, **place: Any
     return [rate(options, cold=cold) for options in settings]
 
 
-def millpond_pictures(cache: str, **_: Any) -> int:
+def millpond_pictures(cache: str, workers: int, **_: Any) -> int:
+    """`workers` is its `concurrency`, as it is obstore's. 0 leaves the default."""
     from millpond.tensor_io import open_dataset
 
-    data = open_dataset("s3://bucket/pictures", labels="folders", cache_dir=cache)
+    settings: dict[str, Any] = {"concurrency": workers} if workers else {}
+    data = open_dataset("s3://bucket/pictures", labels="folders", cache_dir=cache, **settings)
     return sum(len(batch["data"]) for batch in data.loader(BATCH_SIZE))
 
 

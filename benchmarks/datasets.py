@@ -33,6 +33,8 @@ SWEEPS = {
     ("litdata", "cold"): [{"workers": count} for count in (0, 2, 4)],
     ("litdata", "warm"): [{"workers": count} for count in (0, 2)],
 }
+# Where each request waits, s3torchconnector needs many more workers, since each has one under way.
+SLOW_LINK_SWEEPS = {"pictures": {"obstore": [256], "s3torchconnector": [64]}}
 TARGETS = {"cold": {"webdataset": 2, "litdata": 2}, "warm": {"webdataset": 3, "litdata": 1}}
 # By work: its data, that data's size, each reader's numbers of workers, and the targets.
 RACES = {
@@ -77,7 +79,9 @@ def prepare_set(origin: LoopbackStore, name: str, peers: list[str]) -> None:
         prepare(origin, f"write_{peer}", f"{name}-{peer}", shape=SETS[name])
 
 
-def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, rounds: int) -> None:
+def throughput(
+    origin: LoopbackStore, name: str, state: str, link: str, scratch: Path, rounds: int
+) -> None:
     peers = ["webdataset", "litdata"]
     prepare_set(origin, name, peers)
 
@@ -101,7 +105,7 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
     )
     for peer in sorted(peers, key=figures.__getitem__, reverse=True):  # the faster leads
         settings = ", ".join(f"{key}={value}" for key, value in best[peer].items())
-        claim = f"{name} samples, {state}: times {peer} ({settings})"
+        claim = f"{name} samples, {state}, {link}: times {peer} ({settings})"
         target = 1 if (name, peer) == ("1kb", "litdata") else TARGETS[state][peer]
         report(claim, figures["millpond"] / figures[peer], at_least=target)
 
@@ -109,6 +113,7 @@ def throughput(origin: LoopbackStore, name: str, state: str, scratch: Path, roun
 def race(origin: LoopbackStore, work: str, link: str, scratch: Path, rounds: int) -> None:
     """Loose pictures, or mixed and packed text, beside each peer at its best number of workers."""
     name, size, sweeps, targets = RACES[work]
+    sweeps = sweeps | (SLOW_LINK_SWEEPS.get(work, {}) if link == "s3" else {})
     prepare(origin, f"write_{name}", name, **size)
     place = {"endpoint": origin.endpoint, "cache": str(scratch / "cache")}
     place["tokenizer"] = str(origin.bucket / "texts/tokenizer.json")
@@ -121,7 +126,10 @@ def race(origin: LoopbackStore, work: str, link: str, scratch: Path, rounds: int
         for reader, counts in sweeps.items()
     }
     print(f"{work} per second, with workers {best}", flush=True)
-    figures = medians({it: partial(rate, it, best[it]) for it in best}, rounds=rounds)
+    contenders = {it: partial(rate, it, best[it]) for it in best}
+    if wider := (work, link) == ("pictures", "s3") and "millpond, concurrency=256":
+        contenders[wider] = partial(rate, "millpond", 256)
+    figures = medians(contenders, rounds=rounds)
     for peer, target in targets.items():
         claim = f"{work}, {link}: times {peer} (workers={best[peer]})"
         report(claim, figures["millpond"] / figures[peer], at_least=target)
@@ -194,7 +202,9 @@ def main() -> None:
         for case in arguments.cases:
             with tempfile.TemporaryDirectory(dir=arguments.data) as scratch:
                 if case in races:
-                    throughput(origin, *races[case], Path(scratch), arguments.rounds)
+                    throughput(
+                        origin, *races[case], arguments.link, Path(scratch), arguments.rounds
+                    )
                 elif case in RACES:
                     race(origin, case, arguments.link, Path(scratch), arguments.rounds)
                 elif case == "ten-times":

@@ -30,7 +30,7 @@ _TICKET_POLL_SECONDS, _TICKET_SECONDS = 0.01, 2.0
 # A store that keeps failing here is left to the usual path, for a second for each failure in a row.
 _MAX_STRIKES, _MAX_REST_SECONDS = 3, 60.0
 _FILES_AN_ERRAND = 8  # its connection and its draft, within a quarter of the limit
-_ROUNDS_AHEAD = 2  # of requests that have their tickets, which others may be waiting for
+_ROUNDS_AHEAD = 5  # of requests that have their tickets, which others may be waiting for
 
 
 class SmallObjects:
