@@ -148,7 +148,7 @@ class Bench:
     def __init__(self, file: Callable[[str], Path], data: Path, rounds: int) -> None:
         self.file, self.data, self.rounds = file, data, rounds
         self.ids = self.ours("Q8_0", "full").tokenizer.encode(
-            np.ndarray.__doc__ + np.einsum.__doc__
+            f"{np.ndarray.__doc__}{np.einsum.__doc__}"
         )
 
     @functools.cache  # noqa: B019

@@ -271,6 +271,8 @@ def test_kernels_compile_for_other_processors_and_need_no_compiler_runtime(targe
     kernels = [(_emit_blocks, "float16"), (_pool._emit_runner,), (_pool._emit_worker,)]
     kernels += [blocked_kernel(Types("float16", True)), streaming_kernel(Types("Q5_0", True), 1)]
     kernels += [streaming_kernel(Types("MXFP4", True), 1)]
+    if target.is_x86:
+        kernels += [blocked_kernel(Types("Q4_K", True, rounding="shorts"))]
     for kernel in kernels:
         code = _compiler.compile_object(kernel, "kernel_name", target)
         assert b"kernel_name" in code

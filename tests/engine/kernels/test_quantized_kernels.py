@@ -10,6 +10,7 @@ import millpond.engine as mp
 from millpond.engine import _ops
 from millpond.engine._core import get_op
 from millpond.engine._ops import ENCODINGS, SCALED_ENCODINGS, QuantizedWeight
+from millpond.engine.kernels.cpu._products import _operands, _rounding
 from millpond.engine.kernels.cpu._products._rounding import (
     BYTES,
     ONE_DIGIT,
@@ -165,6 +166,31 @@ def test_int8_at_the_width_of_avx_vnni(monkeypatch):
     compile_for(monkeypatch, lanes=8, registers=16)
     for rows in (3, 41):
         check_product("Q8_0", rows, 70, 2048, reduced_on=host())
+
+
+def spelled_out_bytes(total, unsigned, signed):
+    products = (unsigned.reinterpret(8).extend() & 255) * signed.reinterpret(8).extend()
+    return sum((products.shuffle(products, range(n, products.lanes, 4)) for n in range(4)), total)
+
+
+def spelled_out_pairs(total, left, right):
+    code = total.code
+    for half in (lambda bits: bits << 16, lambda bits: bits & -65536):
+        total = total + code.from_bits(half(code.bits(left))) * code.from_bits(
+            half(code.bits(right))
+        )
+    return total
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "Q8_0", "Q2_K", "MXFP4_SPLIT"])
+def test_the_kernels_for_avx512s_dot_instructions_on_any_processor(monkeypatch, kind):
+    capable = host()._replace(features="+avx512vnni,+avx512bf16")
+    compile_for(monkeypatch, lanes=16, registers=32, features=f"{host().features},")  # cached apart
+    monkeypatch.setattr(_operands, "host", lambda: capable)
+    monkeypatch.setattr(_rounding, "add_byte_products", spelled_out_bytes)
+    monkeypatch.setattr(_rounding, "add_pair_products", spelled_out_pairs)
+    for rows in (2, 41):
+        check_product(kind, rows, 70, 3328, reduced_on=capable)
 
 
 @pytest.mark.parametrize("rows", [7, 41])
