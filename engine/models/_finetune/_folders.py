@@ -20,8 +20,9 @@ from ....tensor_io.checkpoints._saving import (
     save_checkpoint,
 )
 from ..._core import is_float
+from .._families._architecture import HEAD
 from .._files import _adapters
-from .._files._folder import MODEL_FILES, RARE_FILES, ModelFolder
+from .._files._folder import MODEL_FILES, RARE_FILES
 from .._files._weights import match_weights
 from .._loading import Url, protocol_of
 from .._model import Model
@@ -93,12 +94,15 @@ class OutputFolder:
         metadata: Mapping[str, Any],
     ) -> None:
         """The model's stored tensors, one at a time. `changes` go by the architecture's names."""
-        checkpoint = model._folder.checkpoint
-        stored = match_weights(model._folder, model._architecture)
+        checkpoint, architecture = model._folder.checkpoint, model._architecture
+        stored = match_weights(model._folder, architecture)
         by_key = {stored[name].key: change for name, change in changes.items()}
+        heads = architecture.spellings(HEAD) if architecture.is_tied else ()
+        copies = set(heads) - {stored[architecture.embedding_name].key}  # which would go stale
         dtypes = {
             key: dtype if dtype is not None and is_float(spec.dtype) else spec.dtype
             for key, spec in checkpoint.specs.items()
+            if key not in copies
         }
 
         def fetch(keys: list[str]) -> Iterator[np.ndarray]:
@@ -106,7 +110,7 @@ class OutputFolder:
                 changed = by_key[key](array) if key in by_key else array
                 yield changed.astype(dtypes[key], copy=False)
 
-        slots = [checked_slot(key, dtypes[key], it.shape) for key, it in checkpoint.specs.items()]
+        slots = [checked_slot(key, it, checkpoint.specs[key].shape) for key, it in dtypes.items()]
         shards = planned_shards(slots, fetch, max_bytes=_SHARD_BYTES)
         self._destination.publish(shards, metadata_text(metadata))
 
@@ -118,18 +122,21 @@ class OutputFolder:
             self._destination.clear_litter(found, names.__contains__)
 
 
-def model_files(folder: ModelFolder, dtype: str | None) -> dict[str, bytes]:
+def model_files(model: Model, dtype: str | None) -> dict[str, bytes]:
     """The config and the tokenizer, for weights that now have `dtype`."""
-    names = (*MODEL_FILES, *RARE_FILES)
+    folder, names = model._folder, (*MODEL_FILES, *RARE_FILES)
     files = {name: data for name in names if (data := folder.read(name)) is not None}
-    config = _with_dtype(folder.settings("config.json").values, dtype)
-    return files | {"config.json": to_json(config)} if dtype else files
+    types = {"dtype": dtype, "torch_dtype": dtype} if dtype else {}
+    tying = {"tie_word_embeddings": model._architecture.is_tied}
+    config = _changed(folder.settings("config.json").values, {**types, **tying}) | tying
+    return files | {"config.json": to_json(config)}
 
 
-def _with_dtype(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
+def _changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Only where it has those keys, in the configs of its parts too."""
     parts = {k: v for k, v in config.items() if k.endswith("_config") and isinstance(v, dict)}
-    named = {key: dtype for key in ("dtype", "torch_dtype") if key in config}
-    return {**config, **{key: _with_dtype(part, dtype) for key, part in parts.items()}, **named}
+    own = {key: value for key, value in changes.items() if key in config}
+    return {**config, **{key: _changed(part, changes) for key, part in parts.items()}, **own}
 
 
 def to_json(value: object) -> bytes:

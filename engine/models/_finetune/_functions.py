@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ....cache._settings import ConfigLike
 from ....tensor_io.checkpoints._opening import opening_together
 from .._budget._streamed import lean_config
-from .._load import load_model
+from .._load import load_for_training, load_model
 from .._loading import Progress, Url
 from .._model import Model
 from ._reports import FinetuneResult, StepReport
@@ -121,7 +121,7 @@ def finetune(
         )
         config = config if memory_budget is None else lean_config(config)
         places = Places(url, config, storage_options)
-        model = load_model(
+        model = load_for_training(
             url,
             **places.options(url),
             device=device,
@@ -222,7 +222,7 @@ def merge_adapter(
     from ._merging import merge
 
     places = Places(url, config, storage_options)
-    with load_model(url, adapter=adapter, progress=progress, **places.options(url)) as model:
+    with load_for_training(url, adapter=adapter, progress=progress, **places.options(url)) as model:
         return merge(model, output, places, dtype)
 
 

@@ -26,7 +26,7 @@ def merge(model: Model, output: Url, places: Places, dtype: Any) -> str:
     if present := folder.present([*WEIGHTS_FILES, "pytorch_model.bin"]):
         raise FileExistsError(f"{folder.url} already holds {present[0]}; choose another `output`")
     folder.clear_litter(WEIGHTS_FILES)
-    for name, data in model_files(base, None if dtype is None else dtype.name).items():
+    for name, data in model_files(model, None if dtype is None else dtype.name).items():
         folder.put(name, data)
     changes = {
         f"{projection}.weight": functools.partial(_merged, adapter, architecture.transposed)

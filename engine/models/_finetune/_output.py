@@ -89,9 +89,9 @@ class Output:
         self.save_result(trainer)
 
     def save_result(self, trainer: Trainer) -> None:
-        is_full, base = self._recipe.full, self._model._folder
+        is_full = self._recipe.full
         if not self._has_small_files:
-            files = model_files(base, "float32") if is_full else self._adapter_files(trainer)
+            files = model_files(self._model, "float32") if is_full else self._adapter_files(trainer)
             for name, data in files.items():
                 self._folder.put(name, data)
             self._has_small_files = True

@@ -218,6 +218,18 @@ def test_merging_may_change_the_type_but_needs_plain_weights(tiny, tmp_path):
         merge_adapter(tmp_path / "model.gguf", adapter=adapter, output=tmp_path / "other")
 
 
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_head_stored_beside_a_tied_embedding_stays_one_with_it_only_if_equal(edited, train, tmp_path, is_copy):
+    path = (folder := edited("qwen2")) / "model.safetensors"
+    arrays = open_checkpoint(path, mmap=False).load()
+    head = arrays["model.embed_tokens.weight"] * np.float32(1 if is_copy else 2)
+    save_checkpoint(path, arrays | {"lm_head.weight": head})
+    train(model=folder, full=True, steps=1)
+    reference = reference_model(tmp_path / "out")
+    assert (reference.lm_head.weight is reference.model.embed_tokens.weight) == is_copy
+    assert_agrees(load_model(tmp_path / "out"), reference, IDS, tokens=1)
+
+
 def test_a_state_of_version_1_goes_on_reading_records_as_it_did(train, tmp_path):
     records = [{"text": text, "instruction": "a", "output": "b"} for text in TEXTS]
     data = write_records(tmp_path / "alpaca.jsonl", records)
