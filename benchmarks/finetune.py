@@ -1,8 +1,13 @@
 """A LoRA step on SmolLM2-135M, 4 x 128 tokens, beside PEFT at its best: time and peak memory."""
 
+import inspect
+import json
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.harness import medians, parse_arguments, report, run_python
 from benchmarks.models import REPOSITORY, download_model
@@ -13,7 +18,10 @@ PEER_DTYPES = {
     "bfloat16 PEFT": ("bfloat16", "float32"),
     "all-bfloat16 PEFT": ("bfloat16", "bfloat16"),
 }
-LOSS_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # bfloat16 keeps 8 bits of a loss near 13
+# bfloat16 keeps 8 bits of a loss near 13.
+LOSS_TOLERANCES = {"float32": 1e-3, "full": 1e-3, "bfloat16": 0.1, "reduced": 0.1}
+LEAST_SPEEDS = {"reduced": 1.5, "full": 1}
+DRIFT_STEPS = 40
 
 # Both sides: rank 8 on every projection, AdamW, clipping, no dropout. The first step is not timed.
 SHARED = """
@@ -35,7 +43,8 @@ from millpond.engine.models import load_model
 from millpond.engine.models._finetune._examples import Batch
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
-trainer = Trainer(load_model(folder), Recipe(), total_steps=len(batches), recomputes=recomputes)
+model = load_model(folder, precision=sys.argv[3])
+trainer = Trainer(model, Recipe(), total_steps=len(batches), recomputes=recomputes)
 measure(lambda ids, labels: trainer.step(Batch(ids, labels)))
 """
 
@@ -74,36 +83,78 @@ def usable_peers() -> dict[str, tuple[str, str]]:
 
 def compare(folder: Path, rounds: int, *, recomputes: bool) -> None:
     peers = usable_peers()
-    programs = {"millpond": (OURS, ())} | {name: (PEER, it) for name, it in peers.items()}
+    ours = {f"millpond, {it}": it for it in (["reduced"] if recomputes else ["reduced", "full"])}
+    programs = {name: (OURS, (it,)) for name, it in ours.items()}
+    programs |= {name: (PEER, it) for name, it in peers.items()}
     peaks_mb: dict[str, list[float]] = {name: [] for name in programs}
     losses = {}
 
     def seconds(name: str) -> float:
-        program, dtypes = programs[name]
-        finished = run_python("-c", SHARED + program, folder, recomputes, *dtypes)
+        program, options = programs[name]
+        finished = run_python("-c", SHARED + program, folder, recomputes, *options)
         peaks_mb[name].append(finished.peak_bytes / 1e6)
         losses[name] = finished.result["loss"]
         return finished.result["seconds"]
 
     times = medians({name: partial(seconds, name) for name in programs}, rounds=rounds)
-    for name, (dtype, _) in peers.items():
-        if abs(losses[name] - losses["millpond"]) > LOSS_TOLERANCES[dtype]:
+    for name, (_, (kind, *_)) in programs.items():
+        if abs(losses[name] - losses["float32 PEFT"]) > LOSS_TOLERANCES[kind]:
             sys.exit(f"the contenders disagree on the first loss: {losses}")
-    what = "LoRA step, both recomputing" if recomputes else "LoRA step"
-    least, most = (None, None) if recomputes else (1, 0.6)
     fastest = min(peers, key=times.__getitem__)
-    report(f"{what}: times {fastest}'s speed", times[fastest] / times["millpond"], at_least=least)
+    what = {
+        name: f"LoRA step in {it} precision{', both recomputing' * recomputes}"
+        for name, it in ours.items()
+    }
+    for name, precision in ours.items():
+        least = None if recomputes else LEAST_SPEEDS[precision]
+        report(
+            f"{what[name]}: times {fastest}'s speed", times[fastest] / times[name], at_least=least
+        )
     peaks = medians({f"{name} (MB)": peaks_mb[name].pop for name in programs}, rounds=rounds)
     leanest = min(peers, key=lambda name: peaks[f"{name} (MB)"])
-    share = peaks["millpond (MB)"] / peaks[f"{leanest} (MB)"]
-    report(f"{what}: share of {leanest}'s peak memory", share, at_most=most)
+    for name in ours:
+        share = peaks[f"{name} (MB)"] / peaks[f"{leanest} (MB)"]
+        most = None if recomputes else 0.6
+        report(f"{what[name]}: share of {leanest}'s peak memory", share, at_most=most)
+
+
+def measure_drift(folder: Path) -> None:
+    """The same run in both precisions: SmolLM2 learns to say what NumPy's functions do."""
+    from millpond.engine.models import finetune
+
+    with tempfile.TemporaryDirectory() as scratch:
+        with (data := Path(scratch, "records.jsonl")).open("w") as file:
+            for name in sorted(np.__all__):
+                if inspect.isroutine(it := getattr(np, name)) and (text := inspect.getdoc(it)):
+                    said = (part for part in text.split("\n\n") if not part.startswith(f"{name}("))
+                    answer = " ".join(next(said, "").split())
+                    print(
+                        json.dumps({"question": f"What is np.{name}?", "answer": answer}), file=file
+                    )
+        options = {"data": data, "steps": DRIFT_STEPS, "hold_out": 16, "learning_rate": 1e-3}
+        full, reduced = (
+            finetune(folder, output=Path(scratch, it), precision=it, **options)
+            for it in ("full", "reduced")
+        )
+    differences = np.abs(np.array(full.losses, float) - np.array(reduced.losses, float))
+    report(
+        f"Largest difference between the precisions' losses in {DRIFT_STEPS} steps",
+        differences.max(),
+    )
+    report("Validation loss before training", full.validation_losses[0])
+    report("Validation loss after, in full precision", full.validation_losses[DRIFT_STEPS])
+    gap = abs(full.validation_losses[DRIFT_STEPS] - reduced.validation_losses[DRIFT_STEPS])
+    report("Its difference from that in reduced precision", gap)
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, ["lora", "recompute"])
+    arguments = parse_arguments(__doc__, ["lora", "recompute", "drift"])
     folder = download_model(REPOSITORY, arguments.data)
     for case in arguments.cases:
-        compare(folder, arguments.rounds, recomputes=case == "recompute")
+        if case == "drift":
+            measure_drift(folder)
+        else:
+            compare(folder, arguments.rounds, recomputes=case == "recompute")
 
 
 if __name__ == "__main__":

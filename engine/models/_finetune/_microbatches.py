@@ -10,7 +10,9 @@ from .._budget._streamed import Streaming
 from .._families._architecture import Architecture
 from ._examples import IGNORED, Batch
 
-LOGITS_AT_ONCE = 2**25  # 128 MiB; more are made in parts, each of them twice
+LOGITS_AT_ONCE = 2**25  # 128 MiB
+# Enough for a frozen head's products to run at full speed. More would only take memory.
+SCORED_AT_ONCE = 160
 _FEWEST_LOGITS_AT_ONCE = 2**21
 _LOGIT_BYTES = 3 * 4  # the head's parts, their concatenation and its gradient
 
@@ -66,7 +68,7 @@ class Workspace:
         self._fixed_bytes = 5 * 4 * trained_values + streaming.decoded_bytes
         widest = max(max(sizes) for sizes in architecture.projections().values())
         # Every layer's input, and one layer's activations with their gradients.
-        inside = max(16 * architecture.width + 6 * widest, 2 * architecture.token_values)
+        inside = 16 * architecture.width + 6 * widest + architecture.gradient_values
         self._token_bytes = 4 * (architecture.layers * architecture.width + inside)
         self._fewest_logits = max(_FEWEST_LOGITS_AT_ONCE, architecture.vocabulary_size)
         self._longest_record = longest_record

@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import math
 import platform
 from collections.abc import Callable, Mapping
@@ -12,9 +11,8 @@ import numpy as np
 from ....tensor_io._mpi import Ranks
 from ... import _ops
 from ..._compiler import function
-from ..._core import Tensor, tensor
-from ..._gradients import recompute, value_and_grad
-from ..._ops import QuantizedWeight, token_losses
+from ..._core import CPU, Tensor, tensor
+from ..._ops import QuantizedWeight
 from ..._training import (
     AdamW,
     Schedule,
@@ -30,7 +28,8 @@ from .._model import Model
 from . import _microbatches
 from ._examples import IGNORED, Batch
 from ._gradient_sums import add_up
-from ._joined import joined
+from ._loss import Pass
+from ._microbatches import Room
 from ._recipe import Recipe
 
 _SLOTS = ("mean", "variance")
@@ -99,23 +98,22 @@ class Trainer:
             self._workspace.require_room(batch)
 
     def loss_and_gradients(self, batch: Batch) -> tuple[float, dict[str, Tensor]]:
-        (parts, logits_at_once), count = self._passes(batch), int((batch.labels != IGNORED).sum())
-        loss, gradients = 0.0, dict[str, Tensor]()
-        for part in parts:
-            value, found = value_and_grad(self._loss)(self.trained, part, count, logits_at_once)
-            loss += float(value)
-            for name in self.trained:
-                earlier = gradients.get(name)
-                gradients[name] = found.pop(name) if earlier is None else earlier + found.pop(name)
+        (parts, each), count = self._passes(batch), int((batch.labels != IGNORED).sum())
+        gradients: dict[str, Tensor] = {}
+        loss = (
+            sum(each.add_gradients(it, self.trained, gradients, 1 / count) for it in parts) / count
+        )
         if self._ranks:
             loss = sum(self._ranks.gather(loss))
             add_up(self._ranks, gradients, self.trained)
-        return loss, gradients
+        for name in self.trained.keys() - gradients.keys():  # which the loss does not depend on
+            gradients[name] = _ops.zeros_like(self.trained[name])
+        return loss, {name: gradients[name] for name in self.trained}
 
     def summed_loss(self, batch: Batch) -> float:
         """Over the batch's labelled tokens, with no training."""
-        parts, logits_at_once = self._passes(batch)
-        loss = sum(float(self._loss(self.trained, part, 1, logits_at_once)) for part in parts)
+        parts, each = self._passes(batch)
+        loss = sum(map(each.summed_loss, parts))
         return sum(self._ranks.gather(loss)) if self._ranks else loss
 
     def state(self) -> dict[str, np.ndarray]:
@@ -146,16 +144,19 @@ class Trainer:
                 ranks.copy_first(array := np.array(present.numpy(), order="C"))
                 tensors[name] = tensor(array, self._device)
 
-    def _passes(self, batch: Batch) -> tuple[list[Batch], int]:
-        """This rank's parts of a batch, and how many logits each may hold at once."""
+    def _passes(self, batch: Batch) -> tuple[list[Batch], Pass]:
+        """This rank's parts of a batch, and what to take each of them through."""
         self.require_room(batch)
         recipe, rows = self._recipe, _microbatches.own_rows(batch, self._ranks)
-        room = _microbatches.Room(math.inf, _microbatches.LOGITS_AT_ONCE)
-        if self._workspace:
-            room = self._workspace.claim(batch, rows)
+        logits = _microbatches.LOGITS_AT_ONCE
+        if self._device == CPU and not recipe.full:
+            logits = min(logits, _microbatches.SCORED_AT_ONCE * self._architecture.vocabulary_size)
+        room = self._workspace.claim(batch, rows) if self._workspace else Room(math.inf, logits)
         most_rows = math.inf if recipe.pack else recipe.batch_size
         tokens = min(room.tokens, recipe.batch_size * recipe.max_length)
-        return _microbatches.cut(batch, rows, most_rows=most_rows, most_tokens=tokens), room.logits
+        parts = _microbatches.cut(batch, rows, most_rows=most_rows, most_tokens=tokens)
+        model = self._architecture, self._parameters(self.trained), self._device
+        return parts, Pass(*model, room.logits, self._recomputes)
 
     def _claim_workspace(self, longest_record: Callable[[], int]) -> _microbatches.Workspace | None:
         if not isinstance(self._base, StreamedParameters):
@@ -194,30 +195,6 @@ class Trainer:
         pairs = {projection: tensor_names(projection) for projection in self.targets}
         adapters = {key: LowRank(trained[a], trained[b], scale) for key, (a, b) in pairs.items()}
         return dataclasses.replace(self._base, adapters=adapters)
-
-    def _loss(
-        self, trained: Mapping[str, Tensor], batch: Batch, step_tokens: int, logits_at_once: int
-    ) -> Tensor:
-        """These records' part of the mean over all of the step's labelled tokens."""
-        architecture, parameters = self._architecture, self._parameters(trained)
-        tokens, labels = joined(batch, architecture, self._device)
-        block = functools.partial(architecture.block, parameters, tokens)
-        block = recompute(block) if self._recomputes else block
-        x = architecture.embed(parameters, tokens)
-        for layer in range(architecture.layers):
-            x = block(layer, x)
-
-        hidden = x.reshape(-1, architecture.width)
-
-        def summed_loss(rows: np.ndarray) -> Tensor:
-            logits = architecture.logits(parameters, _ops.take(hidden, rows, axis=0))
-            return token_losses(logits, tensor(labels[rows])).sum()
-
-        labelled = np.flatnonzero(labels != IGNORED)
-        count = math.ceil(len(labelled) * architecture.vocabulary_size / logits_at_once)
-        parts = np.array_split(labelled, min(count, len(labelled)))
-        part_loss = recompute(summed_loss) if len(parts) > 1 else summed_loss
-        return _ops.add_n([part_loss(rows) for rows in parts]) / step_tokens
 
     def _apply(self, gradients: dict[str, Tensor], factor: float) -> None:
         """One tensor at a time, so that old and new values are never all held together."""

@@ -15,7 +15,7 @@ from ._word_rules import WORD_RULES
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
-_UNSUPPORTED_KEYS = ("precompiled_charsmap", "remove_extra_whitespaces", "suppress_tokens")
+_UNSUPPORTED_KEYS = ("precompiled_charsmap", "remove_extra_whitespaces")
 
 _log = logging.getLogger("millpond.engine")
 

@@ -12,6 +12,7 @@ import transformers
 
 from millpond.engine.models import finetune, load_model, merge_adapter
 from millpond.engine.models._finetune._examples import IGNORED, Batch
+from millpond.engine.models._finetune._loss import Pass
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
 from millpond.tensor_io import open_checkpoint, save_checkpoint
@@ -108,10 +109,8 @@ def test_the_log_has_each_step_once_after_an_interruption(train, tmp_path):
 
 
 def test_accumulating_equals_a_larger_batch_in_smaller_passes(train, monkeypatch):
-    expected, rows, loss = train("large", batch_size=6, steps=4).losses, [], Trainer._loss
-    monkeypatch.setattr(
-        Trainer, "_loss", lambda *args: rows.append(len(args[2].ids)) or loss(*args)
-    )
+    expected, rows, add = train("large", batch_size=6, steps=4).losses, [], Pass.add_gradients
+    monkeypatch.setattr(Pass, "add_gradients", lambda *it: rows.append(len(it[1].ids)) or add(*it))
     assert train(batch_size=2, accumulate=3, steps=4).losses == pytest.approx(expected, abs=1e-4)
     assert rows == [2] * 12
 
@@ -219,7 +218,7 @@ def test_merging_may_change_the_type_but_needs_plain_weights(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("is_copy", [True, False])
-def test_a_head_stored_beside_a_tied_embedding_stays_one_with_it_only_if_equal(edited, train, tmp_path, is_copy):
+def test_a_stored_head_stays_tied_only_if_it_is_a_copy(edited, train, tmp_path, is_copy):
     path = (folder := edited("qwen2")) / "model.safetensors"
     arrays = open_checkpoint(path, mmap=False).load()
     head = arrays["model.embed_tokens.weight"] * np.float32(1 if is_copy else 2)

@@ -51,8 +51,8 @@ def test_no_rule_loses_text(name):
 def test_normalizers_are_obeyed_and_other_steps_refused():
     backend = byte_level(pre="qwen2", **{"normalizer.nfc": True, "normalizer.lowercase": True})
     assert backend.decode(backend.encode("E\u0301").ids) == "é"
-    with pytest.raises(NotImplementedError, match=r"tokenizer\.ggml\.suppress_tokens"):
-        byte_level(pre="qwen2", suppress_tokens=[3])
+    with pytest.raises(NotImplementedError, match=r"tokenizer\.ggml\.remove_extra_whitespaces"):
+        byte_level(pre="qwen2", remove_extra_whitespaces=True)
 
 
 @pytest.mark.parametrize(
