@@ -68,15 +68,15 @@ def test_bytes_compile_for_processors_with_a_dot_instruction(cpu, features, lane
     assert compile_object((_emit_product, True, False, None), "product", target)
 
 
-@pytest.mark.parametrize("is_biased", [False, True])
-def test_attention_stays_within_each_text(is_biased):
-    lengths, heads = (1, 3, 3, 17, 130, 2), 3
-    joined, bias = normal(sum(lengths), 3 * 30), normal(2 * 130 - 1, heads) * is_biased
+@pytest.mark.parametrize(("size", "is_biased"), [(5, True), (10, False), (32, True), (256, False)])
+def test_attention_stays_within_each_text(size, is_biased):
+    lengths, heads = (1, 3, 3, 17, 300, 2), 3
+    joined, bias = normal(sum(lengths), 9 * size), normal(2 * 300 - 1, heads) * is_biased
     inputs = [*np.split(joined, 3, axis=1), *[bias] * is_biased]
     wanted = []
     for text in torch.tensor(joined).split(lengths):
         ages = np.arange(len(text))[:, None] - np.arange(len(text))
-        mask = torch.tensor(bias[ages + 129]).permute(2, 0, 1)
+        mask = torch.tensor(bias[ages + 299]).permute(2, 0, 1)
         parts = text.reshape(len(text), 3, heads, -1).permute(1, 2, 0, 3)
         mixed = torch.nn.functional.scaled_dot_product_attention(*parts, attn_mask=mask)
         wanted.append(mixed.transpose(0, 1).flatten(1))

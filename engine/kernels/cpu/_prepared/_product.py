@@ -1,4 +1,4 @@
-"""The product's tasks. One is a band of rows, which stays in the cache while the panels pass it.
+"""The product's tasks. One is a band of rows, which stays in the cache while some panels pass it.
 
 A row's sums are made in the same order wherever it stands, so its neighbours do not matter.
 """
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..jit._values import Value
 
 BAND_ROWS = 48
+_LEAST_SHARES = 4  # of a band's panels, so that the threads finish together
 _FACT_WORDS = 2 * BAND_ROWS
 
 
@@ -48,7 +49,7 @@ def _emit_product(code: Code, rounded: bool, has_addend: bool, activation: str |
         height, band = code.minimum(rows - top, BAND_ROWS), x + top * depth
         if isinstance(tile, ByteTile):
             source, band = band, code.scratch + _FACT_WORDS
-            with code.loop(0, height) as row:
+            with code.when(task.equals(code.start) | first.equals(0)), code.loop(0, height) as row:
                 levels = (band + row * lines).view("uint8")
                 tile.round_row(source + row * depth, depth, levels, facts + 2 * row)
         with code.loop(first, code.minimum(first + share_columns, columns), width) as column:
@@ -100,7 +101,7 @@ def _bind(
     if not is_dense(*inputs, out):
         return None
     (count, lines, width), bands = matrix.panels.shape, -(-len(x) // BAND_ROWS)
-    share = -(-count // -(-2 * thread_count() // bands))  # few rows are shared out by panels too
+    share = -(-count // max(-(-2 * thread_count() // bands), _LEAST_SHARES))
     shares = -(-count // share)
     sizes = [len(x), matrix.inputs, matrix.outputs, lines, shares, share * width]
     arrays = [x, matrix.panels, matrix.bias, matrix.scales, matrix.sums]
