@@ -8,13 +8,17 @@ from ..._core import CPU, Tensor
 from ..._ops import PreparedMatrix, activate, prepared_linear
 from .._families._architecture import Parameters
 
+_GPU_BATCH_TOKENS = 16384
+_LEAST_INNER_WIDTH = 1536
+_INNER_BYTES = 18 * 2**20  # a batch's largest array on a CPU, which malloc then hands out again
+
 
 class Layers:
     """Projections on the weights as they are stored: on any device, and within any budget."""
 
-    def __init__(self, parameters: Parameters, device: str) -> None:
+    def __init__(self, parameters: Parameters, device: str, batch_tokens: int) -> None:
         self.parameters, self.device = parameters, device
-        self.batch_tokens = 1536 if device == CPU else 16384
+        self.batch_tokens = batch_tokens
 
     def project(
         self, name: str, x: Tensor, *, addend: Tensor | None = None, activation: str | None = None
@@ -30,8 +34,8 @@ class Layers:
 class PreparedLayers(Layers):
     """Projections on copies of the weights that are laid out for the CPU, each at its first use."""
 
-    def __init__(self, parameters: Parameters) -> None:
-        super().__init__(parameters, CPU)
+    def __init__(self, parameters: Parameters, batch_tokens: int) -> None:
+        super().__init__(parameters, CPU, batch_tokens)
         self._matrices: dict[tuple[str, ...], PreparedMatrix] = {}
 
     def project(
@@ -64,7 +68,12 @@ class PreparedLayers(Layers):
         return self.parameters.tensors[name].numpy().astype(np.float32, copy=False)
 
 
-def choose_layers(parameters: Parameters, device: str, *, is_streamed: bool) -> Layers:
-    if device == CPU and not is_streamed:
-        return PreparedLayers(parameters)
-    return Layers(parameters, device)
+def choose_layers(
+    parameters: Parameters, inner_width: int, device: str, *, is_streamed: bool
+) -> Layers:
+    if device != CPU:
+        return Layers(parameters, device, _GPU_BATCH_TOKENS)
+    batch_tokens = _INNER_BYTES // (4 * max(inner_width, _LEAST_INNER_WIDTH))
+    if is_streamed:
+        return Layers(parameters, device, batch_tokens // 2)
+    return PreparedLayers(parameters, batch_tokens)

@@ -61,7 +61,12 @@ def load_encoder(
             architecture.width * len(pooling.modes), partial(_read_weights, loading, folder)
         )
         parameters = loading.open_parameters(folder, architecture, adapter, progress)
-        layers = choose_layers(parameters, loading.device, is_streamed=memory_budget is not None)
+        layers = choose_layers(
+            parameters,
+            architecture.inner_width,
+            loading.device,
+            is_streamed=memory_budget is not None,
+        )
         return Encoder(folder, architecture, layers, modules, pooling, heads)
 
 

@@ -55,10 +55,10 @@ def _emit_product(code: Code, rounded: bool, has_addend: bool, activation: str |
         with code.loop(first, code.minimum(first + share_columns, columns), width) as column:
             panel = panels + column * lines
             with code.loop(0, height, tile.rows) as row:
-                for index in range(tile.rows):
+                for index in range(tile.rows * has_addend):
                     for at in range(0, width, 16):
-                        for each in (out, addend) if has_addend else (out,):
-                            each.prefetch((top + row + index) * columns + column + at)
+                        addend.prefetch((top + row + index) * columns + column + at)
+                        out.prefetch((top + row + index) * columns + column + at)
                 ahead = panel + lines * width + row // tile.rows % 8 * lines * (width // 8)
                 sources = (band + row * lines).rows(tile.rows, lines, height - row)
                 sums = tile.multiply(sources, panel, lines, ahead)
@@ -89,7 +89,7 @@ def _emit_product(code: Code, rounded: bool, has_addend: bool, activation: str |
                     first,
                     code.minimum(first + share_columns, columns),
                     lambda i, n: line.store(i, activated(line.load(i, n), activation, rounded)),
-                    2 * code.lanes,
+                    4 * code.lanes,
                 )
 
 
