@@ -13,6 +13,7 @@ from shutil import copytree
 
 import pytest
 
+from tests.engine.encoders.tiny import save_bare_encoder
 from tests.support.gguf_files import write_gguf
 from tests.support.store import serve
 from tests.support.tiny_models import save_tiny_model
@@ -20,6 +21,7 @@ from tests.support.tiny_models import save_tiny_model
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES += sorted(ROOT.glob("docs/training/*.md"))
+PAGES += [ROOT / "docs/running/embeddings.md"]
 PAGES += [ROOT / "docs/sharing" / name for name in ("pins.md", "shared-cache.md")]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"((?:\w+=\S+ )*)millpond (.*)")
@@ -42,6 +44,7 @@ def samples(tmp_path_factory):
     bucket = tmp_path_factory.mktemp("samples")
     save_tiny_model(bucket / "model")
     write_gguf(bucket / "model.gguf", bucket / "model", "F16")
+    save_bare_encoder(bucket / "encoder")
     (bucket / "data").mkdir()
     for shard in range(4):
         with tarfile.open(bucket / "data" / f"train-{shard:03}.tar", "w") as archive:

@@ -41,6 +41,8 @@ TENSORS = {
 }
 TRAINING = ["s3://bucket/model", "--data", "s3://bucket/texts.jsonl", "--batch-size", "2", "--json"]
 TRAINING += ["--learning-rate", "0.05"]
+EMBEDDING = ["--data", "s3://bucket/lines.jsonl"]
+LINES = [f"the sky {'is blue ' * n}" for n in range(20)]
 PROMPT = [0, 17, 250, 99]
 # No value is a default. With no disk tier, the folder is never made.
 PICKLED_SETTINGS = {
@@ -96,6 +98,7 @@ def _objects():
     yield from FILES.items()
     texts = (json.dumps({"text": f"The sky is blue {'and red ' * n}"}) + "\n" for n in range(9))
     yield "texts.jsonl", "".join(texts).encode()
+    yield "lines.jsonl", "".join(json.dumps({"text": it}) + "\n" for it in [*LINES, None]).encode()
     for shard in range(SHARDS):
         numbers = range(shard * SHARD_SAMPLES, (shard + 1) * SHARD_SAMPLES)
         lines = (json.dumps({"id": n, "pad": "x" * _SAMPLE_BYTES}) + "\n" for n in numbers)

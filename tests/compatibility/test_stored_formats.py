@@ -13,10 +13,10 @@ import pytest
 
 import millpond.engine as mp
 from millpond.cache import BlockCache, CacheConfig
-from millpond.engine.models import load_model
+from millpond.engine.models import load_encoder, load_model
 from millpond.fs import CachedFileSystem, local_path
 from millpond.tensor_io import open_checkpoint, open_dataset
-from tests.compatibility import scene
+from tests.compatibility import scene, write_fixtures
 from tests.support.commands import run_command
 
 WEB_URL = f"{scene.ENDPOINT}/bucket/web.bin"
@@ -250,3 +250,17 @@ def test_config_comes_back_from_its_pickle(release):
     config = revive(release / "filesystems/config.pickle")
     assert config == CacheConfig(**scene.PICKLED_SETTINGS)
     assert config.for_url("s3://bucket/model/config.json").max_staleness == 5
+
+
+def test_unfinished_embedding_resumes(release, store, tmp_path):
+    if (release / "encoder").exists():
+        for name in ("encoder", "vectors.npy.unfinished"):
+            shutil.copytree(release / name, tmp_path / name)
+    else:  # a release from before the command, so today's code stands in
+        write_fixtures.write_embedding(tmp_path)
+    model, output = tmp_path / "encoder", tmp_path / "vectors.npy"
+    done = command_json("embed", model, *scene.EMBEDDING, "--output", output, "--allow-missing")
+    assert (done["resumed_at"], done["records"]) == (16, 21)
+    np.testing.assert_allclose(
+        np.load(output)[:20], load_encoder(model).embed(scene.LINES), atol=1e-4
+    )

@@ -6,6 +6,7 @@ Run it once for each release, with that release installed. What it wrote is neve
 releases/0.1.0 was written by commit 87027ee.
 """
 
+import contextlib
 import json
 import os
 import pickle
@@ -24,6 +25,7 @@ from millpond.engine.models import load_model
 from millpond.fs import CachedFileSystem
 from millpond.tensor_io import open_dataset, save_checkpoint
 from tests.compatibility import scene
+from tests.engine.encoders.tiny import save_bare_encoder
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -161,6 +163,13 @@ def write_training(folder, scratch):
     write_json(folder / "training.json", expected)
 
 
+def write_embedding(folder):
+    """A run that has stopped at the last record, which has no text."""
+    save_bare_encoder(folder / "encoder")
+    with contextlib.suppress(subprocess.CalledProcessError):
+        command("embed", folder / "encoder", *scene.EMBEDDING, "--output", folder / "vectors.npy")
+
+
 def write_checkpoints(folder):
     metadata = {"step": 100, "note": "text"}
     save_checkpoint(folder / "checkpoints/single.safetensors", scene.TENSORS, metadata=metadata)
@@ -201,6 +210,7 @@ def main(folder):
             write_datasets(folder)
             write_graphs(folder)
             write_training(folder, scratch)
+            write_embedding(folder)
             write_checkpoints(folder)
             write_filesystems(folder)
 
