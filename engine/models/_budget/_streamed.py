@@ -26,13 +26,16 @@ from ._stream import Stream
 from ._tables import Table, split_rows
 
 _MEMORY_TIER_BYTES = 32 * 2**20
+_CONCURRENCY = 16
 
 
 def lean_config(config: ConfigLike) -> CacheConfig:
-    """Streamed blocks would fill the memory tier, and be gone from it before their next use."""
+    """Streamed blocks would fill the memory tier, and be gone from it before their next use.
+    And each request under way holds a few megabytes."""
     resolved = resolve_config(config, {})
     memory_bytes = min(resolved.memory_bytes, _MEMORY_TIER_BYTES)
-    return resolve_config(resolved, {"memory_bytes": memory_bytes})
+    concurrency = min(resolved.concurrency, _CONCURRENCY)
+    return resolve_config(resolved, {"memory_bytes": memory_bytes, "concurrency": concurrency})
 
 
 class Streaming:
