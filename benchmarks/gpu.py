@@ -1,4 +1,6 @@
-"""On cuda:0: the test suite, greedy tokens against the CPU's, decoding and loading.
+"""On cuda:0: the test suite, greedy tokens against the CPU's, decoding, experts, formats, loading.
+
+The suite runs every kernel against its reference, and a tiny model of each family.
 
 Needs the extras `cuda` and `test`. Without a GPU it reports nothing.
 """
@@ -20,13 +22,18 @@ import numpy as np
 import millpond.engine as mp
 from benchmarks.harness import medians, parse_arguments, report
 from benchmarks.models import REPOSITORY, download_model
+from millpond.engine._core import apply
+from millpond.engine._ops import ENCODINGS, SCALED_ENCODINGS
 from millpond.engine.models import load_model
 from millpond.tensor_io import open_checkpoint, save_checkpoint
 from tests.support.store import serve
+from tests.support.weights import random_weight
 
 DEVICE = "cuda:0"
+EXPERTS_REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = ("Why is the sky blue?", "Count from one to twenty.", "The mill stood by a pond. " * 100)
-COMPARED_TOKENS, DECODED_TOKENS = 64, 256
+COMPARED_TOKENS, DECODED_TOKENS, PROMPT_TOKENS = 64, 256, 512
+FORMAT_STACK, FORMAT_REPEATS = (8, 4096), 50  # experts and their side: more than a GPU's cache
 LAYERS, WIDTH = 32, 2048  # of the checkpoint that is loaded: 3.9 GB, in a Llama's proportions
 
 
@@ -47,7 +54,9 @@ def check_tokens(folder: Path) -> None:
             ]
     if found[DEVICE] != found["cpu"]:
         sys.exit(f"the greedy tokens differ: {found}")
-    report("greedy tokens compared with the CPU's, all equal", np.size(found[DEVICE]))
+    report(
+        f"{folder.name}: greedy tokens compared with the CPU's, all equal", np.size(found[DEVICE])
+    )
 
 
 class Clock:
@@ -111,15 +120,62 @@ def transformers_rates(folder: Path, prompt: list[int]) -> dict[str, Callable[[]
 def measure_decoding(folder: Path, rounds: int) -> None:
     with load_model(folder, device=DEVICE) as model:
         prompt = list(model.tokenizer.encode(PROMPTS[0]))
-        ours = partial(model.generate, prompt, DECODED_TOKENS, stop_tokens=())
+        ours = partial(model.generate, prompt, DECODED_TOKENS, stop_tokens=(), reuse=False)
         contenders = {"millpond": partial(rate_of, ours), **transformers_rates(folder, prompt)}
         for warm_up in [*contenders.values()] * 2:
             warm_up()
         rates = medians(contenders, rounds=rounds)
     ours = rates.pop("millpond")
-    report("decoding: times transformers' best", ours / max(rates.values()), at_least=3)
+    report(
+        f"{folder.name}, decoding: times transformers' best", ours / max(rates.values()), at_least=3
+    )
     del rates["compiled bfloat16"]
-    report("decoding: times transformers without compiling", ours / max(rates.values()))
+    claim = f"{folder.name}, decoding: times transformers without compiling"
+    report(claim, ours / max(rates.values()))
+
+
+def measure_experts(folder: Path, rounds: int) -> None:
+    check_tokens(folder)
+    measure_decoding(folder, rounds)
+    with load_model(folder, device=DEVICE) as model:
+        prompt = model.tokenizer.encode(PROMPTS[2])[:PROMPT_TOKENS]
+
+        def rate() -> float:
+            started = time.perf_counter()
+            next(model.generate(prompt, 1, reuse=False))
+            return len(prompt) / (time.perf_counter() - started)
+
+        rate()
+        report(f"{folder.name}, a prompt: tokens a second", medians({"": rate}, rounds=rounds)[""])
+
+
+def measure_formats(rounds: int) -> None:
+    """Each way to store weights, in a decode step's products: dense, and through experts."""
+    experts, side = FORMAT_STACK
+    x, choices = mp.ones((1, side), device=DEVICE), mp.tensor([range(experts)], DEVICE)
+    for kind in ("bfloat16", "float16", *ENCODINGS, *SCALED_ENCODINGS):
+        weight = random_weight(kind, experts * side, side)
+        matrix = [mp.tensor(each, DEVICE) for each in (weight.stored, *weight.scales)]
+        stack = [each.reshape(experts, -1, each.shape[-1]) for each in matrix]
+        options = {"transposed": True, **weight.attrs}
+        extras = ("scales",) * len(weight.scales)
+        products = {
+            "dense": partial(apply, "linear", x, *matrix, extras=extras, scale=1.0, **options),
+            "experts": partial(apply, "expert_linear", x, choices, *stack, extras=(), **options),
+        }
+        expected, contenders = weight.values.sum(axis=1), {}
+        for name, product in products.items():
+            run = mp.function(lambda product=product: product())
+            if abs(run().numpy().ravel() - expected).max() > 1e-3 * abs(expected).max():
+                sys.exit(f"the {name} product of {kind} is wrong")
+            contenders[name] = partial(reading_rate, run, weight.stored.nbytes)
+        report(f"{kind}: GB/s of weights read", medians(contenders, rounds=rounds)["dense"])
+
+
+def reading_rate(run: Callable[[], mp.Tensor], nbytes: int) -> float:
+    started = time.perf_counter()
+    [run() for _ in range(FORMAT_REPEATS)][-1].numpy()
+    return FORMAT_REPEATS * nbytes / 1e9 / (time.perf_counter() - started)
 
 
 def write_checkpoint(path: Path, layers: int, width: int) -> None:
@@ -206,7 +262,9 @@ def measure_loading(data: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, ["suite", "tokens", "decode", "load"])
+    arguments = parse_arguments(
+        __doc__, ["suite", "tokens", "decode", "experts", "formats", "load"]
+    )
     try:
         mp.zeros((), device=DEVICE)
     except ValueError as reason:
@@ -217,6 +275,10 @@ def main() -> None:
         "suite": check_suite,
         "tokens": lambda: check_tokens(model()),
         "decode": lambda: measure_decoding(model(), arguments.rounds),
+        "experts": lambda: measure_experts(
+            download_model(EXPERTS_REPOSITORY, arguments.data), arguments.rounds
+        ),
+        "formats": lambda: measure_formats(arguments.rounds),
         "load": lambda: measure_loading(arguments.data, arguments.rounds),
     }
     for case in arguments.cases:

@@ -9,7 +9,8 @@ from ...cache._settings import ConfigLike
 from ...tensor_io._mpi import Ranks
 from .._core import CPU, resolve_device
 from ._budget._account import CommandBudget
-from ._budget._streamed import StreamedParameters, Streaming, lean_config
+from ._budget._overhead import lean_config
+from ._budget._streamed import StreamedParameters, Streaming
 from ._families._architecture import Layout, Parameters, is_reduced
 from ._files._adapters import load_adapter
 from ._files._addresses import model_url

@@ -56,9 +56,14 @@ class Account:
         *,
         favoured: Sequence[Piece],
         working_bytes: int,
+        held_back_bytes: int,
         experts: ExpertCache | None,
     ) -> None:
-        """`working_bytes` are taken for good. The `favoured` pieces are the last to give way."""
+        """`working_bytes` are taken for good. The `favoured` pieces are the last to give way.
+
+        `held_back_bytes` are taken from the weights that could stay, and never cause a refusal.
+        """
+        self._held_back_bytes = held_back_bytes
         self.budget, self._weights, self._experts = budget, weights, experts
         matrices = [piece for piece in weights if not piece.always_stays]
         self._fixed_bytes = sum(piece.size for piece in weights if piece.always_stays)
@@ -126,9 +131,11 @@ class Account:
         Every token needs all of those and only a few experts, so experts get what is left.
         """
         room = self.budget - self._fixed_bytes - max(working_bytes - FREE_WORKING_BYTES, 0)
+        least = self._least_weight_bytes - self._fixed_bytes
+        room = max(room - self._held_back_bytes, least)
         experts, set_aside = self._experts, 0
         if experts:  # but a layer's experts in one pass are worth a little streaming
-            set_aside = max(min(experts.wanted_bytes - experts.least_bytes, room // 4), 0)
+            set_aside = min(experts.wanted_bytes - experts.least_bytes, (room - least) // 4)
             room -= set_aside
         if room < self._matrix_bytes:
             room -= self._window_bytes

@@ -45,7 +45,7 @@ class ExpertCache:
         self.fixed_bytes = sum(expert.fixed_bytes for expert in experts)  # beside the room
         self._lock = ForkSafeLock()  # guards all of the below, and the experts
         self.room = self.least_bytes
-        self.missed_bytes = 0  # of the experts that were chosen, and not held until then or lately
+        self.missed_bytes = 0  # of chosen experts that were absent, or only just guessed
         self._held: set[int] = set()  # entered before it is read, and removed once released
         self._held_bytes = 0
         # Old uses are not made to count less. New ones are made to count more.

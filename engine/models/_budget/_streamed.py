@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....cache._settings import CacheConfig, ConfigLike, resolve_config
 from ....tensor_io.checkpoints._loading import ByteProgress, CheckpointInternals
 from ... import _ops
 from ..._core import Tensor, Weight
@@ -21,21 +20,10 @@ from .._files._weights import StoredWeight, match_weights
 from ._account import Account
 from ._disk_plan import plan_disk
 from ._mixtures import Layer, Mixtures
+from ._overhead import unusual_bytes
 from ._pieces import Piece
 from ._stream import Stream
 from ._tables import Table, split_rows
-
-_MEMORY_TIER_BYTES = 32 * 2**20
-_CONCURRENCY = 16
-
-
-def lean_config(config: ConfigLike) -> CacheConfig:
-    """Streamed blocks would fill the memory tier, and be gone from it before their next use.
-    And each request under way holds a few megabytes."""
-    resolved = resolve_config(config, {})
-    memory_bytes = min(resolved.memory_bytes, _MEMORY_TIER_BYTES)
-    concurrency = min(resolved.concurrency, _CONCURRENCY)
-    return resolve_config(resolved, {"memory_bytes": memory_bytes, "concurrency": concurrency})
 
 
 class Streaming:
@@ -70,9 +58,8 @@ class Streaming:
         named = [*body.items(), *((head, piece) for piece in self._head if head)]
         self._forward = [piece for _, piece in named]
         layer_bytes = max(sum(piece.size for piece in group) for _, group in self._groups)
-        fetch_bytes = plan_disk(
-            folder.store, [*self._forward, *of_experts], layer_bytes=layer_bytes
-        )
+        pieces = [*self._forward, *of_experts]
+        fetch_bytes = plan_disk(folder.store, pieces, layer_bytes=layer_bytes)
         largest = max(piece.size for piece in self._forward)
         self._stream = Stream(self._forward, map_bytes=largest, fetch_bytes=fetch_bytes)
         self._progress, self._unread = progress, set(self._forward)
@@ -91,6 +78,7 @@ class Streaming:
             handles,
             favoured=self._head,
             working_bytes=adapter_bytes,
+            held_back_bytes=unusual_bytes(pieces, stored[embedding].entry.spec.shape[0]),
             experts=self.mixtures.cache if self.mixtures else None,
         )
         if checks_budget:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ....cache._settings import ConfigLike
 from ....tensor_io.checkpoints._opening import opening_together
-from .._budget._streamed import lean_config
+from .._budget._overhead import lean_config
 from .._load import load_for_training, load_model
 from .._loading import Progress, Url
 from .._model import Model

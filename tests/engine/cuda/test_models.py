@@ -9,6 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks import gpu as benchmark
 from millpond.cli._app import build_app
 from millpond.engine.models import load_model
 from tests.engine.models.families.forms import as_fp8, as_mxfp4, rewrite
@@ -164,3 +165,11 @@ def test_a_model_too_large_for_the_gpu_is_refused_when_it_opens(emulator, saved,
     monkeypatch.setattr(emulator, "capacity_bytes", emulator.machine.used_bytes[0] + 100_000)
     with pytest.raises(MemoryError, match=r"cuda:0 is full: .* needed, and 100,000 of its"):
         load_model(saved("llama"), device="cuda:0")
+
+
+def test_the_benchmark_of_formats_runs_and_checks_each_product(emulator, monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "FORMAT_STACK", (2, 256))
+    monkeypatch.setattr(benchmark, "FORMAT_REPEATS", 1)
+    monkeypatch.setattr(benchmark, "ENCODINGS", ["Q3_K"])
+    benchmark.measure_formats(rounds=1)
+    assert capsys.readouterr().out.count("GB/s of weights read") == 5

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from millpond.engine.models import load_model
-from millpond.engine.models._budget import _expert
+from millpond.engine.models._budget import _expert, _overhead
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
 from millpond.engine.models._load import read_architecture
@@ -178,6 +178,17 @@ def test_a_small_disk_cache_keeps_its_share_and_the_rest_comes_without_whole_blo
     model.logits(PROMPT[:100])
     assert 0 < origin.stats()["bytes"] < 0.95 * ALL_EXPERTS_BYTES
     assert allocated_bytes(cache_dir) <= 7e6
+
+
+@pytest.mark.parametrize("free", ["_FREE_VOCABULARY", "_FREE_DOWNLOAD_BYTES"])
+def test_experts_give_way_to_a_large_tokenizer_or_download_but_nothing_is_refused(
+    folder, url, expected, monkeypatch, free
+):
+    usual = with_room_for(20, url, folder, disk_bytes=0)._parameters.streaming.mixtures.cache
+    monkeypatch.setattr(_overhead, free, 0)
+    model = with_room_for(20, url, folder, disk_bytes=0)
+    assert model._parameters.streaming.mixtures.cache.room <= usual.room - 900_000
+    assert outputs(model) == expected
 
 
 def test_a_damaged_or_wiped_cache_changes_no_output(folder, url, expected, cache_dir):
