@@ -19,7 +19,7 @@ from tests.support.tiny_models import ALL_FAMILIES
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type .* is 'bert', which is not supported; .* llama"),
+        ({"model_type": "rwkv"}, "model_type .* is 'rwkv', which is not supported; .* llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "mish"}, "hidden_act .* 'mish'"),
