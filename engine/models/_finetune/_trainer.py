@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ....tensor_io._mpi import Ranks
-from ... import _ops
 from ..._compiler import function
 from ..._core import CPU, Tensor, tensor
 from ..._ops import QuantizedWeight
@@ -26,8 +25,8 @@ from .._families._architecture import Architecture, LowRank, Parameters
 from .._files._adapters import tensor_names
 from .._model import Model
 from . import _microbatches
+from ._buckets import Buckets
 from ._examples import IGNORED, Batch
-from ._gradient_sums import add_up
 from ._loss import Pass
 from ._microbatches import Room
 from ._recipe import Recipe
@@ -65,22 +64,25 @@ class Trainer:
             longest_record or (lambda: min(recipe.max_length, model.context_length))
         )
         self._recomputes = recomputes or self._workspace is not None
-        self.trained = {
-            name: tensor(array, self._device) for name, array in self._initial_values().items()
-        }
+        initial = {name: tensor(it, self._device) for name, it in self._initial_values().items()}
+        self._buckets = Buckets({name: tuple(it.shape) for name, it in initial.items()})
+        values = self._buckets.join(initial, self._device)
+        self.trained = self._buckets.split(values)
         self.steps_taken = 0
         self.gradient_norm: float | None = None  # of the latest step, before clipping
         self.schedule = _schedule(recipe, total_steps)
         self._optimizer = AdamW(self.schedule, weight_decay=recipe.weight_decay)
-        initial = self._optimizer.init(self.trained)
-        self._slots: dict[str, dict[str, Tensor]] = {slot: initial[slot] for slot in _SLOTS}
+        slots = self._optimizer.init(values)
+        self._vectors: dict[str, list[Tensor]] = {"value": values} | {
+            it: slots[it] for it in _SLOTS
+        }
         self._update = function(self._updated)
 
     def step(self, batch: Batch) -> float | None:
         """Returns the mean loss of the batch's labelled tokens, or None if it has none."""
         loss = self.gradient_norm = None
         if (batch.labels != IGNORED).any():
-            loss, gradients = self.loss_and_gradients(batch)
+            loss, gradients = self._loss_and_vectors(batch)
             norm = self.gradient_norm = float(global_norm(gradients))
             if not math.isfinite(loss + norm):
                 raise ValueError(
@@ -98,17 +100,8 @@ class Trainer:
             self._workspace.require_room(batch)
 
     def loss_and_gradients(self, batch: Batch) -> tuple[float, dict[str, Tensor]]:
-        (parts, each), count = self._passes(batch), int((batch.labels != IGNORED).sum())
-        gradients: dict[str, Tensor] = {}
-        loss = (
-            sum(each.add_gradients(it, self.trained, gradients, 1 / count) for it in parts) / count
-        )
-        if self._ranks:
-            loss = sum(self._ranks.gather(loss))
-            add_up(self._ranks, gradients, self.trained)
-        for name in self.trained.keys() - gradients.keys():  # which the loss does not depend on
-            gradients[name] = _ops.zeros_like(self.trained[name])
-        return loss, {name: gradients[name] for name in self.trained}
+        loss, vectors = self._loss_and_vectors(batch)
+        return loss, self._buckets.split(vectors)
 
     def summed_loss(self, batch: Batch) -> float:
         """Over the batch's labelled tokens, with no training."""
@@ -117,21 +110,26 @@ class Trainer:
         return sum(self._ranks.gather(loss)) if self._ranks else loss
 
     def state(self) -> dict[str, np.ndarray]:
-        groups = {"value": self.trained, **self._slots}
         return {
-            f"{group}/{name}": t.numpy() for group in groups for name, t in groups[group].items()
+            f"{group}/{name}": value.numpy()
+            for group, vectors in self._vectors.items()
+            for name, value in self._buckets.split(vectors).items()
         }
 
     def restore(self, state: Mapping[str, np.ndarray], steps_taken: int) -> None:
-        for group, tensors in {"value": self.trained, **self._slots}.items():
-            for name, present in tensors.items():
-                array = np.array(state[key := f"{group}/{name}"])
-                if array.dtype != present.dtype or array.size != present.size:
-                    raise ValueError(f"{key} is not {present.spec}")
-                if not np.isfinite(array).all() or (group == "variance" and (array < 0).any()):
-                    raise ValueError(f"{key} holds values that training cannot go on from")
-                array = array.reshape(present.shape)
-                tensors[name] = tensor(array, self._device)
+        def checked(group: str, name: str) -> np.ndarray:
+            array, present = state[key := f"{group}/{name}"], self.trained[name]
+            if array.dtype != present.dtype or array.size != present.size:
+                raise ValueError(f"{key} is not {present.spec}")
+            if not np.isfinite(array).all() or (group == "variance" and (array < 0).any()):
+                raise ValueError(f"{key} holds values that training cannot go on from")
+            return array.ravel()
+
+        for group, vectors in self._vectors.items():
+            for index, names in enumerate(self._buckets.names):
+                joined = np.concatenate([checked(group, name) for name in names])
+                vectors[index] = tensor(joined, self._device)
+            self.trained = self._buckets.split(self._vectors["value"])
         self.steps_taken = steps_taken
 
     def copy_first_rank(self) -> None:
@@ -139,10 +137,24 @@ class Trainer:
         if not (ranks := self._ranks):
             return
         self.steps_taken = ranks.broadcast(self.steps_taken)
-        for tensors in (self.trained, *self._slots.values()) if self.steps_taken else ():
-            for name, present in tensors.items():
-                ranks.copy_first(array := np.array(present.numpy(), order="C"))
-                tensors[name] = tensor(array, self._device)
+        for vectors in self._vectors.values() if self.steps_taken else ():
+            self._exchange(vectors, ranks.copy_first)
+            self.trained = self._buckets.split(self._vectors["value"])
+
+    def _loss_and_vectors(self, batch: Batch) -> tuple[float, list[Tensor]]:
+        (parts, each), count = self._passes(batch), int((batch.labels != IGNORED).sum())
+        totals: dict[str, Tensor] = {}
+        loss = sum(each.add_gradients(part, self.trained, totals, 1 / count) for part in parts)
+        vectors = self._buckets.join(totals, self._device)
+        if self._ranks:  # one that had no records gives zeros, and gets the sums too
+            loss = sum(self._ranks.gather(loss))
+            self._exchange(vectors, self._ranks.add_up)
+        return loss / count, vectors
+
+    def _exchange(self, vectors: list[Tensor], collective: Callable[[np.ndarray], None]) -> None:
+        for index, vector in enumerate(vectors):
+            collective(array := np.array(vector.numpy(), order="C"))
+            vectors[index] = tensor(array, self._device)
 
     def _passes(self, batch: Batch) -> tuple[list[Batch], Pass]:
         """This rank's parts of a batch, and what to take each of them through."""
@@ -196,14 +208,16 @@ class Trainer:
         adapters = {key: LowRank(trained[a], trained[b], scale) for key, (a, b) in pairs.items()}
         return dataclasses.replace(self._base, adapters=adapters)
 
-    def _apply(self, gradients: dict[str, Tensor], factor: float) -> None:
-        """One tensor at a time, so that old and new values are never all held together."""
-        shared = np.float32(factor), np.int64(self.steps_taken)
-        for name, value in self.trained.items():
-            slots = {slot: self._slots[slot][name] for slot in _SLOTS}
-            self.trained[name], slots = self._update(value, gradients.pop(name), slots, *shared)
+    def _apply(self, gradients: list[Tensor], factor: float) -> None:
+        """One bucket at a time, so that old and new values are never all held together."""
+        shared, values = (np.float32(factor), np.int64(self.steps_taken)), self._vectors["value"]
+        self.trained = {}  # whose views would keep the old values
+        for index in reversed(range(len(values))):
+            slots = {slot: self._vectors[slot][index] for slot in _SLOTS}
+            values[index], slots = self._update(values[index], gradients.pop(), slots, *shared)
             for slot in _SLOTS:
-                self._slots[slot][name] = slots[slot]
+                self._vectors[slot][index] = slots[slot]
+        self.trained = self._buckets.split(values)
 
     def _updated(
         self,

@@ -14,7 +14,7 @@ class Target(NamedTuple):
     registers: int
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f"+{feature}," in f"{self.features},"
 
     @property
     def is_x86(self) -> bool:

@@ -62,7 +62,7 @@ def report_of(done):
     ("count", "options", "result"),
     [
         (2, ["--full"], "model.safetensors"),
-        (4, ["--memory-budget", "100kB"], "adapter_model.safetensors"),
+        (4, ["--memory-budget", "100kB", "--hold-out", 3], "adapter_model.safetensors"),
     ],
     ids=["2 full", "4 streamed lora"],
 )
@@ -72,7 +72,9 @@ def test_ranks_match_one_process_from_one_copy(
     report = report_of(launch(*[(*COMMAND, *arguments("many", "--steps", 10, *options))] * count))
     stored_bytes = sum(it.stat().st_size for it in origin.bucket.rglob("*") if it.is_file())
     assert origin.stats()["bytes"] <= 1.1 * stored_bytes
-    expected = command(*arguments("one", "--steps", 10, *options))["losses"]
+    single = command(*arguments("one", "--steps", 10, *options))
+    assert report["validation_losses"] == pytest.approx(single["validation_losses"], abs=1e-4)
+    expected = single["losses"]
     assert expected[-1] < expected[0] - 0.1, "too little was learned to tell"
     np.testing.assert_allclose(report["losses"], expected, rtol=0, atol=1e-4)
     found, alone = (load_file(tmp_path / name / result) for name in ("many", "one"))

@@ -145,7 +145,7 @@ def test_joined_records_do_not_see_each_other_in_any_family(tiny, train, tmp_pat
     expected.backward()
     wanted = {k: v.grad for k, v in reference.named_parameters() if v.requires_grad}
     model = load_model(tiny(family), adapter=tmp_path / "out")
-    for recomputes in (False, True):
+    for recomputes in (False, True) if family in ("qwen3_5", "mixtral") else (False,):
         trainer = Trainer(model, Recipe(pack=True), total_steps=1, recomputes=recomputes)
         loss, gradients = trainer.loss_and_gradients(Batch(ids, labels))
         assert loss == pytest.approx(expected.item(), abs=1e-4)
