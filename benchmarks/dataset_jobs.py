@@ -332,4 +332,6 @@ def read_on(url: str, cache: str, batches: int, state: Any = None) -> dict[str, 
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
+    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))), flush=True)
+    if "obstore" in sys.modules:  # its threads sometimes abort the process as Python exits
+        os._exit(0)

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from ...cache._base import Task, Workers
 from ._backend import Backend, Body, Listing, Request, Scan
 from ._direct import DirectBackend
 from ._info import FOLDER, FolderPath, ObjectInfo
@@ -13,6 +14,8 @@ from ._replies import MalformedError, read_page
 from .transport import missing_error, with_retries
 
 _HADOOP_MARKER = "_$folder$"
+
+_ahead = Workers(2**10)  # one for each listing that is under way
 
 
 class Query(NamedTuple):
@@ -56,6 +59,10 @@ class BucketBackend(DirectBackend):
     def parse_page(self, query: Query, document: bytes) -> Page:
         """Raises MalformedError for a document that is no listing."""
         raise NotImplementedError
+
+    def guess_cursor(self, document: bytes) -> Mapping[str, str] | None:
+        """What `parse_page` will probably give as the cursor, if that is quick to see."""
+        return None
 
     def can_scan(self, query: Query) -> bool:
         return self.is_direct
@@ -159,7 +166,8 @@ class BucketBackend(DirectBackend):
     def _list(self, path: str, *, deep: bool) -> Listing:
         _, key, version = self.address(path := path.rstrip("/"))
         query = self._query(path, deep=deep)
-        rows = [] if version else [row for page in self._pages(path, query) for row in page.rows]
+        pages = () if version else self._pages(path, query, reads_all=True)
+        rows = [row for page in pages for row in page.rows]
         if rows or not key:
             return _listing(query, query.prefix, rows)
         try:
@@ -199,10 +207,23 @@ class BucketBackend(DirectBackend):
         bucket, key, _ = self.address(folder.rstrip("/"))
         return Query(bucket, key and f"{key}/", deep)
 
-    def _pages(self, path: str, query: Query) -> Iterator[Page]:
-        """A page that fails is asked for again, so a long listing need not start over."""
+    def _pages(self, path: str, query: Query, *, reads_all: bool = False) -> Iterator[Page]:
+        """A page that fails is asked for again, so a long listing need not start over.
+
+        With `reads_all`, the next page is on its way while this one is parsed.
+        """
+        coming: list[tuple[Query, Task[bytes]]] = []
+
+        def read(query: Query) -> Page:
+            guessed, task = coming.pop() if coming else (None, None)
+            document = task.result() if task and guessed == query else self._document(path, query)
+            if reads_all and (cursor := self.guess_cursor(document)):
+                following = query._replace(cursor=cursor)
+                coming.append((following, _ahead.submit(partial(self._document, path, following))))
+            return self._parse(path, query, document)
+
         while True:
-            page = with_retries(partial(self._page, path, query), self.stats)
+            page = with_retries(partial(read, query), self.stats)
             yield page
             if page.cursor is None:
                 return
@@ -210,9 +231,12 @@ class BucketBackend(DirectBackend):
                 raise OSError(f"{self.describe(path)}: the store repeats a page of its listing")
             query = query._replace(cursor=page.cursor)
 
-    def _page(self, path: str, query: Query) -> Page:
+    def _document(self, path: str, query: Query) -> bytes:
         name = self.describe(path)
-        document = read_page(self.require(path, partial(self.page_request, query, name)), name)
+        return read_page(self.require(path, partial(self.page_request, query, name)), name)
+
+    def _parse(self, path: str, query: Query, document: bytes) -> Page:
+        name = self.describe(path)
         try:
             return self.parse_page(query, document)
         except MalformedError as error:

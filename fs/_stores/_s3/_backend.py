@@ -21,7 +21,7 @@ from .._replies import http_date, range_header, total_size
 from .._table import require_client
 from ..transport import public_url
 from ._credentials import Credentials
-from ._pages import page_parameters, parse_page
+from ._pages import guess_cursor, page_parameters, parse_page
 from ._setup import Origin, Setup, read_aws_files
 from ._signing import BODY_HEADER, signed_headers
 
@@ -237,3 +237,6 @@ class S3Backend(BucketBackend):
 
     def parse_page(self, query: Query, document: bytes) -> Page:
         return parse_page(document)
+
+    def guess_cursor(self, document: bytes) -> Mapping[str, str] | None:
+        return guess_cursor(document)

@@ -1,5 +1,6 @@
 """S3's listings: the parameters of a page, and its reply."""
 
+import re
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -9,6 +10,7 @@ from .._buckets import Page, Query
 from .._info import FOLDER, ObjectInfo
 from .._replies import MalformedError, parse_xml, size_in
 
+_TOKEN = re.compile(rb"<NextContinuationToken>([\w+/=.:-]+)</")
 _ROOTS = ("ListBucketResult", "ListBucketV2Result", "ListObjectsV2Output", "ListVersionsResult")
 
 
@@ -46,6 +48,12 @@ def parse_page(document: bytes) -> Page:
     if not any(cursor.values()):
         raise MalformedError("it is cut short, and does not say how to go on")
     return Page(rows, {name: value for name, value in cursor.items() if value})
+
+
+def guess_cursor(document: bytes) -> dict[str, str] | None:
+    """Only a token that needs no unescaping, as S3's own do not."""
+    found = _TOKEN.search(document)
+    return found and {"continuation-token": found[1].decode()}
 
 
 def _entry(row: dict[str, str]) -> ObjectInfo:
