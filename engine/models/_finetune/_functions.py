@@ -199,9 +199,12 @@ def marked_records(
     model = load_model(url, **places.options(url))
     model.close()  # none of the weights is needed
     maker = ExampleMaker(model, recipe)
-    examples = Source(_urls(data), split, format, dtype, on_damage).examples(maker, places)
+    source = Source(_urls(data), split, format, dtype, on_damage)
+    examples = source.examples(maker, places)
     each = itertools.chain.from_iterable(examples.loader(1, shuffle=False, collate=list))
-    return [list(map(maker.marked, it.sequences)) for it in itertools.islice(each, count)]
+    if not (first := list(itertools.islice(each, count))):
+        raise ValueError(f"{source.describe(places)} has no records; check `data`")
+    return [list(map(maker.marked, example.sequences)) for example in first]
 
 
 def merge_adapter(

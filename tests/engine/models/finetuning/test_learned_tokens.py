@@ -296,6 +296,9 @@ def test_advice_names_flags_for_the_command_and_arguments_for_python(tiny, comma
         marked_records(tiny(), data=data)
     with pytest.raises(ValueError, match="pass --dtype uint16"):
         command("finetune", tiny(), "--data", data, "--show", 1)
+    (data := tmp_path / "data.csv").write_text("prompt,completion\n")
+    with pytest.raises(ValueError, match="no records; check --data"):
+        command("finetune", tiny(), "--data", data, "--show", 1)
     (data := tmp_path / "data.jsonl").write_text('{"text": "a"}\n{\n')
     with pytest.raises(ValueError, match=r"use --skip-damaged$"):
         command("finetune", tiny(), "--data", data, "--show", 2)
