@@ -7,7 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-_DIRECT_BYTES, _DIRECT_READ_BYTES = 2**29, 2**22
+_DIRECT_BYTES, _DIRECT_READ_BYTES = 2**30, 2**22
+_BURST_BYTES, _PAUSE_SECONDS = 2**27, 0.05
 
 
 def evict(path: Path | str) -> None:
@@ -33,7 +34,11 @@ def bytes_read() -> int:
 
 
 def disk_speed(path: Path) -> float:
-    """GB/s of long reads past the page cache, one or four at a time, whichever is faster."""
+    """GB/s of long reads past the page cache, one or four at a time, whichever is faster.
+
+    They come in bursts with pauses that are not timed, as a starved reply's do, since a throttled
+    disk saves up meanwhile.
+    """
 
     def read(starts: range) -> None:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -43,9 +48,14 @@ def disk_speed(path: Path) -> float:
         os.close(descriptor)
 
     def speed(threads: int) -> float:
-        starts, started = range(0, _DIRECT_BYTES, _DIRECT_READ_BYTES), time.perf_counter()
+        seconds = 0.0
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read, [starts[first::threads] for first in range(threads)]))
-        return _DIRECT_BYTES / 1e9 / (time.perf_counter() - started)
+            for burst in range(0, _DIRECT_BYTES, _BURST_BYTES):
+                time.sleep(_PAUSE_SECONDS)
+                starts = range(burst, burst + _BURST_BYTES, _DIRECT_READ_BYTES)
+                started = time.perf_counter()
+                list(pool.map(read, [starts[first::threads] for first in range(threads)]))
+                seconds += time.perf_counter() - started
+        return _DIRECT_BYTES / 1e9 / seconds
 
     return max(speed(1), speed(4))
