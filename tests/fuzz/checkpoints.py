@@ -18,7 +18,7 @@ import atheris
 with atheris.instrument_imports(include=["millpond"]):
     from millpond.tensor_io import FormatError
     from millpond.tensor_io.checkpoints import _formats
-    from tests.support.checkpoint_damage import TARGETS, make_seeds
+    from tests.tensor_io.checkpoints.damage import TARGETS, make_seeds
 
     for module in pkgutil.walk_packages(_formats.__path__, f"{_formats.__name__}."):
         importlib.import_module(module.name)

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from millpond.tensor_io import FormatError, open_checkpoint
-from tests.support import checkpoint_damage as damage
 from tests.support.checkpoint_files import WRITERS, random_tensors
+from tests.tensor_io.checkpoints import damage
 
 EXTREMES = [b"\0", b"\xff", b"\x7f", b"\xff" * 4, b"\xff" * 8, b"\0\0\0\x40", b"-1", b"9" * 12]
 EDITS = st.lists(

@@ -15,13 +15,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from millpond.tensor_io import FormatError, Placeholder, open_checkpoint
-from tests.support.checkpoint_damage import torch_pickle
 from tests.support.checkpoint_files import (
     assert_same,
     random_tensors,
     torch_to_numpy,
     write_tar_torch,
 )
+from tests.tensor_io.checkpoints.damage import torch_pickle
 
 ONES = torch.ones(2)
 
