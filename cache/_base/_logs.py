@@ -3,7 +3,7 @@
 import logging
 
 # A filter applies only to its own logger, and not to those below it.
-LOGGERS = ("cache", "datasets", "engine", "fs", "mount", "proxy", "tensor_io")
+LOGGERS = ("cache", "datasets", "embed", "engine", "fs", "mount", "proxy", "tensor_io")
 
 
 def _spell_out_controls(record: logging.LogRecord) -> bool:
