@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -19,10 +18,9 @@ from tests.support.store import serve
 from tests.support.tiny_models import save_tiny_model
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES += sorted(ROOT.glob("docs/training/*.md"))
-PAGES += [ROOT / "docs/running/embeddings.md"]
-PAGES += [ROOT / "docs/sharing" / name for name in ("pins.md", "shared-cache.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# These start servers, so tests/gateways/ runs their examples.
+SERVING = {"proxy.md", "mount.md", "deployment.md"}
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"((?:\w+=\S+ )*)millpond (.*)")
 
@@ -86,7 +84,7 @@ def run_page(steps, folder):
 def cases():
     for page in PAGES:
         for hub in (False, True):
-            if steps := examples(page, hub=hub):
+            if page.name not in SERVING and (steps := examples(page, hub=hub)):
                 marks = [pytest.mark.hub] * hub
                 yield pytest.param(steps, id=page.name + "-hub" * hub, marks=marks)
 
@@ -99,9 +97,16 @@ def test_the_examples_run(steps, samples, tmp_path, monkeypatch):
         run_page(steps, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "page", sorted({*PAGES, *ROOT.glob("docs/*/*.md")}), ids=lambda page: page.name
-)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
-    assert [target for target in targets if not os.path.exists(page.parent / target)] == []
+    def exists(file, heading):
+        target = page.parent / file if file else page
+        return target.exists() and (not heading or heading in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", FENCE.sub("", page.read_text()))
+    assert [link for link in links if not exists(*link)] == []
