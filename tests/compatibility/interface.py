@@ -51,7 +51,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 def describe(*, recording=False):
     """{"KIND NAME": detail}. A record leaves out what other libraries define, and what no doc names
     among objects' own attributes and the environment's variables."""
-    docs = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    docs = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     code = "".join(re.findall(r"```.*?```|`[^`]+`", docs, re.DOTALL))
     documented = set(re.findall(r"\w+", code)) if recording else None
     with tempfile.TemporaryDirectory() as scratch:
@@ -181,7 +181,7 @@ def _python(examples, documented):
 
 # Programs get these from other calls. Their constructors take private things.
 _NOT_CONSTRUCTED = {"Checkpoint", "Dataset", "Loader", "BatchSampler", "Model", "Node", "Symbol"}
-_NOT_CONSTRUCTED |= {"Tokenizer", "Variable"}
+_NOT_CONSTRUCTED |= {"Encoder", "Pipeline", "Tokenizer", "Variable"}
 
 
 def _is_constructed(name, documented):
@@ -264,6 +264,9 @@ def _examples(scratch, config):
         "tensor_io.Dataset": data,
         "tensor_io.Loader": data.loader(1),
         "tensor_io.BatchSampler": data.batch_sampler(1),
+        "tensor_io.Dataset.to_torch()": data.to_torch(batch_size=1),
+        "tensor_io.Pipeline": data.filter(bool),
+        "tensor_io.Pipeline.loader()": data.filter(bool).loader(1),
         "engine.Graph": graph,
         "engine.Graph.library": graph.library,
         "engine.Variable": graph.variable(np.float32, ()),

@@ -39,10 +39,15 @@ TENSORS = {
     "half": np.linspace(-1, 1, 500).astype(np.float16),
     "steps": np.array([3, 2**40]),
 }
+NEST = {
+    "model": {"a.b": TENSORS["weight"], "tied": TENSORS["weight"]},
+    "state": {0: (1.5, None, b"x", {2, 3}), (1, "a"): [np.float32(2), float("inf"), 1j]},
+}
 TRAINING = ["s3://bucket/model", "--data", "s3://bucket/texts.jsonl", "--batch-size", "2", "--json"]
 TRAINING += ["--learning-rate", "0.05"]
 EMBEDDING = ["--data", "s3://bucket/lines.jsonl"]
 LINES = [f"the sky {'is blue ' * n}" for n in range(20)]
+PIPELINES = {"plain": {}, "by_share": {"epoch_samples": 40, "world_size": 2, "rank": 1}}
 PROMPT = [0, 17, 250, 99]
 # No value is a default. With no disk tier, the folder is never made.
 PICKLED_SETTINGS = {
@@ -63,6 +68,17 @@ def sample_number(sample):
 
 def batch_numbers(samples):
     return list(map(sample_number, samples))
+
+
+def pipeline_loader(**options):
+    from millpond.tensor_io import mix, open_dataset
+
+    sources = [open_dataset(**DATASETS[name]) for name in ("jsonl", "tar")]
+    numbers = mix(sources, weights=[2, 1]).map(lambda it: {"ids": [sample_number(it)] * 2})
+    rows = numbers.filter(lambda it: it["ids"][0] % 7).pack("ids", length=3)
+    return rows.loader(
+        2, seed=5, collate=lambda rows: [it["ids"].tolist() for it in rows], **options
+    )
 
 
 def fetch_plain(path, offset, count):

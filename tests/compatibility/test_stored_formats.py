@@ -15,14 +15,16 @@ import millpond.engine as mp
 from millpond.cache import BlockCache, CacheConfig
 from millpond.engine.models import load_encoder, load_model
 from millpond.fs import CachedFileSystem, local_path
-from millpond.tensor_io import open_checkpoint, open_dataset
-from tests.compatibility import scene, write_fixtures
+from millpond.tensor_io import CheckpointManager, open_checkpoint, open_dataset
+from tests.compatibility import scene
 from tests.support.commands import run_command
 
 WEB_URL = f"{scene.ENDPOINT}/bucket/web.bin"
+RELEASES = sorted(scene.RELEASES.iterdir())
+since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], indirect=True, ids=lambda it: it.name)
 
 
-@pytest.fixture(scope="module", params=sorted(scene.RELEASES.iterdir()), ids=lambda it: it.name)
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda it: it.name)
 def release(request):
     return request.param
 
@@ -71,6 +73,7 @@ def test_cache_folder_keeps_its_counts_and_contents(release, old_cache):
 
     assert holdings(command_json("cache", "ls")) == holdings(expected["ls"])
     entries = stats["blocks"] + stats["records"] + stats["local_copies"]
+    entries += len(list(old_cache.rglob("sums")))  # one for each whole file
     assert command_json("cache", "verify") == {"checked": entries, "damaged": 0}
 
 
@@ -252,12 +255,50 @@ def test_config_comes_back_from_its_pickle(release):
     assert config.for_url("s3://bucket/model/config.json").max_staleness == 5
 
 
+@since_0_2
+def test_pin_and_limit_still_hold(release, store, tmp_path, monkeypatch):
+    unpack(release / "pinned.tar.gz", tmp_path)
+    monkeypatch.setenv("MILLPOND_CACHE_DIR", str(tmp_path / "pinned"))
+    run_command("cache", "clear")
+    assert command_json("cache", "stats")["limit_bytes"] == 70_000_000
+    folder = Path(local_path("s3://bucket/files", offline=True))
+    for name in ("a.bin", "deep/b.bin"):
+        assert (folder / name).read_bytes() == scene.FILES[f"files/{name}"]
+    assert store.requests() == 0
+
+
+@since_0_2
+def test_shared_tier_s_blocks_are_hits(release, store, tmp_path):
+    unpack(release / "fleet.tar.gz", tmp_path)
+    settings = {"shared_cache": str(tmp_path / "fleet"), "block_size": scene.BLOCK_SIZE}
+    fs = CachedFileSystem(fsspec.filesystem("s3"), **settings)
+    assert fs.cat_file("bucket/files/a.bin") == scene.FILES["files/a.bin"]
+    assert (fs.stats().shared_hits, store.stats()["bytes"]) == (3, 0)
+
+
+@since_0_2
+@pytest.mark.parametrize("name", scene.PIPELINES)
+def test_pipeline_state_resumes_in_the_recorded_order(release, store, name):
+    expected = read_json(release / "pipelines.json")[name]
+    loader = scene.pipeline_loader(**scene.PIPELINES[name])
+    loader.load_state_dict(expected["state"])
+    assert expected["rest"]
+    assert (list(loader), list(loader)) == (expected["rest"], expected["next"])
+
+
+@since_0_2
+def test_saved_step_has_its_nesting(release):
+    saves = CheckpointManager(release / "checkpoints/steps")
+    assert saves.steps() == [100]
+    state = saves.restore()
+    assert repr(state) == repr(scene.NEST)
+    assert state["model"]["a.b"] is state["model"]["tied"]
+
+
+@since_0_2
 def test_unfinished_embedding_resumes(release, store, tmp_path):
-    if (release / "encoder").exists():
-        for name in ("encoder", "vectors.npy.unfinished"):
-            shutil.copytree(release / name, tmp_path / name)
-    else:  # a release from before the command, so today's code stands in
-        write_fixtures.write_embedding(tmp_path)
+    for name in ("encoder", "vectors.npy.unfinished"):
+        shutil.copytree(release / name, tmp_path / name)
     model, output = tmp_path / "encoder", tmp_path / "vectors.npy"
     done = command_json("embed", model, *scene.EMBEDDING, "--output", output, "--allow-missing")
     assert (done["resumed_at"], done["records"]) == (16, 21)

@@ -3,7 +3,7 @@
     python -m tests.compatibility.write_fixtures tests/compatibility/releases/VERSION
 
 Run it once for each release, with that release installed. What it wrote is never written again.
-releases/0.1.0 was written by commit 87027ee.
+releases/0.1.0 was written by commit 87027ee, and lacks the formats that came later.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ import millpond.engine as mp
 from millpond.cache import CacheConfig
 from millpond.engine.models import load_model
 from millpond.fs import CachedFileSystem
-from millpond.tensor_io import open_dataset, save_checkpoint
+from millpond.tensor_io import CheckpointManager, open_dataset, save_checkpoint
 from tests.compatibility import scene
 from tests.engine.encoders.tiny import save_bare_encoder
 from tests.support.tiny_models import save_tiny_model
@@ -86,6 +86,16 @@ def write_cache_and_trace(folder, scratch):
     (folder / "trace.json").write_text(report)
 
 
+def write_pin_and_shared_tier(folder, scratch):
+    variables = {"MILLPOND_CACHE_DIR": str(scratch / "pinned")}
+    variables["MILLPOND_SHARED_CACHE"] = str(scratch / "fleet")
+    variables["MILLPOND_BLOCK_SIZE"] = str(scene.BLOCK_SIZE)
+    command("cache", "limit", "70MB", **variables)
+    command("pin", "s3://bucket/files", **variables)
+    for name in ("pinned", "fleet"):
+        pack(scratch / name, folder / f"{name}.tar.gz")
+
+
 def write_config(folder, scratch):
     """The commented file that `config init` writes, with every setting then given a value."""
     command("config", "init", scratch / "millpond.toml", HOME="/home/user", XDG_CACHE_HOME="")
@@ -120,6 +130,16 @@ def write_datasets(folder):
                 rests.append({"rest": list(batches), "next_epoch": list(loader)})
             runs.append({"state": state, "ranks": rests})
         write_json(folder / f"{name}.json", runs)
+
+
+def write_pipelines(folder):
+    runs = {}
+    for name, options in scene.PIPELINES.items():
+        batches = iter(loader := scene.pipeline_loader(**options))
+        for _ in range(5):
+            next(batches)
+        runs[name] = {"state": loader.state_dict(), "rest": list(batches), "next": list(loader)}
+    write_json(folder / "pipelines.json", runs)
 
 
 def write_graphs(folder):
@@ -176,6 +196,8 @@ def write_checkpoints(folder):
     save_checkpoint(
         folder / "checkpoints/sharded", scene.TENSORS, metadata=metadata, max_shard_bytes=2000
     )
+    with CheckpointManager(folder / "checkpoints/steps") as saves:
+        saves.save(100, scene.NEST)
 
 
 def write_filesystems(folder):
@@ -206,8 +228,10 @@ def main(folder):
         os.environ.update(MILLPOND_CACHE_DIR=f"{scratch}/cache", XDG_CONFIG_HOME=temporary)
         with scene.stable_store(scratch / "store", folder / "model"):
             write_cache_and_trace(folder, scratch)
+            write_pin_and_shared_tier(folder, scratch)
             write_config(folder, scratch)
             write_datasets(folder)
+            write_pipelines(folder)
             write_graphs(folder)
             write_training(folder, scratch)
             write_embedding(folder)
