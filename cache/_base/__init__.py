@@ -8,12 +8,21 @@ from ._forks import ForkBarrier, ForkSafeLock, call_at_exit, on_first_use, start
 from ._in_flight import Turn, in_flight, is_in_flight
 from ._logs import keep_logs_plain
 from ._lru import Lru
-from ._pages import FilePages, PageList, Region, drop_pages, prefer_huge_pages
+from ._pages import (
+    THIS_THREAD,
+    FilePages,
+    PageList,
+    Region,
+    can_drop_together,
+    drop_pages,
+    prefer_huge_pages,
+)
 from ._tasks import CannotWaitError, Task, first_done, raise_if_abandoned
 from ._units import format_duration, format_setting, format_size, parse_duration, parse_size
 from ._workers import Workers, shielded, start_thread
 
 __all__ = [
+    "THIS_THREAD",
     "CannotWaitError",
     "FilePages",
     "FileVersion",
@@ -27,6 +36,7 @@ __all__ = [
     "Workers",
     "boot_time",
     "call_at_exit",
+    "can_drop_together",
     "digest",
     "drop_pages",
     "first_done",

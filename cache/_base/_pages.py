@@ -16,7 +16,7 @@ MADV_POPULATE_READ = 22  # Linux 5.14 and later
 # On Linux, WILLNEED reads only the start of a long range.
 _BRING = MADV_POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED
 _REQUEST_BYTES = 2**20
-_THIS_THREAD = -10000  # in place of a pidfd, since Linux 6.15
+THIS_THREAD = -10000  # in place of a pidfd, since Linux 6.15
 _RANGE = struct.Struct("PN")
 _DEFAULT_MAX_MAPS = 65530
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -169,12 +169,17 @@ class PageList:
         self.length = sum(each.span[1] for each in members)
 
 
+def can_drop_together() -> bool:
+    """Whether the C library has `process_madvise`. The kernel may still refuse it."""
+    return _advise_ranges is not None
+
+
 def drop_pages(lists: Sequence[PageList]) -> None:
     """In one call where the kernel allows it, which interrupts the other cores only once."""
     if not (ranges := b"".join([each.ranges for each in lists])):
         return
     count, length = len(ranges) // _RANGE.size, sum([each.length for each in lists])
     advice = mmap.MADV_DONTNEED
-    if not _advise_ranges or _advise_ranges(_THIS_THREAD, ranges, count, advice, 0) != length:
+    if not _advise_ranges or _advise_ranges(THIS_THREAD, ranges, count, advice, 0) != length:
         for pages in (pages for each in lists for pages in each.members):
             pages.drop()

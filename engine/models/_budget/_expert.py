@@ -73,6 +73,11 @@ class Expert:
     def stays_on_disk(self) -> bool:
         return all(piece.stays_on_disk for piece in self._passing)
 
+    @property
+    def lasting_pages(self) -> PageList | None:
+        """Its mappings, if dropping their pages is all that it takes to release it."""
+        return self._pages if self.is_ready and self._pages is not _NO_PAGES else None
+
     def is_far(self) -> bool:
         """Whether some of it has to come from the store."""
         return self._pages is _NO_PAGES and any(

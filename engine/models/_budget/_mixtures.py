@@ -163,7 +163,8 @@ class _Use:
                 out[tokens[rows], columns] = run(x[tokens], own)[rows, columns]
 
         likely = guesses[0] if guesses else None
-        return partial(self._cache.serve, self._number, choices, likely, compute)
+        shortcut = self._cache.shortcut(self._number, choices) if plan else None
+        return partial(self._cache.serve, self._number, choices, likely, compute, shortcut)
 
     def forward(self, *inputs: np.ndarray) -> np.ndarray:
         x, choices, *_ = dense = [np.ascontiguousarray(each) for each in inputs]

@@ -3,6 +3,7 @@
 import functools
 import json
 import multiprocessing
+import re
 import shutil
 import signal
 import subprocess
@@ -10,13 +11,14 @@ import sys
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from millpond.engine.models import load_model
-from millpond.engine.models._budget import _expert, _overhead
+from millpond.engine.models._budget import _cold_spell, _expert, _expert_book, _overhead
 from millpond.engine.models._finetune._recipe import Recipe
 from millpond.engine.models._finetune._trainer import Trainer
 from millpond.engine.models._load import read_architecture
@@ -152,6 +154,39 @@ def test_experts_in_frequent_use_outlast_a_run_of_others(folder, url, origin):
     assert cache.missed_bytes == before > 3 * 2 * LAYERS * EXPERT_BYTES
 
 
+def mapped_bytes(path):
+    """How much of a file this process has in memory."""
+    parts = re.findall(rf" {path}\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text())
+    return 1024 * sum(map(int, parts))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("drops_together", [True, False])
+def test_a_decode_step_keeps_the_same_experts_without_python(
+    folder, tmp_path, monkeypatch, drops_together
+):
+    def run(name):
+        copy = shutil.copytree(folder, tmp_path / name)
+        model = with_room_for(14, copy, folder)
+        cache, counted = model._parameters.streaming.mixtures.cache, []
+        count = cache._count_uses
+        cache._count_uses = lambda *arguments: counted.append(1) or count(*arguments)
+        pairs = model.generate_batch([IDS, IDS[:2]], 40, 1.0, seed=0, stop_tokens=())
+        states = [(it, cache.missed_bytes, cache._book.is_held.tolist()) for it in pairs]
+        size = (copy / "model.safetensors").stat().st_size
+        assert 0 < mapped_bytes(copy / "model.safetensors") < size - 20 * EXPERT_BYTES
+        return states, len(counted)
+
+    monkeypatch.setattr(_cold_spell, "_reads_from_disk", lambda: 0)
+    if not drops_together:
+        monkeypatch.setattr(_expert_book, "can_drop_together", lambda: False)
+    found, quick_calls = run("quick")
+    monkeypatch.setattr(_expert_book.Book, "bind", lambda *_: None)
+    expected, calls = run("slow")
+    assert found == expected
+    assert quick_calls < calls / 3
+
+
 def test_the_next_layers_likely_experts_are_fetched_before_it_runs(folder, url, origin):
     model = with_room_for(20, url, folder, disk_bytes=0)
     parameters, architecture = model._parameters, model._architecture
@@ -267,7 +302,7 @@ def test_ctrl_c_at_any_step_leaves_the_experts_right_and_within_their_room(folde
     mix(0)
     for step in at_every_step(mix, ctrl_c, stride=11 if disk_bytes else 59):
         np.testing.assert_array_equal(mix(step + 1), mix(step + 1, resident))
-        assert sum(cache.experts[number].size for number in cache._held) <= cache.room
+        assert np.dot([it.size for it in cache.experts], cache._book.is_held) <= cache.room
 
 
 def test_a_signal_handler_that_runs_the_model_it_interrupted_is_refused(folder, expected):
