@@ -19,6 +19,7 @@ Render = Callable[[Sequence[Message], bool], str]  # with the generation prompt,
 _PROBE = "Zq7probe7qZ"
 _UNITS = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # a tag is never cut in two
 _THINK, _THOUGHT = "<think>", "</think>"
+_LAST_TAG = re.compile(r"(<[^<>\s]*think[^<>\s]*>)\s*\Z", re.IGNORECASE)
 
 
 class Turn(NamedTuple):
@@ -71,8 +72,14 @@ class Replies:
         after = once.rpartition(_THOUGHT)[2]
         kept = (after[cut:] for cut in range(len(after) - len(after.lstrip()) + 1))
         fitting = (it for it in kept if text.startswith(it, start))
-        is_thinking = turn.prompt.rstrip().endswith(_THINK)
-        return None if is_thinking else next(fitting, None)
+        if turn.prompt.rstrip().endswith(_THINK) or not (found := next(fitting, None)):
+            return None
+        if _reasoning({"content": reply}):
+            self._warn(
+                "the chat template drops the reasoning of a chat's earlier turns, so it is not "
+                "learned; to learn it, give each such turn a record that ends with it"
+            )
+        return found
 
     def _reply_in(self, whole: str, prompt: str, before: list[Message], message: Message) -> str:
         """Where the two lay out the earlier messages differently, or open the reply so."""
@@ -88,8 +95,9 @@ class Replies:
                 "reply begins; give the text as a prompt and a completion"
             )
         reply = answered[_header_length(asked, answered, _answer(message)) :]
-        if prompt.rstrip().endswith(_THOUGHT):  # so the model is not to reason
-            reply = reply.rpartition(_THOUGHT)[2]
+        if prompt.rstrip().endswith(end := _reasoning_tags(prompt)[1]):  # it is not to reason
+            own = re.split(self._stop, reply, maxsplit=1)[0]  # another prompt may follow
+            reply = own.rpartition(end)[2] + reply[len(own) :]
         # A template may end every chat with instructions of its own.
         closing = _after_probe(self._render(probed, False)) or ""
         appended = re.split(self._stop, closing, maxsplit=1)[1:]
@@ -128,14 +136,15 @@ class Replies:
 
     def _with_reasoning(self, reply: str, prompt: str, message: Message) -> str:
         """Some prompts open the reasoning, though the template drops it from every message."""
-        if not prompt.rstrip().endswith(_THINK):
+        start, end = _reasoning_tags(prompt)
+        if not prompt.rstrip().endswith(start):
             return reply
-        if _THOUGHT in reply:
-            return reply.lstrip().removeprefix(_THINK).lstrip() if _THINK in reply else reply
-        if reasoning := _reasoning(message):
-            return f"{reasoning}\n{_THOUGHT}\n\n{reply.lstrip()}"
+        if end in reply:
+            return reply.lstrip().removeprefix(start).lstrip() if start in reply else reply
+        if (reasoning := _reasoning(message)) and reasoning not in reply:
+            return f"{reasoning}\n{end}\n\n{reply.lstrip()}"
         self._warn(
-            f"the chat template opens each reply with {_THINK}, but a record has no reasoning, so "
+            f"the chat template opens each reply with {start}, but a record has no reasoning, so "
             "the model learns to answer without closing it; add reasoning_content, or turn "
             "thinking off with `template_options`"
         )
@@ -258,6 +267,14 @@ def _reasoning(message: Mapping[str, Any]) -> str:
     given = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
     within = message.get("content", "").rpartition(_THOUGHT)[0].strip().removeprefix(_THINK)
     return str(given or within).strip()
+
+
+def _reasoning_tags(prompt: str) -> tuple[str, str]:
+    """Those around the reasoning, spelled as the prompt does if it ends with one of them."""
+    if not (found := _LAST_TAG.search(prompt)):
+        return _THINK, _THOUGHT
+    start = found[1].replace("</", "<").replace("END_", "START_")
+    return start, start.replace("START_", "END_") if "START_" in start else f"</{start[1:]}"
 
 
 def _with_probe(message: Message) -> Message:

@@ -131,6 +131,15 @@ TEMPLATES = {
         TWO_TURNS[:2],
         [f"{U}a</s>{A}<think></think>⟦b</s>⟧"],
     ),
+    "the prompt closes it with a tag of its own": (
+        each(
+            f"{HEAD}('<x:think>' ~ m.why ~ '</x:think>' if m.why) ~ m.content ~ '</s>'",
+            opening="''",
+            after=f"{A}<x:think></x:think>",
+        ),
+        [TWO_TURNS[0], turn("assistant", "b", why="t")],
+        [f"{U}a</s>{A}<x:think></x:think>⟦b</s>⟧"],
+    ),
     "only the last reply ends with the stop token": (
         each(f"{HEAD}m.content ~ ('</s>' if loop.last and m.role == 'assistant' else ';')"),
         TWO_TURNS,
@@ -261,6 +270,13 @@ def test_a_warning_tells_where_training_and_running_differ(
     marked(record, **options)
     assert len(caplog.records) == bool(warning)
     assert warning in caplog.text
+
+
+def test_a_warning_tells_of_reasoning_that_is_dropped_or_left_open(marked, caplog):
+    marked({"messages": THINKING}, TEMPLATES["earlier reasoning is dropped"][0])
+    assert "drops the reasoning of a chat's earlier turns" in caplog.text
+    marked({"messages": TWO_TURNS}, each(f"{HEAD}m.content ~ '</s>'", f"'{A}<|START_THINKING|>'"))
+    assert "opens each reply with <|START_THINKING|>" in caplog.text
 
 
 @pytest.mark.parametrize(
