@@ -57,6 +57,13 @@ CASES = {  # name: (ours, torch's, the inputs' shapes)
         lambda x, w, n, u: x @ w.T + n @ u.T,
         [(6, 5), (4, 5), (6, 2), (4, 2)],
     ),
+    "adapter on many rows": (
+        lambda x, w, b, a, d, u: layers.adapted_linear(
+            x, w, b, (d, u, 0.25), transposed=True, addend=a, scale=0.5, reduced=False
+        ),
+        lambda x, w, b, a, d, u: 0.5 * x @ w.T + b + a + 0.25 * x @ d.T @ u.T,
+        [(2, 9, 5), (4, 5), (4,), (2, 9, 4), (2, 5), (4, 2)],
+    ),
     "embedding": (lambda t: layers.embedding(t, IDS), lambda t: t[IDS], [(4, 5)]),
     "rms_norm": (
         layers.rms_norm,

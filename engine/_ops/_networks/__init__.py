@@ -13,6 +13,7 @@ from ._activations import (
     leaky_relu,
     silu,
 )
+from ._adapted import ADAPTED_LINEAR, ADAPTER_GRADIENTS, adapted_linear
 from ._attention import ATTENTION, CACHED_ATTENTION, ROPE, attention, cached_attention, rope
 from ._convolution import conv
 from ._embedding import EMBEDDING, embedding
@@ -57,6 +58,8 @@ from ._windows import Widths, Window, inside_key, offset_keys, padded_shape
 
 __all__ = [
     "ACTIVATE",
+    "ADAPTED_LINEAR",
+    "ADAPTER_GRADIENTS",
     "ATTENTION",
     "CACHED_ATTENTION",
     "CACHED_CAUSAL_CONV",
@@ -89,6 +92,7 @@ __all__ = [
     "Widths",
     "Window",
     "activate",
+    "adapted_linear",
     "attention",
     "avg_pool",
     "batch_norm",

@@ -1,7 +1,7 @@
 """A layer's matrix product. Weights may be 16-bit or quantized; results are float32 or better."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,13 +108,18 @@ def _product_gradients(
     return gradients
 
 
+def plain_weight(inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
+    """A call's weight, decoded if it is quantized."""
+    if not (encoding := attrs.get("encoding")):
+        return inputs[1]
+    weight, scales = inputs[1], inputs[2] if "scales" in attrs["extras"] else None
+    rows = np.arange(len(weight))
+    return quantized_rows(weight, rows, encoding, scales=scales, block=attrs.get("block"))
+
+
 def _linear_gradient(call: Call, upstream: Tensor) -> list[Tensor | None]:
     inputs, needs, attrs = call.inputs, call.needs, call.attrs
-    x, weight = inputs[:2]
-    if needs[0] and (encoding := attrs.get("encoding")):
-        scales = inputs[2] if "scales" in attrs["extras"] else None
-        rows = np.arange(len(weight))
-        weight = quantized_rows(weight, rows, encoding, scales=scales, block=attrs.get("block"))
+    x, weight = inputs[0], plain_weight(inputs, attrs) if needs[0] else inputs[1]
     options = attrs["transposed"], attrs["scale"], attrs.get("reduced", False)
     gradients = _product_gradients(x, weight, upstream, needs, *options)
     for index, name in enumerate(attrs["extras"], 2):
@@ -153,6 +158,23 @@ def linear(
     `low_rank=(narrow, up)` adds `narrow @ up.T`, which as an addend the tape would have to keep.
     `reduced` lets a kernel round the operands to 16 bits, or `x` to 8 for a quantized weight.
     """
+    options = {"addend": addend, "scale": scale, "low_rank": low_rank, "reduced": reduced}
+    inputs, attrs = linear_call(x, weight, bias, transposed=transposed, **options)
+    return apply(LINEAR, *inputs, **attrs)
+
+
+def linear_call(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    transposed: bool,
+    addend: Tensor | None,
+    scale: float,
+    reduced: bool,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """The op's inputs and attributes."""
     narrow, up = low_rank or (None, None)
     named = {
         "scales": scales_of(weight),
@@ -164,7 +186,7 @@ def linear(
     extras = {name: each for name, each in named.items() if each is not None}
     attrs = {"transposed": transposed, "extras": tuple(extras), "scale": float(scale)}
     attrs |= storage_attrs(weight) | attrs_if_set(reduced=reduced)
-    return apply(LINEAR, x, weight, *extras.values(), **attrs)
+    return [x, weight, *extras.values()], attrs
 
 
 def bias_add(x: Any, bias: Any) -> Tensor:

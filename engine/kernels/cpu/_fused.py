@@ -86,7 +86,7 @@ def can_emit(name: str, operand_dtype: str, result_dtype: str) -> bool:
 def _cast(x: Value, dtype: str) -> Value:
     from .jit._values import F32, F64
 
-    target = F32 if dtype == "float32" else F64
+    target = F64 if dtype == "float64" else F32
     if not x.is_real:
         return x.convert("uitofp", target)
     return x if x.element == target else x.convert("fpext" if target == F64 else "fptrunc", target)
@@ -156,7 +156,9 @@ def _bind(inputs: Arrays, outputs: Arrays, *, program: Program) -> Step | None:
     (output,) = outputs
     dtypes = tuple(array.dtype.name for array in inputs)
     kinds = [*dtypes, *(dtype for _, _, dtype in program)]
-    if output.size < 2 or not all(can_emit(n, kinds[x[-1]], dtype) for n, x, dtype in program):
+    is_narrowing = kinds == ["float32", "bfloat16"] and program[0][0] == "cast"  # storing rounds
+    is_known = all(can_emit(name, kinds[x[-1]], dtype) for name, x, dtype in program)
+    if output.size < 2 or not (is_known or is_narrowing):
         return None
     if any(stride % array.itemsize for array in inputs for stride in array.strides):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ... import _ops
-from ..._core import Tensor
+from ..._core import CPU, EagerTensor, Tensor
 
 _BUCKET_VALUES = 2**22  # a larger tensor has a bucket to itself
 
@@ -29,9 +29,10 @@ class Buckets:
         """It takes them out of `tensors`, so that none is held twice. A missing one is zero."""
 
         def flat(name: str) -> Tensor:
+            size = math.prod(self.shapes[name])
             if name in tensors:
-                return tensors.pop(name).reshape(-1)
-            return _ops.zeros((math.prod(self.shapes[name]),), np.float32, device=device)
+                return _view(tensors.pop(name), None, (size,))
+            return _ops.zeros((size,), np.float32, device=device)
 
         rows = (list(map(flat, names)) for names in self.names)
         return [_ops.concatenate(parts) if parts[1:] else parts[0] for parts in rows]
@@ -43,5 +44,11 @@ class Buckets:
             ends = list(itertools.accumulate(math.prod(self.shapes[name]) for name in names))
             spans = itertools.pairwise([0, *ends])
             for name, (start, stop) in zip(names, spans, strict=True):
-                tensors[name] = vector[start:stop].reshape(self.shapes[name])
+                tensors[name] = _view(vector, slice(start, stop), self.shapes[name])
         return tensors
+
+
+def _view(whole: Tensor, span: slice | None, shape: tuple[int, ...]) -> Tensor:
+    if whole.device == CPU:  # as ops, these thousand views would take a twentieth of a step
+        return EagerTensor(whole.numpy()[span or ...].reshape(shape))
+    return (whole[span] if span else whole).reshape(shape)

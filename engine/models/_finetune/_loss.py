@@ -14,6 +14,7 @@ from ..._ops import Tape, token_losses
 from .._families._architecture import Architecture, Parameters
 from ._examples import IGNORED, Batch
 from ._joined import joined
+from ._tapes import lighten
 
 
 class Pass(NamedTuple):
@@ -45,7 +46,7 @@ class Pass(NamedTuple):
                     totals[name] = totals[name] + found if name in totals else found
 
         with (layers := Tape(sources)).recording():
-            hidden, labels = self._hidden_states(batch)
+            hidden, labels = self._hidden_states(batch, layers)
         total, returned, seed = 0.0, [], tensor(np.float32(weight), self.device)
         for rows, wanted in self._parts(hidden, labels):
             with (head := Tape([rows, *sources])).recording():
@@ -57,7 +58,7 @@ class Pass(NamedTuple):
         add(layers.backward([(hidden, _ops.concatenate(returned))], sources))
         return total
 
-    def _hidden_states(self, batch: Batch) -> tuple[Tensor, np.ndarray]:
+    def _hidden_states(self, batch: Batch, tape: Tape | None = None) -> tuple[Tensor, np.ndarray]:
         """Of the tokens that have a label, with those labels."""
         architecture = self.architecture
         tokens, labels = joined(batch, architecture, self.device)
@@ -65,7 +66,9 @@ class Pass(NamedTuple):
         block = recompute(block) if self.recomputes else block
         x = architecture.embed(self.parameters, tokens)
         for layer in range(architecture.layers):
-            x = block(layer, x)
+            since, x = len(tape.entries) if tape else 0, block(layer, x)
+            if tape:
+                lighten(tape, since, but=x, reduced=self.parameters.reduced)
         labelled = np.flatnonzero(labels != IGNORED)
         return _ops.take(x.reshape(-1, architecture.width), labelled, axis=0), labels[labelled]
 

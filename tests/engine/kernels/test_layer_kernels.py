@@ -12,6 +12,7 @@ from ml_dtypes import bfloat16
 
 import millpond.engine as mp
 from millpond.engine._core import get_op
+from millpond.engine._ops import ADAPTED_LINEAR, ADAPTER_GRADIENTS
 from millpond.engine.kernels.cpu._attention import _step
 from millpond.engine.kernels.cpu._attention._blocks import _emit_blocks
 from millpond.engine.kernels.cpu._products._blocked import blocked_kernel
@@ -22,6 +23,7 @@ from millpond.engine.kernels.cpu.jit import _compiler, _target
 from tests.support.kernels import compile_for, normal, random, run_natively, unaligned
 
 DTYPES = [np.float32, np.float16, bfloat16]
+RANKS = st.sampled_from([128, 129])  # the most that a product adds itself, and one more
 
 
 def assert_matches_reference(name, *inputs, **attrs):
@@ -68,6 +70,42 @@ def test_linear_reads_transposed_and_sliced_operands_in_place(rows):
     attrs = {"transposed": False, "extras": (), "scale": 1.0}
     assert_matches_reference("linear", normal(40, rows + 1).T[:rows], normal(50, 40).T, **attrs)
     assert_matches_reference("linear", normal(rows, 60)[:, :40], normal(40, 90)[:, 5:55], **attrs)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 70), st.integers(1, 450), st.integers(1, 900), st.integers(1, 19) | RANKS)
+def test_an_adapter_and_its_gradients(rows, columns, depth, rank):
+    check_adapter(rows, columns, depth, rank)
+
+
+@pytest.mark.parametrize("lanes", [4, 8])
+def test_an_adapter_with_narrower_vectors(monkeypatch, lanes):
+    compile_for(monkeypatch, lanes=lanes, registers=16)
+    check_adapter(41, 203, 421, 6)
+
+
+def check_adapter(rows, columns, depth, rank):
+    x, up, upstream = normal(rows, depth), normal(columns, rank), normal(rows, columns)
+    inputs = x, normal(columns, depth, dtype=bfloat16), upstream, normal(rank, depth), up
+    attrs = {"transposed": True, "extras": ("addend",), "scale": 0.5}
+    assert_matches_reference(ADAPTED_LINEAR, *inputs, factor=0.25, **attrs)
+    narrow = normal(rows, rank)
+    pull = 0.25 * upstream.astype(np.float64) @ up
+    found = run_natively(ADAPTER_GRADIENTS, x, upstream, narrow, up, factor=0.25)
+    for ours, theirs in zip(found, [pull, pull.T @ x, upstream.T @ narrow], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * max(abs(theirs).max(), 1))
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(7, 32), (200, 3328)])
+def test_a_reduced_product_with_a_weight_as_a_gradient_meets_it(columns, depth):
+    """Whole numbers so small are exact in bfloat16, and nearly so as scaled int16."""
+    x, weight = (random.integers(-9, 9, it) for it in ((41, depth), (depth, columns)))
+    narrow, down = normal(41, 8), normal(8, columns)
+    inputs = x.astype(np.float32), unaligned(weight.astype(bfloat16)), narrow, down.T
+    attrs = {"transposed": False, "extras": ("narrow", "up"), "scale": 0.5, "reduced": True}
+    expected = 0.5 * x @ weight + narrow @ down
+    (found,) = run_natively("linear", *inputs, **attrs)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3 * abs(expected).max())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

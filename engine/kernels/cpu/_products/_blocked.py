@@ -27,6 +27,8 @@ _MAX_LINES = 768
 # Words of the scratch, which starts with the block.
 _DECODED = BLOCK_COLUMNS * _MAX_LINES  # rows on their way into a panel
 _UNROUNDED = BLOCK_COLUMNS * (_rounding.MAX_SHORTS // 2 + 1)  # a panel on its way to int16
+_LOW_RANK = _DECODED + 16 * (_MAX_LINES + 16)  # the panels of `up`
+MAX_RANK = 128
 
 
 def blocked_kernel(types: Types) -> Kernel:
@@ -139,6 +141,28 @@ class _Pairs(_Floats):
 
     def left_words(self, p: Product, k: Value, blocks: Value) -> Value:
         return k // 2
+
+    def pack(self, p: Product, panel: Pointer) -> None:
+        if self.types.transposed:
+            super().pack(p, panel)
+            return
+        code, width = self.code, self.width
+        with code.loop(0, p.depth // 2) as k:
+            rows = [p.right + (2 * k + half) * p.right_stride for half in (0, 1)]
+            line = panel.view("int32") + k * width
+
+            def join(at: Operand, count: int) -> None:
+                low, high = (code.bits(row.load(at, count)) for row in rows)
+                line.store(at, low >> 16 & 0xFFFF | high)
+
+            with code.either(p.columns >= width) as (inside, at_edge):
+                with inside:
+                    for row in rows:
+                        row.prefetch_stream(16 * p.right_stride, width)
+                    join(0, width)
+                with at_edge:
+                    line.store(0, code.vector([0] * width))
+                    code.sweep(0, p.columns, join)
 
     def pack_rows(self, p: Product, panel: Pointer, ahead: Value) -> None:
         rows = p.right.rows(self.code.lanes, p.right_stride, p.columns)
@@ -294,6 +318,28 @@ def _max_lines(target: Target) -> int:
     return _MAX_LINES if target.lanes == 16 else _MAX_LINES // 2
 
 
+def _pack_up(code: Code, p: Product, panel: Pointer, width: int) -> None:
+    with code.loop(0, p.rank) as line, code.loop(0, width) as column:
+        at = line * p.up_stride + code.minimum(column, p.columns - 1) * p.up_step
+        panel.store(line * width + column, p.up.load(at))
+
+
+def _with_low_rank(
+    code: Code, p: Product, sums: list[list[Value]], panel: Pointer
+) -> list[list[Value]]:
+    """The scaled sums, and an adapter's part of them, which stays in float32."""
+    lanes, width = code.lanes, len(sums[0]) * code.lanes
+    rows = p.narrow.rows(len(sums), p.rank, p.rows)
+    totals = [[code.variable(each * p.scale) for each in line] for line in sums]
+    with code.loop(0, p.rank) as k:
+        weights = [panel.load(k * width + at, lanes) for at in range(0, width, lanes)]
+        for row, line in zip(rows, totals, strict=True):
+            x = row.load(k).splat(lanes)
+            for total, weight in zip(line, weights, strict=True):
+                total.add(x * weight)
+    return [[total.get() for total in line] for line in totals]
+
+
 def _emit_blocked(code: Code, types: Types) -> None:
     unrounded = _Dequantized if types.right in READERS else _Floats
     panels = _ROUNDED_PANELS.get(types.rounding, unrounded)(code, types)
@@ -302,14 +348,19 @@ def _emit_blocked(code: Code, types: Types) -> None:
     def multiply_block(p: Product, lines: Value) -> None:
         columns = code.minimum(p.columns, BLOCK_COLUMNS)
         with code.loop(0, columns, width) as column:
-            panels.pack(p.skip(types, columns=column), code.scratch + column * lines)
+            panels.pack(rest := p.skip(types, columns=column), code.scratch + column * lines)
+            if types.low_rank:
+                _pack_up(code, rest, code.scratch + _LOW_RANK + column * p.rank, width)
         with code.loop(0, p.rows, BLOCK_ROWS) as row, code.loop(0, columns, width) as column:
             q = p.skip(types, rows=row, columns=column)
             with code.loop(0, code.minimum(q.rows, BLOCK_ROWS)) as index:
                 for line in range(0, width, 16):
                     q.out.prefetch(q.out_offset(index) + line)
-            rows = q.left_rows(BLOCK_ROWS)
-            store_sums(code, q, panels.multiply(rows, q, code.scratch + column * lines))
+            sums = panels.multiply(q.left_rows(BLOCK_ROWS), q, code.scratch + column * lines)
+            if types.low_rank:
+                sums = _with_low_rank(code, q, sums, code.scratch + _LOW_RANK + column * p.rank)
+                q = q._replace(scale=1.0)
+            store_sums(code, q, sums)
 
     def compute(p: Product) -> None:
         depth = _rounding.block_depth(code.maximum(p.depth, 1), panels.unit, panels.most_depth)
@@ -321,6 +372,7 @@ def _emit_blocked(code: Code, types: Types) -> None:
                 depth=code.minimum(p.depth - k, depth),
                 addend=code.at(code.select(k > 0, block.out.address, block.addend.address)),
                 bias=code.at(code.select(k > 0, 0, block.bias.address), types.bias),
+                rank=code.select(k > 0, 0, block.rank),
             )
             multiply_block(block, panels.lines(depth))
 

@@ -1,16 +1,17 @@
 """The linear layer: chooses a product kernel, and cuts the result into tiles for the threads."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ...._core import FLOAT32, Arrays, Step, kernel
+from ...._core import FLOAT32, Arrays, kernel
 from ...._ops import LINEAR
 from .._layouts import element_strides, is_dense, weight_type
 from .._threads._launch import NativeStep, launch
 from .._threads._pool import thread_count
 from ..jit._target import host
-from ._blocked import BLOCK_ROWS, blocked_kernel, panel_width
+from ._blocked import BLOCK_ROWS, MAX_RANK, blocked_kernel, panel_width
 from ._operands import Right, describe_right, round_left
 from ._streaming import streaming_kernel
 from ._tiles import Product
@@ -40,8 +41,7 @@ def _tile(rows: int, columns: int, *, streaming: bool, transposed: bool) -> tupl
     return _ceiling(rows, down * BLOCK_ROWS) * BLOCK_ROWS, tile_columns
 
 
-@kernel(LINEAR, "cpu")
-def _bind_linear(
+def launch_linear(
     inputs: Arrays,
     outputs: Arrays,
     *,
@@ -51,16 +51,29 @@ def _bind_linear(
     encoding: str | None = None,
     block: Sequence[int] | None = None,
     reduced: bool = False,
-) -> Step | None:
+) -> NativeStep | None:
     (x, weight, *others), (out,) = inputs, outputs
     named = dict(zip(extras, others, strict=True))
     terms = {"bias": named.get("bias"), "addend": named.get("addend")}
     right = describe_right(weight, transposed, encoding, named.get("scales"), block)
+    if not right or "narrow" not in named:
+        return _launch_product(x, right, out, scale, reduced, **terms)
+    narrow, up = named["narrow"], named["up"]
+    is_blocked = out.size > right.streamed_rows * out.shape[-1]
+    is_plain = is_dense(narrow) and up.dtype == FLOAT32 and element_strides(up)
+    if is_blocked and is_plain and up.shape[1] <= MAX_RANK:
+        return _launch_product(x, right, out, scale, reduced, low_rank=(narrow, up), **terms)
     main = _launch_product(x, right, out, scale, reduced, **terms)
-    if main is None or "narrow" not in named:
-        return main
-    low_rank = _launch_product(named["narrow"], describe_right(named["up"]), out, addend=out)
-    return low_rank and NativeStep.merge([main, low_rank])
+    low_rank = _launch_product(narrow, describe_right(up), out, addend=out)
+    return main and low_rank and NativeStep.merge([main, low_rank])
+
+
+kernel(LINEAR, "cpu")(launch_linear)
+
+
+def _low_rank_fields(narrow: np.ndarray, up: np.ndarray) -> dict[str, Any]:
+    step, stride = (each // up.itemsize for each in up.strides)
+    return {"narrow": narrow, "up": up, "up_stride": stride, "up_step": step, "rank": up.shape[1]}
 
 
 def _launch_product(
@@ -72,6 +85,7 @@ def _launch_product(
     *,
     bias: np.ndarray | None = None,
     addend: np.ndarray | None = None,
+    low_rank: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> NativeStep | None:
     if x.flags.c_contiguous and x.size:
         x = x.reshape(-1, x.shape[-1])
@@ -103,8 +117,9 @@ def _launch_product(
         scale=float(scale),
         scales=right.scales,
         **right.strides,
+        **(_low_rank_fields(*low_rank) if low_rank else {}),
     )
-    types = right.types(bias=bias_type, rounding=left.rounding)
+    types = right.types(bias=bias_type, rounding=left.rounding, low_rank=bool(low_rank))
     step = launch(
         streaming_kernel(types, rows) if streaming else blocked_kernel(types),
         product,

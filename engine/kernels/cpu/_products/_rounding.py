@@ -46,8 +46,9 @@ def choose_rounding(
     has_levels = kind in READERS and READERS[kind].has_levels
     if reduced and has_levels and (target.has("avx512vnni") or target.has("avxvnni")):
         return BYTES
-    if reduced and transposed and kind == "bfloat16" and target.has("avx512bf16"):
-        return PAIRS if streamed_rows != 1 else ""  # one row waits for memory either way
+    if reduced and kind == "bfloat16" and target.has("avx512bf16"):
+        # One row waits for memory either way. Only packing pairs the values of a column.
+        return PAIRS if not streamed_rows or (transposed and streamed_rows > 1) else ""
     if streamed_rows == 1 and has_levels and target.lanes == 8 and target.has("avx2"):
         return ONE_DIGIT if reduced else TWO_DIGITS
     has_short_dots = target.has({8: "avx2", 16: "avx512bw"}.get(target.lanes, "none"))

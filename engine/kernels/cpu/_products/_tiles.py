@@ -29,6 +29,7 @@ class Types(NamedTuple):
     rounding: str = ""  # how `_rounding` has left `left`, if it has
     scales: str = ""  # their type, where they lie apart from `right`
     indexed: bool = False  # whether `picks` names the rows
+    low_rank: bool = False  # whether `narrow @ up` is added; only the blocked kernel can
 
 
 class Product(NamedTuple):
@@ -56,12 +57,20 @@ class Product(NamedTuple):
     scale_shift: Any = 0
     right_row: Any = 0  # how far `right` has moved, as it is stored, from where `scales` starts
     right_column: Any = 0
+    narrow: Any = 0  # [rows, rank], contiguous
+    up: Any = 0  # [rank, columns], with the next two as its strides
+    up_stride: Any = 0
+    up_step: Any = 0
+    rank: Any = 0
 
     def skip(self, types: Types, *, rows: Any = 0, columns: Any = 0) -> Product:
         """What is left of the product from this row and column on."""
         down = 0 if self.picks else rows
         corner = down * self.out_stride + columns
         moved = self.skip_right(types, *((columns, 0) if types.transposed else (0, columns)))
+        if types.low_rank:
+            narrow, up = self.narrow + rows * self.rank, self.up + columns * self.up_step
+            moved = moved._replace(narrow=narrow, up=up)
         return moved._replace(
             left=self.left + down * self.left_stride,
             out=self.out + corner,
@@ -115,6 +124,8 @@ def for_each_tile(code: Code, types: Types, compute: Callable[[Product], None]) 
         scale=code.as_real(words.scale),
         picks=code.at(words.picks, "int64") if types.indexed else None,
         scales=code.at(words.scales, types.scales) if types.scales else None,
+        narrow=code.at(words.narrow),
+        up=code.at(words.up),
     )
     across = (p.columns + p.tile_columns - 1) // p.tile_columns
     task = code.variable(code.start)

@@ -126,7 +126,7 @@ def launch(
     If the one argument that it `writes` is named, it may run beside other such steps. `owned` keeps
     alive the arrays that it reaches through a table of addresses.
     """
-    words = array.array("q", map(_word, arguments))
+    words = array.array("q", [it if type(it) is int else _word(it) for it in arguments])
     is_shared = 1 < tasks <= MAX_TASKS and work >= _WORK_WORTH_SHARING and thread_count() > 1
     row = (address_of(kernel), words.buffer_info()[0], tasks, is_shared)
     return NativeStep([_Launch(row, work, (words, owned), arguments, writes)])

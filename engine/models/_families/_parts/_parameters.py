@@ -55,14 +55,16 @@ class Parameters:
         weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
         if bias is not None and scale != 1:
             bias = _ops.fuse("multiply", bias, scale)
-        low_rank = self._low_rank(name, x, scale, order)
-        options = {"addend": addend, "scale": scale, "low_rank": low_rank, "reduced": self.reduced}
+        options = {"addend": addend, "scale": scale, "reduced": self.reduced}
+        if adapter := self._adapter(name, scale, order):
+            return _ops.adapted_linear(x, weight, bias, adapter, transposed=transposed, **options)
         return linear(x, weight, bias, transposed=transposed, **options)
 
     def adapt(self, name: str, x: Tensor, projected: Tensor, *, order: Order) -> Tensor:
         """Adds the adapter of a projection that is stored as a part of a larger one."""
-        low_rank = self._low_rank(name, x, 1.0, order)
-        return projected if low_rank is None else linear(*low_rank, addend=projected)
+        if not (adapter := self._adapter(name, 1.0, order)):
+            return projected
+        return linear(linear(x, adapter.down, scale=adapter.scale), adapter.up, addend=projected)
 
     def mix(self, mixture: "Mixture", x: Tensor, *, addend: Tensor, scale: float = 1.0) -> Tensor:
         """`addend` plus `scale` times what the experts that the router chooses make of `x`."""
@@ -84,9 +86,7 @@ class Parameters:
         """Of a prompt's `tokens` past its first chunk, how many are to join each pass meanwhile."""
         return nullcontext(0)
 
-    def _low_rank(
-        self, name: str, x: Tensor, scale: float, order: Order
-    ) -> tuple[Tensor, Tensor] | None:
+    def _adapter(self, name: str, scale: float, order: Order) -> LowRank | None:
         if not (adapter := self.adapters.get(name)):
             return None
         down, up = adapter.down, adapter.up
@@ -94,4 +94,4 @@ class Parameters:
             down = _ops.take(down, order.inputs, axis=1)
         if order.outputs is not None:
             up = _ops.take(up, order.outputs, axis=0)
-        return linear(x, down, scale=adapter.scale * scale), up
+        return LowRank(down, up, adapter.scale * scale)

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import tracemalloc
 
 import numpy as np
 import peft
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from millpond.engine.models import finetune, load_model, merge_adapter
+from millpond.engine.models._finetune import _loss
 from millpond.engine.models._finetune._examples import IGNORED, Batch
 from millpond.engine.models._finetune._loss import Pass
 from millpond.engine.models._finetune._recipe import Recipe
@@ -162,6 +164,28 @@ def test_reduced_precision_stays_near_full(train, tmp_path):
     full, reduced = (train(it, precision=it, **options).losses for it in ("full", "reduced"))
     assert reduced == pytest.approx(full, rel=0.02)
     assert full[-1] < full[0] * 0.9
+
+
+@pytest.mark.parametrize(("precision", "share"), [("full", 0.7), ("reduced", 0.55)])
+def test_a_step_does_not_hold_what_is_quick_to_make_again(tmp_path, monkeypatch, precision, share):
+    sizes = {"hidden_size": 48, "intermediate_size": 160, "num_hidden_layers": 24}
+    model = load_model(save_tiny_model(tmp_path / "model", **sizes), precision=precision)
+    ids = np.random.default_rng(0).integers(200, size=(4, 60))
+    trainer = Trainer(model, Recipe(rank=2), total_steps=1)
+
+    def measured():
+        tracemalloc.start()
+        gradients = trainer.loss_and_gradients(Batch(ids, ids))[1]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, np.concatenate([each.numpy().ravel() for each in gradients.values()])
+
+    trainer.step(Batch(ids, ids))
+    light, found = measured()
+    monkeypatch.setattr(_loss, "lighten", lambda *_, **__: None)
+    heavy, expected = measured()
+    assert light < share * heavy
+    assert abs(found - expected).max() <= (precision == "reduced") * 0.02 * abs(expected).max()
 
 
 def peft_adapter(base, folder, *, saving=(), **options):
