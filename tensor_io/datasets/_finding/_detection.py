@@ -46,6 +46,7 @@ _SHARD_NAME = re.compile(
     r"\d-of-\d|^(part|shard)[-_.]?\w{0,2}[-_.]?\d|^(train|valid|validation|val|dev|test)\.\w+$",
     re.IGNORECASE,
 )
+_SPLIT_NAME = re.compile(r"[-_.](train|valid|validation|val|dev|test)\.\w+$", re.IGNORECASE)
 _UNREAD_CONTAINERS = {b"Obj\x01": "Avro", b"ORC\n": "ORC", b"ORC\0": "ORC", b"WARC/1": "WARC"}
 _UNREAD_CONTAINERS |= {b"\x0a\x23\xd7\xce": "RecordIO", b"\x83\xafp\xd1\r\x88J?": "Riegeli"}
 _MEDIA = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"fLaC")  # which need no closer look
@@ -172,6 +173,10 @@ def examine_all(
         suffix: examine(*file, asked=asked, layout_of=layout_of, looks=number < _MAX_LOOKS)
         for number, (suffix, file) in enumerate(largest.items())
     }
+    # One name like "wiki.train.txt" may be a document's, but not if all are like it.
+    if all(_SPLIT_NAME.search(entry.name) for entry, _ in files):
+        for suffix, finding in findings.items():
+            findings[suffix] = finding._replace(is_sure=finding.format is not None)
     return [findings[suffix] for suffix in suffixes]
 
 

@@ -166,6 +166,13 @@ def _warn_of_splits(
     splits = splits_by_name(searched, by_file_names=format is not FILES)
     if len(splits) < 2 and format is not FILES:
         splits = splits_by_card(everything, is_needed=False)
+        listed = {each.path for files in splits.values() for each in files}
+        if len(splits) == 1 and (stray := [it for it in searched if it.path not in listed]):
+            warnings.warn(
+                f"{where}README.md leaves out files such as {stray[0].below}, and they are being "
+                f'read too; leave them out with split="{min(splits)}"',
+                stacklevel=5,
+            )
     if len(splits) > 1:
         warnings.warn(
             f"{where} has the splits {', '.join(sorted(splits))}, and all are being read as one; "

@@ -96,6 +96,7 @@ def _search(store: Store, path: str, *, url: str, alone: bool, as_released: bool
         Entry(store, name, name[root:], "folder") for name in sorted(map(str, store.fs.find(path)))
     ]
     live = files if as_released else live_files(store.describe(path), files)
+    live = live if as_released or "=" not in path else _live_part(store, path.rstrip("/"), live)
     if entries := _unmarked(live, as_released=as_released):
         return entries
     raise FileNotFoundError(f"{store.describe(path)} holds no data files; check the path")
@@ -113,20 +114,26 @@ def _match(store: Store, path: str, *, as_released: bool) -> list[Entry]:
     root = len(folder) + 1
     matches = [Entry(store, name, name[root:], "glob") for name in names]
     entries = _unmarked(matches, as_released=as_released)
-    log = f"{folder}/{DELTA_LOG}"
-    if (
-        any(each.name.endswith(".parquet") for each in entries)
-        and not (as_released or "://" in path)
-        and _exists(store, log)
-    ):
-        logs = [Entry(store, name, name[root:], "glob") for name in map(str, store.fs.find(log))]
-        data = [each for each in entries if not each.below.startswith(DELTA_LOG)]
-        entries = live_files(store.describe(folder), logs + data, is_whole=False)
-    if entries:
+    if entries := entries if as_released else _live_part(store, folder, entries):
         return entries
     if store.fs.isfile(path):
         return [Entry(store, path, store.split(path)[1], "name")]
     raise FileNotFoundError(f"no file matches {store.describe(path)}; check the pattern")
+
+
+def _live_part(store: Store, folder: str, entries: list[Entry]) -> list[Entry]:
+    """Those that hold live rows, if the folder is a Delta table's or one of its partitions."""
+    if "://" in folder or not any(each.name.endswith(".parquet") for each in entries):
+        return entries
+    table = folder
+    while not _exists(store, log := f"{table}/{DELTA_LOG}"):
+        table, _, name = table.rpartition("/")
+        if "=" not in name:
+            return entries
+    root = len(table) + 1
+    logs = [Entry(store, name, name[root:], "glob") for name in map(str, store.fs.find(log))]
+    data = [it._replace(below=it.path[root:]) for it in entries if not it.path.startswith(log)]
+    return live_files(store.describe(table), logs + data, is_whole=False)
 
 
 def _unmarked(entries: list[Entry], *, as_released: bool) -> list[Entry]:

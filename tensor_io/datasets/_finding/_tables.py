@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from datetime import date
 from typing import Any
 from urllib.parse import unquote
 
@@ -24,6 +25,7 @@ _KNOWN_FEATURES |= {"vacuumProtocolCheck", "variantType"}
 _PARTITION_TYPES: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("byte", "short", "integer", "long"), int),
     **dict.fromkeys(("float", "double"), float),
+    "date": date.fromisoformat,
     "boolean": lambda text: text == "true",
 }
 _EXPORT = "export its rows to plain Parquet, or pass the list of its live files"

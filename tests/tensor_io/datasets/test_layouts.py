@@ -1,5 +1,6 @@
 """Splits, partitions, class folders, tables, and what writers leave beside their data."""
 
+import datetime
 import json
 import warnings
 
@@ -85,6 +86,14 @@ def test_a_readme_says_where_the_splits_are(origin):
         open_dataset(origin.bucket, split="train")
 
 
+def test_files_that_a_readme_leaves_out_are_a_warning(tmp_path):
+    write(tmp_path, ["new/a.jsonl", "old/a.jsonl"])
+    (tmp_path / "README.md").write_text("---\nconfigs:\n- data_files: new/*\n---\n")
+    with pytest.warns(UserWarning, match=r'old/a\.jsonl.*split="train"'):
+        open_dataset(tmp_path)
+    assert numbers(open_dataset(tmp_path, split="train")) == [0]
+
+
 def test_partition_columns_are_pyarrows(tmp_path):
     table = {"x": [1.5, 2.5, 3.5], "year": [2024, -1, 2024], "city": ["a/b c", "007", "7"]}
     pq.write_to_dataset(pa.table(table), tmp_path, partition_cols=["year", "city"])
@@ -150,12 +159,17 @@ def test_a_delta_table_gives_the_rows_that_deltalake_gives(tmp_path):
 
     def append(ids):
         rows = pa.table({"id": ids, "part": [n % 2 for n in ids], "tag": ["1 %", None]})
-        deltalake.write_deltalake(tmp_path, rows, mode="append", partition_by=["part", "tag"])
+        rows = rows.append_column("day", pa.array([datetime.date(2024, 1, 31)] * 2))
+        columns = ["part", "day", "tag"]
+        deltalake.write_deltalake(tmp_path, rows, mode="append", partition_by=columns)
 
     def check():
         expected = deltalake.DeltaTable(tmp_path).to_pyarrow_table().sort_by("id").to_pylist()
         for url in (tmp_path, tmp_path / "**/*.parquet"):
             assert sorted(open_dataset(url), key=lambda row: row["id"]) == expected
+        even = [row for row in expected if row["part"] == 0]
+        for url in (tmp_path / "part=0", tmp_path / "part=0/day=2024-01-31/*/*.parquet"):
+            assert sorted(open_dataset(url), key=lambda row: row["id"]) == even
         return len(expected)
 
     append([0, 1])

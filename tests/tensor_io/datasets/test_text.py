@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import warnings
 
 import pyarrow.csv
 import pytest
@@ -35,9 +36,10 @@ def saved_as(separator=",", end="\n", **options):
         "sep=;\r\n" + saved_as(";"),
         "\n,,,\n" + saved_as(end="\n\n,,,\n \n"),
         saved_as(end=",,\n"),
+        '"text", "n", score, ok\n"a, ""b""\nc", 1, 0.5, true\né, -2, , False\n5" disk, , 1e3, TRUE',
         TABLE.replace("text,n,", "text, n ,").replace(",-2,", ", -2,"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_csv_gives_pyarrows_values_however_it_was_saved(read, text):
     assert repr(read("a.CSV", text.encode())) == repr(ROWS)
@@ -49,6 +51,37 @@ def test_a_tsv_may_be_compressed_and_may_leave_quotes_unescaped(read):
         {"a": '"Yes", she said', "b": "1,5"},
         {"a": '"open', "b": "2"},
     ]
+
+
+def test_spaces_are_part_of_the_separator_only_if_the_header_has_them(read):
+    assert read("a.csv", b'a, b\nx, "y, z"\nx,  y\n') == [
+        {"a": "x", "b": "y, z"},
+        {"a": "x", "b": " y"},
+    ]
+    assert read("b.csv", b"a,b\nx, y\n") == [{"a": "x", "b": " y"}]
+
+
+def test_a_tsv_has_another_separator_only_if_its_header_has_no_tab(read):
+    assert read("a.tsv", b"a;b\nx;y\n") == [{"a": "x", "b": "y"}]
+    assert read("b.tsv", b"a,b,c\td\nx,y,z\tw\n") == [{"a,b,c": "x,y,z", "d": "w"}]
+    assert read("c.tsv", b"text\nx, y\n") == [{"text": "x, y"}]
+
+
+def test_a_header_that_looks_like_data_is_a_warning(read):
+    with pytest.warns(UserWarning, match=r"a\.tsv is taken as its header"):
+        read("a.tsv", b"0\tfirst passage\n1\tsecond passage\n")
+    with warnings.catch_warnings(action="error"):
+        assert read("b.csv", b"0,1\n5,6\n") == [{"0": 5, "1": 6}]
+
+
+def test_texts_that_are_all_named_for_splits_are_read_by_line(tmp_path):
+    for split in ("train", "valid"):
+        (tmp_path / f"wiki.{split}.txt").write_text(f"a {split}\nb\n")
+    assert [it["text"] for it in open_dataset(tmp_path, split="train")] == ["a train", "b"]
+    with pytest.warns(UserWarning, match="splits train, validation"):
+        assert len(open_dataset(tmp_path)) == 4
+    (tmp_path / "letter.txt").write_text("a")
+    assert open_dataset(tmp_path).format == "files"
 
 
 def test_shards_agree_on_types_and_no_value_is_altered_to_fit(tmp_path):

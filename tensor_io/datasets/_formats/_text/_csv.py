@@ -6,6 +6,7 @@ ends, which chunks and random access need.
 
 import functools
 import re
+import warnings
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable
 
@@ -35,14 +36,15 @@ _match_excel_hint = re.compile(rb"sep=([,;\t|])\r?\n").match
 class _Dialect:
     """A field that is not wholly inside quotes is taken as it stands, quotes and all."""
 
-    def __init__(self, separator: str) -> None:
+    def __init__(self, separator: str, is_spaced: bool = False) -> None:
         self.separator, mark = separator, re.escape(separator)
+        self._is_spaced, gap = is_spaced, mark + " ?+" * is_spaced
         quoted, plain = rf'"({_INSIDE_QUOTES})"(?![^{mark}\r\n])', rf"[^{mark}\r\n]*+"
         blanks = rf"(?:[{mark} \t]*+[\r\n]++)*+"
 
         def row(unfinished: str, end: str) -> Callable[..., re.Match[bytes] | None]:
             field = rf"(?>{quoted}|(?!{unfinished}){plain})".replace('"(', '"(?:', 1)
-            fields = rf'[^"\r\n]*+{end}|{field}(?:{mark}{field})*+{end}'
+            fields = rf'[^"\r\n]*+{end}|{field}(?:{gap}{field})*+{end}'
             return re.compile(rf"{blanks}(?![{mark} \t]*+\Z)(?:{fields})".encode()).match
 
         unclosed = rf'"{_INSIDE_QUOTES}\Z'
@@ -51,7 +53,7 @@ class _Dialect:
         self._match_last_rows = row("(?!)" if separator == "\t" else unclosed, r"(?:\r\n?|\n|\Z)")
         self._match_blanks = re.compile(blanks.encode()).match
         self._match_ending = re.compile(rf"[{mark} \t]*+\Z".encode()).match
-        self._find_fields = re.compile(rf"{mark}(?:{quoted}|({plain}))").findall
+        self._find_fields = re.compile(rf"{gap}(?:{quoted}|({plain}))").findall
 
     def skip_blanks(self, data: Buffer, start: int) -> int:
         blanks = self._match_blanks(data, start)
@@ -74,7 +76,7 @@ class _Dialect:
 
     def split(self, row: str) -> list[str]:
         row = row.rstrip("\r\n")
-        if '"' not in row:
+        if '"' not in row and not self._is_spaced:
             return row.split(self.separator)
         found = self._find_fields(self.separator + row)
         return [plain or quoted.replace('""', '"') for quoted, plain in found]
@@ -95,11 +97,19 @@ class _Header:
             start, separators = hint.end(), hint[1].decode()
         self.dialect, self.stop = _dialect(separators[0]), len(lead) if is_whole else None
         self.fields: list[str] = []
-        for dialect in map(_dialect, separators):  # the one that finds the most columns
+
+        def consider(dialect: _Dialect, *, columns: int) -> None:
             if row := dialect.first_row(lead, start, is_whole=is_whole):
                 fields = dialect.split(_text(lead[dialect.skip_blanks(lead, start) : row.end()]))
-                if len(fields) > len(self.fields):
+                if len(fields) >= columns:
                     self.dialect, self.fields, self.stop = dialect, fields, row.end()
+
+        for separator in separators:  # the one that finds the most columns
+            consider(_dialect(separator), columns=len(self.fields) + 1)
+            if separators[0] == "\t" and len(self.fields) > 1:
+                break
+        if self.fields[1:] and all(field.startswith(" ") for field in self.fields[1:]):
+            consider(_dialect(self.dialect.separator, True), columns=1)
         if not self.fields and is_whole and lead[start:].strip(b" \t\r\n" + separators.encode()):
             raise DamageError("a quote in its header is never closed")
         self.names = [field.strip() for field in self.fields]
@@ -160,6 +170,11 @@ def _converters(example: bytes, separators: str) -> dict[str, Callable[[str], ob
     return dict(zip(header.names, map(_converter, zip(*rows, strict=False)), strict=False))
 
 
+def _are_places(names: list[str]) -> bool:
+    """As pandas names the columns of an array."""
+    return names == [str(place) for place in range(len(names))]
+
+
 def _frame(separators: str, blob: Blob, options: ShardOptions) -> Framing:
     for length in (LEAD_BYTES, MAX_HEADER_BYTES):
         lead = read_start(blob, options.packing, length)
@@ -171,6 +186,13 @@ def _frame(separators: str, blob: Blob, options: ShardOptions) -> Framing:
     example = options.example or lead[:LEAD_BYTES]
     by_name = _converters(example, separators) if options.dtype is None else {}
     typed = [(name, convert) for name in names if (convert := by_name.get(name))]
+
+    if typed and all(_is_real(name) for name, _ in typed) and not _are_places(names):
+        warnings.warn(
+            f"the first row of {blob.url} is taken as its header, though it looks like data "
+            f"({names!s:.100}); if it is, put a row of names before it",
+            stacklevel=2,
+        )
 
     def decode(data: Buffer, start: int, stop: int) -> Sample | Damage:
         start = dialect.skip_blanks(data, start)
@@ -210,4 +232,4 @@ def _format(name: str, separators: str) -> DatasetFormat:
     )
 
 
-CSV, TSV = _format("csv", _SEPARATORS), _format("tsv", "\t")
+CSV, TSV = _format("csv", _SEPARATORS), _format("tsv", "\t,;|")
