@@ -6,6 +6,7 @@ sampler none of it. Only the stack shows what stands between a loader and the tr
 
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ class Callers:
     is_accelerate_pass: bool = False  # a prepared DataLoader is being iterated
     dealt_to: int = 1  # how many processes Accelerate divides the batches among
     draws_per_step: int = 1  # how many batches it takes for one step of them all
+    dealt_batch_size: int | None = None  # if it has wrapped an IterableDataset
+    skipped_steps: int = 0  # that it reads and drops, in order to resume
+    accelerate_loader: Any = None  # the StatefulDataLoader that it has made, if it has
     lightning_loop: Any = None  # Lightning's innermost loop
 
 
@@ -60,16 +64,24 @@ def explain_draw() -> Draw:
     return Draw(is_ahead, caller.f_globals.get("__name__") == _DATA_LOADER)
 
 
-def dataset_beside(sampler: object) -> object:
-    """The dataset of the DataLoader that is starting a pass over this very sampler, if one is."""
+def _loaders_on_stack() -> Iterator[Any]:
     frame = sys._getframe(1)
     while frame := frame.f_back:
         module = frame.f_globals.get("__name__") or ""
         if module == _DATA_LOADER or module.startswith("torchdata."):
             owner = frame.f_locals.get("self")
-            if getattr(owner, "batch_sampler", None) is sampler:
-                return getattr(owner, "dataset", None)
-    return None
+            if hasattr(owner, "batch_sampler") and hasattr(owner, "dataset"):
+                yield owner
+
+
+def dataset_beside(sampler: object) -> object:
+    """The dataset of the DataLoader that is starting a pass over this very sampler, if one is."""
+    return next((it.dataset for it in _loaders_on_stack() if it.batch_sampler is sampler), None)
+
+
+def batch_size_around(dataset: object) -> int | None:
+    """How many of its items make a batch, if a DataLoader is starting a pass over this dataset."""
+    return next((it.batch_size or 1 for it in _loaders_on_stack() if it.dataset is dataset), None)
 
 
 def _note_accelerate(callers: Callers, owner: Any, method: str) -> None:
@@ -79,6 +91,11 @@ def _note_accelerate(callers: Callers, owner: Any, method: str) -> None:
     if processes := getattr(fields.get("state", owner), "num_processes", None):
         callers.dealt_to = processes
         callers.draws_per_step = 1 if fields.get("split_batches") else processes
+    if "dataset" in fields:
+        callers.dealt_batch_size = fields.get("batch_size")
+    callers.skipped_steps = fields.get("skip_batches") or callers.skipped_steps
+    if fields.get("use_stateful_dataloader"):
+        callers.accelerate_loader = fields.get("base_dataloader")
 
 
 def require_undivided(callers: Callers, world_size: int) -> None:
@@ -87,6 +104,25 @@ def require_undivided(callers: Callers, world_size: int) -> None:
             "Accelerate divides the batches among its processes, and so does world_size, so most "
             "samples would never be seen; leave out rank and world_size, or do not prepare the "
             "DataLoader"
+        )
+
+
+def require_true_states(callers: Callers) -> None:
+    if callers.accelerate_loader is not None and callers.dealt_to > 1:
+        raise ValueError(
+            "with several processes, Accelerate's use_stateful_dataloader saves an "
+            "IterableDataset's state at the wrong batch; turn it off, and save "
+            "state_dict(consumed=...) on the main process"
+        )
+
+
+def require_known_epoch(callers: Callers) -> None:
+    """For a sampler that nobody has told the epoch. Accelerate's wrapper hides its state."""
+    is_restored = getattr(callers.accelerate_loader, "next_iter_state", None) is not None
+    if is_restored and callers.is_accelerate_pass and distributed_place()[1] > 1:
+        raise RuntimeError(
+            "Accelerate is resuming, and its checkpoint does not hold the epoch, so samples could "
+            "come twice; call set_epoch on the sampler before each pass"
         )
 
 
@@ -102,7 +138,10 @@ def lightning_epoch(callers: Callers, *, has_state: bool) -> int | None:
             "place in the data, so samples would come twice; use torchdata's StatefulDataLoader "
             "in place of DataLoader"
         )
-    return fit.epoch_progress.current.processed
+    # Given a checkpoint of an epoch's last batch, it starts the pass before it counts that epoch.
+    epochs, is_at_batch_end = fit.epoch_progress, batches.total.completed < batches.total.processed
+    is_uncounted = epochs.total.processed < epochs.total.started and is_at_batch_end
+    return epochs.current.processed + (loop.restarting and batches.is_last_batch and is_uncounted)
 
 
 def distributed_place() -> tuple[int, int]:

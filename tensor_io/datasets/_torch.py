@@ -17,9 +17,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ._arguments import whole_number
 from ._frameworks import (
     Callers,
+    batch_size_around,
     distributed_place,
     find_callers,
     lightning_epoch,
+    require_true_states,
     require_undivided,
 )
 
@@ -84,6 +86,8 @@ class TorchBatches(IterableDataset):
         # Lightning's epoch, or why it cannot be followed, and whether it reads a batch ahead.
         self._lightning: tuple[int | Exception | None, bool] = None, False
         self._is_restored = self._is_behind = False
+        self._items_a_batch = 1  # of the DataLoader
+        self._outrun_state: dict[str, Any] | None = None  # of a pass that may not write the trail
         spare = _SPARE_BYTES_FOR_RANKS if options.get("epoch_samples") else _SPARE_STATE_BYTES
         self._trail = _Trail(self._new_loader().state_dict(), spare)
         for finish in data._node().finishers():
@@ -97,8 +101,16 @@ class TorchBatches(IterableDataset):
                 self._accelerate = Callers(
                     dealt_to=callers.dealt_to, draws_per_step=callers.draws_per_step
                 )
+            self._accelerate.skipped_steps = callers.skipped_steps
             require_undivided(callers, self._given_place[1] if self._given_place else 1)
+            require_true_states(callers)
         return callers
+
+    def _notice_pass(self) -> None:
+        """A spawned worker sees none of the callers, and keeps what it was sent."""
+        self._notice_lightning(callers := self._notice())
+        known = self._items_a_batch if get_worker_info() else 1
+        self._items_a_batch = callers.dealt_batch_size or batch_size_around(self) or known
 
     def _notice_lightning(self, callers: Callers) -> None:
         if callers.lightning_loop:
@@ -111,7 +123,7 @@ class TorchBatches(IterableDataset):
                 self._lightning = error, reads_ahead
 
     def __getstate__(self) -> dict[str, Any]:
-        self._notice_lightning(self._notice())
+        self._notice_pass()
         return vars(self) | {"_found_place": distributed_place()}
 
     def _new_loader(self, **options: Any) -> Any:
@@ -171,6 +183,8 @@ class TorchBatches(IterableDataset):
                     "batches are being read ahead of the training loop; pass the number received "
                     "in this pass as state_dict(consumed=...), or use a StatefulDataLoader"
                 )
+            if callers.is_torchdata and self._outrun_state:
+                return self._outrun_state
             return self._trail.read(max(0, drawn - self._is_behind))
         wanted = whole_number("consumed", consumed, at_least=0)
         if self._accelerate and (draws := self._accelerate.draws_per_step) > 1:
@@ -190,12 +204,13 @@ class TorchBatches(IterableDataset):
         loader.load_state_dict(state, check_versions=check_versions)
         self._trail.restart(loader.state_dict(), _READY)
         self._trail.words[_STEERED] = self._trail.words[_HAS_STATE] = True
-        self._is_restored = find_callers().is_torchdata
+        self._is_restored, self._outrun_state = find_callers().is_torchdata, None
 
     def __iter__(self) -> Iterator[Any]:
         if _is_idle_worker():
             return iter(())
-        self._notice_lightning(self._notice())
+        self._notice_pass()
+        self._outrun_state = None
         lightning_epoch, self._is_behind = self._lightning
         if isinstance(lightning_epoch, Exception):
             return _raise(lightning_epoch)
@@ -216,11 +231,11 @@ def _raise(error: Exception) -> Iterator[Any]:
 
 
 class _Recorded:
-    """A loader's iterator that leaves its states in the trail."""
+    """A loader's iterator that leaves in the trail its state after each DataLoader's batch."""
 
     def __init__(self, owner: TorchBatches, loader: Any, token: int) -> None:
         self._owner, self._loader, self._token = owner, loader, token
-        self._batches, self._drawn = iter(loader), 0
+        self._items, self._taken, self._drawn = iter(loader), 0, 0
         self._failure: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -229,22 +244,43 @@ class _Recorded:
     def __next__(self) -> Any:
         if self._failure:
             raise self._failure
-        phase = _READY
+        size = self._owner._items_a_batch
         try:
-            batch = next(self._batches)
-            self._drawn, phase = self._drawn + 1, _RUNNING
-            return batch
+            item = next(self._items)
         except StopIteration:
             self._owner._is_behind = False
+            self._drawn = -(-self._taken // size)
+            self._record(_READY)
+            self._require_skipping_done()
             raise
-        except Exception as error:
+        except BaseException as error:
             # A worker draws on before its error is seen, and a new pass would miss those batches.
-            self._failure = error if get_worker_info() else None
+            self._failure = error if isinstance(error, Exception) and get_worker_info() else None
+            if (words := self._owner._trail.words)[_TOKEN] == self._token:
+                words[_PHASE] = _READY
             raise
-        finally:
-            if (trail := self._owner._trail).words[_TOKEN] == self._token:
-                trail.write(self._drawn, self._loader.state_dict())
-                trail.words[_PHASE] = phase
+        self._taken += 1
+        if self._taken % size == 0:
+            self._drawn += 1
+            self._record(_RUNNING)
+        return item
+
+    def _record(self, phase: int) -> None:
+        trail, state = self._owner._trail, self._loader.state_dict()
+        if trail.words[_TOKEN] == self._token:
+            trail.write(self._drawn, state)
+            trail.words[_PHASE] = phase
+        else:  # torchdata starts a pass when first asked for a state, and so before set_epoch
+            self._owner._outrun_state = state
+
+    def _require_skipping_done(self) -> None:
+        dealer = self._owner._accelerate
+        if dealer and (steps := -(-self._drawn // dealer.draws_per_step)) < dealer.skipped_steps:
+            raise RuntimeError(
+                f"{dealer.skipped_steps} batches are to be skipped, and the epoch has {steps}, so "
+                "samples would come twice; Trainer can resume data with no length only in its "
+                "first epoch. Set ignore_data_skip=True to accept that"
+            )
 
 
 def _is_idle_worker() -> bool:

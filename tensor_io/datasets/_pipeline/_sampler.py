@@ -20,6 +20,7 @@ from .._frameworks import (
     explain_draw,
     find_callers,
     lightning_epoch,
+    require_known_epoch,
     require_undivided,
 )
 from .._order import Plan, Position
@@ -103,7 +104,14 @@ class _Deliveries:
 class BatchSampler(StreamedEpochs):
     """Made by `Dataset.batch_sampler`. Each iteration is one epoch, in the loader's order."""
 
-    def __init__(self, catalog: ChunkCatalog, failures: FailureNotice, **options: Any) -> None:
+    def __init__(
+        self, catalog: ChunkCatalog, failures: FailureNotice | None = None, **options: Any
+    ) -> None:
+        if failures is None:  # Lightning is making a copy, around a sampler of its own
+            raise ValueError(
+                "a batch_sampler cannot take another sampler; give it its rank and world_size, and "
+                "set use_distributed_sampler=False in Lightning's Trainer"
+            )
         self._carries = False  # whether its batches bring their samples with them
         super().__init__(catalog, **options)
         self._trail: deque[Position] = deque(maxlen=MAX_BATCHES_AHEAD)  # after each batch drawn
@@ -129,7 +137,9 @@ class BatchSampler(StreamedEpochs):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. A state just loaded for that epoch keeps its place."""
         # Lightning may call this after its pass has started, which has asked for the epoch itself.
-        if not find_callers().lightning_loop:
+        if not (callers := find_callers()).lightning_loop:
+            if not self._is_steered:
+                require_known_epoch(callers)
             self._return_to_failure()
             super().set_epoch(epoch)
 

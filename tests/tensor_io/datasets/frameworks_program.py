@@ -47,7 +47,7 @@ class Job:
             print(json.dumps(value), file=log)
 
     def stop_if_due(self, step):
-        if step == KILLED_AFTER and not self.is_resumed:
+        if step == (6 if "last" in self.ways else KILLED_AFTER) and not self.is_resumed:
             torch.distributed.barrier()
             os.killpg(0, signal.SIGKILL)
 
@@ -57,14 +57,22 @@ class Job:
         if "sampler" in self.ways:
             self.source = self.data.batch_sampler(BATCH, **place)
             return kind(self.data, batch_sampler=self.source, num_workers=workers)
-        self.source = self.data.to_torch(BATCH, **self.options)
-        return kind(self.source, batch_size=None, num_workers=workers)
+        ours, theirs = (None, BATCH) if "singly" in self.ways else (BATCH, None)
+        self.source = self.data.to_torch(ours, **self.options)
+        return kind(self.source, batch_size=theirs, num_workers=workers)
 
 
 def with_accelerate(job):
-    accelerator = accelerate.Accelerator(cpu=True)
+    config = accelerate.DataLoaderConfiguration(
+        dispatch_batches=False if "sharded" in job.ways else None,
+        use_stateful_dataloader="own_states" in job.ways,
+    )
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
     place = {"rank": job.rank, "world_size": 2} if "divided" in job.ways else {}
     loader, step = accelerator.prepare(job.loader(**place)), KILLED_AFTER * job.is_resumed
+    if job.is_resumed and "own_states" in job.ways:
+        loader.load_state_dict(loader.state_dict())
+        next(iter(loader))
     if job.is_resumed:
         job.source.load_state_dict(json.loads((job.folder / "state").read_text()))
     for epoch in range(job.source.epoch, 2):
@@ -105,7 +113,7 @@ def with_lightning(job):
         strategy="ddp",
         max_epochs=2,
         callbacks=[saver],
-        use_distributed_sampler=False,
+        use_distributed_sampler="distributed" in job.ways,
         **quiet,
     )
     trainer.fit(
@@ -126,6 +134,7 @@ def with_trainer(job):
         ddp_backend="gloo",
         per_device_train_batch_size=BATCH,
         num_train_epochs=2,
+        max_steps=12 if "filter" in job.ways else -1,
         save_steps=KILLED_AFTER,
         disable_tqdm=True,
         dataloader_num_workers=2 * ("workers" in job.ways),

@@ -14,6 +14,10 @@ from tests.support.shards import flat
 EXACT = [
     "accelerate-sampler",
     "accelerate-workers",
+    "accelerate-singly",
+    "accelerate-singly-sharded",
+    "lightning-last",
+    "lightning-last-stateful",
     "lightning-stateful-workers",
     "lightning-stateful-filter",
     "lightning-stateful-mix",
@@ -27,7 +31,13 @@ FROM_AN_EPOCHS_END = [
     "lightning-epochs-sampler",
     "lightning-epochs-stateful",
 ]
-REFUSED = {"accelerate-sampler-divided": "Accelerate divides", "lightning": "StatefulDataLoader"}
+REFUSED = {
+    "accelerate-sampler-divided": "Accelerate divides",
+    "accelerate-own_states": "use_stateful_dataloader",
+    "accelerate-own_states-sampler": "call set_epoch",
+    "lightning": "StatefulDataLoader",
+    "lightning-sampler-distributed": "use_distributed_sampler=False",
+}
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +55,7 @@ def logs(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
     }
     command = [sys.executable, program, folder, *EXACT, *FROM_AN_EPOCHS_END, *REFUSED]
+    command.append("trainer-filter")
     return json.loads(subprocess.check_output(command, env=os.environ | settings, cwd=folder))
 
 
@@ -72,3 +83,8 @@ def test_what_cannot_be_right_is_refused(logs, scenario):
     for log in logs[scenario]:
         first_error = next(entry for entry in log if isinstance(entry, str))
         assert REFUSED[scenario] in first_error
+
+
+def test_trainer_is_stopped_from_resuming_a_pipeline_in_a_later_epoch(logs):
+    *batches, error = logs["trainer-filter"][0]
+    assert len(batches) == 9 and "only in its first epoch" in error

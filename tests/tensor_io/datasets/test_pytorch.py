@@ -237,3 +237,41 @@ def test_a_stateful_data_loader_resumes_exactly(data, way, done, workers):
     second.load_state_dict(first.state_dict())
     seen += [*second, *second] if isinstance(done, int) else second
     assert seen == [*reference, *reference]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_single_samples_are_counted_in_the_data_loaders_batches(data, tmp_path, workers):
+    from torch.utils.data import DataLoader
+
+    def fail_once(sample):
+        if number(sample) == 77 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise OSError
+        return number(sample)
+
+    def new(transform):
+        samples = data.map(transform).to_torch(None)
+        return samples, DataLoader(samples, 40, num_workers=workers, collate_fn=list)
+
+    expected, seen = list(data.loader(40, collate=numbers)), []
+    (samples, batches), (resumed, rest) = new(number), new(number)
+    head = list(itertools.islice(batches, 2))
+    resumed.load_state_dict(samples.state_dict(consumed=2))
+    assert head + list(rest) == expected
+
+    _, batches = new(fail_once)
+    with pytest.raises(OSError):
+        for batch in batches:
+            seen.append(batch)
+    assert seen + list(batches) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_data_loader_may_be_asked_for_its_state_before_set_epoch(data):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    first, second = (batches_of(data.to_torch(10, collate=numbers), 0, kind) for _ in range(2))
+    first.state_dict()
+    first.dataset.set_epoch(0)
+    seen = list(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert seen + list(second) == list(data.loader(10, collate=numbers))
