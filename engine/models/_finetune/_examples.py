@@ -16,6 +16,7 @@ from ._records import Chat, Message, RecordReader, Text, TokenIds
 from ._replies import Replies, Turn
 
 IGNORED = -100  # as a label
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 OPENING, CLOSING = (
     "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}",
     "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}",
@@ -58,6 +59,7 @@ class ExampleMaker:
             recipe.field, tokenizer.has_chat_template, recipe.chat, prefers_text
         )
         self._options, self._warned = dict(recipe.template_options), set[str]()
+        self._has_odd_role = False
         self.max_length = min(recipe.max_length, model.context_length)
         end = tokenizer.eos_token_id
         self._end = list(model.stop_tokens[:1]) if end is None else [end]
@@ -140,6 +142,12 @@ class ExampleMaker:
 
     def _chat(self, chat: Chat) -> tuple[list[TokenIds], bool]:
         """The sequences, and whether a turn begins past the length."""
+        if not self._has_odd_role and (odd := _odd_role(chat)):
+            self._has_odd_role = True
+            self._warn(
+                f"a record has a message of the role {odd!r:.40}, which is not learned; if that "
+                'or another unusual role is the assistant\'s, rename it to "assistant"'
+            )
         if not chat.learned:
             return [], False
         options = self._options | chat.options
@@ -199,6 +207,10 @@ class ExampleMaker:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("%s", message)
+
+
+def _odd_role(chat: Chat) -> str | None:
+    return next((it["role"] for it in chat.messages if it["role"] not in _USUAL_ROLES), None)
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
