@@ -270,12 +270,14 @@ class Fetcher:
                         draft.write(read(min(CHUNK_BYTES, length - at)))
                 else:
                     block = read(length)
+                if block is None or not (fetch and fetch.wants_bytes):
+                    self._tiers.note_unread(source.block_name(index))
+                if block is not None:
                     self._tiers.memory.write(source, index, block)
                     if draft:
                         draft.write(block)
                 on_disk = bool(draft and block != b"" and not source.retired and draft.publish())
-                unread = block is None or not (fetch and fetch.wants_bytes)
-                self._tiers.note_fetched(source.block_name(index), unread=unread, on_disk=on_disk)
+                self._tiers.note_fetched(on_disk=on_disk)
                 if draft:
                     draft.abandon()
                 if fetch:

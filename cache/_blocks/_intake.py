@@ -53,13 +53,15 @@ class Intake:
 
     def store(self, arrivals: Sequence[Arrival]) -> None:
         tiers, entries = self._tiers, list[Whole]()
-        for source, block, (_, claim), _, _ in arrivals:
+        for source, block, (_, claim), is_read, _ in arrivals:
             name = source.block_name(0)
+            if not is_read:
+                tiers.note_unread(name)
             is_for_it = claim and claim.name == name  # else the object has changed
             entries.append(Whole(name, block, source.label, claim if is_for_it else None))
         written = write_together(tiers.disk, entries) if tiers.disk else ()
         for (source, block, _, is_read, may_recur), entry in zip(arrivals, entries, strict=True):
             on_disk = entry.name in written
-            tiers.note_fetched(entry.name, unread=not is_read, on_disk=on_disk)
+            tiers.note_fetched(on_disk=on_disk)
             if (is_read and may_recur) or not on_disk:
                 tiers.memory.write(source, 0, block)

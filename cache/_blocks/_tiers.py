@@ -83,8 +83,9 @@ class Tiers:
 
     def offer(self, source: BlockSource, index: int, block: bytes) -> None:
         """Store a block that arrived unasked, as part of a whole object."""
+        self.note_unread(source.block_name(index))
         on_disk = self.write_to_disk(source, index, block)
-        self.note_fetched(source.block_name(index), unread=True, on_disk=on_disk)
+        self.note_fetched(on_disk=on_disk)
         if not on_disk:
             self.memory.write(source, index, block)
 
@@ -135,14 +136,16 @@ class Tiers:
         if self.disk:
             self.disk.space.touch(name, index >= source.resident_blocks)
 
-    def note_fetched(self, name: str, *, unread: bool, on_disk: bool) -> None:
+    def note_unread(self, name: str) -> None:
+        """Call it before the block is stored, since a reader may find it at once."""
+        if len(self._unread) >= _MAX_UNREAD:
+            self._unread.clear()
+        self._unread.add(name)
+
+    def note_fetched(self, *, on_disk: bool) -> None:
         self.stats.misses += 1
         self.is_bypassing = bool(self.disk and not on_disk)
         self.stats.bypasses += self.is_bypassing
-        if unread:
-            if len(self._unread) >= _MAX_UNREAD:
-                self._unread.clear()
-            self._unread.add(name)
 
     def publish_counts(self) -> None:
         if self.disk:
