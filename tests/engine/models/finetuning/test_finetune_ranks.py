@@ -96,7 +96,9 @@ def test_a_failing_rank_ends_the_job_with_its_error(arguments, launch):
     options = arguments("out", "--steps", 1000)
     failing = "-c", MISHAP.format("raise MemoryError('there is no room')")
     done = launch((*COMMAND, *options), (*failing, *options))
-    assert (done.returncode, done.stderr) == (1, "millpond: rank 1: there is no room\n")
+    warning, error = done.stderr.splitlines()
+    assert "learned as plain text" in warning
+    assert (done.returncode, error) == (1, "millpond: rank 1: there is no room")
 
 
 @pytest.mark.parametrize(
