@@ -20,6 +20,10 @@ _PROBE = "Zq7probe7qZ"
 _UNITS = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # a tag is never cut in two
 _THINK, _THOUGHT = "<think>", "</think>"
 _LAST_TAG = re.compile(r"(<[^<>\s]*think[^<>\s]*>)\s*\Z", re.IGNORECASE)
+_HIDDEN = (
+    "the chat template lays out a record in a way that hides where the assistant's reply begins; "
+    "check eos_token_id in generation_config.json, or give the text as a prompt and a completion"
+)
 
 
 class Turn(NamedTuple):
@@ -90,10 +94,7 @@ class Replies:
             shared = len(_shared_start(prompt, whole))
             asked, answered = prompt[shared:], whole[shared:]
         elif not (prompt.endswith(asked) and whole.endswith(answered)):
-            raise ValueError(
-                "the chat template lays out a record in a way that hides where the assistant's "
-                "reply begins; give the text as a prompt and a completion"
-            )
+            raise ValueError(_HIDDEN)
         reply = answered[_header_length(asked, answered, _answer(message)) :]
         if prompt.rstrip().endswith(end := _reasoning_tags(prompt)[1]):  # it is not to reason
             own = re.split(self._stop, reply, maxsplit=1)[0]  # another prompt may follow
@@ -167,6 +168,8 @@ class Replies:
             if not names:
                 raise ValueError("the chat template leaves out the assistant's words in a record")
             self._warn("the chat template leaves out what an assistant says beside a tool call")
+        elif answer and not reply.strip():
+            raise ValueError(_HIDDEN)
         if (reasoning := _reasoning(message)) and reasoning not in reply:
             self._warn("the chat template leaves out the records' reasoning, so it is not learned")
         elif reply.count(_THOUGHT) > message.get("content", "").count(_THOUGHT) > 0:

@@ -244,6 +244,11 @@ def test_options_reach_the_template_from_the_run_and_from_a_record(marked, caplo
             each(f"{HEAD}m.content if m.role != 'asker'"),
             "leaves out a record's 'asker' message",
         ),
+        (  # a prompt follows every chat, and no stop token says where the reply before it ends
+            TWO_TURNS,
+            each(f"{HEAD}m.content ~ '<end>'", "''", after=f"{A}<think></think>"),
+            "hides where the assistant's reply begins",
+        ),
         (TWO_TURNS, "{{ raise_exception('no') }}", "failed: no; change the record's messages"),
     ],
 )
