@@ -22,7 +22,7 @@ class LocalBlob(Blob):
 
     def read(self, start: int, stop: int) -> bytes:
         with open(self.path, "rb") as file:
-            file.seek(start)
+            file.seek(min(start, self.size))
             data = file.read(max(0, min(stop, self.size) - start))
             self._check(file.fileno())
         return data

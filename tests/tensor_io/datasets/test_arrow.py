@@ -66,3 +66,13 @@ def test_dictionaries_that_change_are_refused(read):
     column = pa.chunked_array([pa.array([text]).dictionary_encode() for text in "ab"])
     with pytest.raises(FormatError, match="dictionaries change"):
         read("a.arrow", arrow_bytes({"label": column}))
+
+
+@pytest.mark.parametrize("offset", [10**6, 2**62])
+def test_a_footer_that_puts_a_dictionary_past_the_end_is_refused(read, offset):
+    content = arrow_bytes({"label": COLUMNS["label"]}, kind="file")
+    start = 8 + pa.ipc.open_file(content).schema.serialize().size
+    before, found, after = content.rpartition(start.to_bytes(8, "little"))
+    assert found
+    with pytest.raises(FormatError, match="outside the file"):
+        read("a.arrow", before + offset.to_bytes(8, "little") + after)

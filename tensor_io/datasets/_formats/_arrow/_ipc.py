@@ -89,6 +89,8 @@ def _listed_dictionaries(blob: Blob) -> bytes:
     if not tail.endswith(_FILE_MAGIC) or length > min(stop, MAX_HEADER_BYTES):
         raise DamageError("it does not end in an Arrow footer; write or copy it again")
     spans = dictionary_spans(blob.read(stop - length, stop))
+    if not all(last <= stop for _, last in spans):
+        raise DamageError("its footer puts a dictionary outside the file; write or copy it again")
     if sum(stop - start for start, stop in spans) > min(blob.size, MAX_HEADER_BYTES):
         raise DamageError(_HEADER_TOO_LARGE)
     return b"".join(blob.read(*span) for span in spans)
