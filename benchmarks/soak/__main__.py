@@ -99,7 +99,9 @@ class Watched:
 
     def note_exit(self, status: int) -> None:
         is_planned = self._has_hung or (self.is_mortal and status == -signal.SIGKILL)
-        self.crashes += bool(status) and not is_planned
+        if status and not is_planned:
+            self.crashes += 1
+            print(f"reader {self._number} crashed, with status {status}", file=sys.stderr)
 
     def end_hang(self) -> None:
         self.hangs, self._has_hung = self.hangs + 1, True
