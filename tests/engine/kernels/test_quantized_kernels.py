@@ -13,6 +13,7 @@ from millpond.engine._ops import ENCODINGS, SCALED_ENCODINGS, QuantizedWeight
 from millpond.engine.kernels.cpu._products import _operands, _rounding
 from millpond.engine.kernels.cpu._products._rounding import (
     BYTES,
+    ONE_BYTE,
     ONE_DIGIT,
     PAIRS,
     SHORTS,
@@ -31,7 +32,7 @@ QUANTIZED = [*ENCODINGS, *SCALED_ENCODINGS]
 def rounded(x, rounding):
     if rounding == PAIRS:
         return x.astype(bfloat16).astype(np.float32)
-    if rounding != BYTES:
+    if rounding not in (BYTES, ONE_BYTE):
         return x
     runs = x.reshape(-1, 32)
     top = abs(runs).max(-1, keepdims=True)

@@ -80,5 +80,5 @@ def round_left(
     is_narrow = rounding == SHORTS and columns < _COLUMNS_WORTH_ROUNDING_FOR
     if not rounding or is_narrow or not is_dense(x) or x.shape[1] % RUN:
         return Left(x)
-    step, rounded = launch_rounding(x, rounding, right.kind, streaming=streamed_rows > 0)
+    step, rounded = launch_rounding(x, rounding, right.kind)
     return Left(rounded, rounding, step)

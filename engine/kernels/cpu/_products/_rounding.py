@@ -6,6 +6,9 @@ A rounded row is made of 32-bit words, in one of these ways.
 - BYTES: each run of 32 values is a record: eight words of levels, their scale, the sum of the
   values that share each of the weights' minimums, and offsets. The instruction takes the weights'
   levels unsigned, and the offsets undo what their zero then adds.
+- ONE_BYTE, THREE_BYTES: the same for a few rows, with VNNI. A record has the digits of 32 values in
+  base 256, highest first, and an offset for each word. The records' scales follow, then the sums.
+  Three digits are within 2**-22 of the run's largest value, so they serve full precision.
 - SHORTS: each block of the depth is a scale, then two int16 levels in each word. The weights are
   rounded likewise as they are packed. Both are scaled to a Euclidean length of 32,767, so that no
   sum of their products can overflow.
@@ -35,6 +38,8 @@ SCALE, SUMS, OFFSETS = LEVEL_WORDS, LEVEL_WORDS + 1, LEVEL_WORDS + 3  # in a rec
 PAIRS, BYTES, SHORTS = "pairs", "bytes", "shorts"
 ONE_DIGIT, TWO_DIGITS = "one digit", "two digits"
 DIGITS = {ONE_DIGIT: 1, TWO_DIGITS: 2}
+ONE_BYTE, THREE_BYTES = "one byte", "three bytes"
+BYTE_DIGITS = {ONE_BYTE: 1, THREE_BYTES: 3}
 DIGIT_BASE = 2**15 - 2
 MAX_SHORTS = 768  # in a block
 
@@ -44,8 +49,11 @@ def choose_rounding(
 ) -> str:
     """What, if anything, makes such a product faster. `streamed_rows` is 0 for a blocked one."""
     has_levels = kind in READERS and READERS[kind].has_levels
-    if reduced and has_levels and (target.has("avx512vnni") or target.has("avxvnni")):
-        return BYTES
+    if has_levels and (target.has("avx512vnni") or target.has("avxvnni")):
+        if reduced:
+            return ONE_BYTE if streamed_rows else BYTES
+        if streamed_rows == 1 and target.lanes == 16:
+            return THREE_BYTES
     if reduced and kind == "bfloat16" and target.has("avx512bf16"):
         # One row waits for memory either way. Only packing pairs the values of a column.
         return PAIRS if not streamed_rows or (transposed and streamed_rows > 1) else ""
@@ -96,11 +104,6 @@ def short_scale(squares: Value) -> Value:
     return squares.code.maximum(1e-16, squares.code.sqrt(squares)) * (1 / 32766)
 
 
-def offset_count(encoding: str, *, streaming: bool) -> int:
-    """A kernel starts each integer sum from an offset: one for each lane, or for each scale."""
-    return LEVEL_WORDS if streaming else READERS[encoding].scales
-
-
 def _emit_pairs(code: Code) -> None:
     width, x, out = code.integer(), code.pointer(), code.pointer("bfloat16")
     with code.loop(code.start * width, code.stop * width, RUN) as index:
@@ -119,10 +122,33 @@ def _emit_records(code: Code, zero: int, sums: int, offsets: int) -> None:
         for part in range(sums):
             total = code.fold(levels.part(part * RUN // sums, RUN // sums))
             record.store(SUMS + part, code.to_real(total) * top * (1 / 127))
-        while levels.lanes > offsets:
-            even, odd = (levels.shuffle(levels, range(first, levels.lanes, 2)) for first in (0, 1))
-            levels = even + odd
-        record.view("int32").store(OFFSETS, levels * -zero)
+        record.view("int32").store(OFFSETS, _sums_of_neighbours(levels, offsets) * -zero)
+
+
+def _sums_of_neighbours(levels: Value, count: int) -> Value:
+    while levels.lanes > count:
+        even, odd = (levels.shuffle(levels, range(first, levels.lanes, 2)) for first in (0, 1))
+        levels = even + odd
+    return levels
+
+
+def _emit_byte_digits(code: Code, digits: int, zero: int, sums: int) -> None:
+    """The most that a value becomes leaves room in 32 bits for four products with weights."""
+    (runs, stride), (rows, results) = code.integers(2), code.pointers(2)
+    size, most = (digits + 1) * LEVEL_WORDS, 127.0 if digits == 1 else 2.0**22 - 2
+    with code.loop(code.start, code.stop) as row, code.loop(0, runs) as run:
+        values, out = rows.load((row * runs + run) * RUN, RUN), results + row * stride
+        top = code.from_bits(code.fold(code.bits(code.absolute(values)), code.maximum))
+        rest = levels = code.nearest_integer(values * (most / code.maximum(top, 1e-30)))
+        record, scale = out.view("int32") + run * size, top * (1 / most)
+        for digit in reversed(range(digits)):
+            record.store(digit * LEVEL_WORDS, rest.truncate(8).reinterpret(32))
+            rest = rest + 128 >> 8  # a digit is signed, so it may have borrowed
+        record.store(digits * LEVEL_WORDS, _sums_of_neighbours(levels, LEVEL_WORDS) * -zero)
+        out.store(runs * size + run, scale)
+        if sums:
+            totals = code.to_real(_sums_of_neighbours(levels, sums)) * scale
+            out.store(runs * (size + 1) + run * sums, totals)
 
 
 def _emit_shorts(code: Code) -> None:
@@ -169,9 +195,7 @@ def _emit_digits(code: Code, digits: int, sums: int) -> None:
                 out.store(LEVEL_WORDS + depth // RUN * words + run * sums + part, total)
 
 
-def launch_rounding(
-    x: np.ndarray, rounding: str, kind: str, *, streaming: bool
-) -> tuple[NativeStep, np.ndarray]:
+def launch_rounding(x: np.ndarray, rounding: str, kind: str) -> tuple[NativeStep, np.ndarray]:
     """A step that rounds contiguous rows of whole runs, and the array that it fills."""
     rows, depth = x.shape
     if rounding == PAIRS:
@@ -184,8 +208,12 @@ def launch_rounding(
         digits, sums = DIGITS[rounding], READERS[kind].scales * READERS[kind].has_minimum
         words = LEVEL_WORDS + depth // RUN * (digits * RUN // 2 + sums)
         kernel, sizes = (_emit_digits, digits, sums), [depth, words]
+    elif rounding in BYTE_DIGITS:
+        digits, sums = BYTE_DIGITS[rounding], READERS[kind].scales * READERS[kind].has_minimum
+        words = -(-depth // RUN * ((digits + 1) * LEVEL_WORDS + 1 + sums) // 16) * 16
+        kernel, sizes = (_emit_byte_digits, digits, READERS[kind].zero, sums), [depth // RUN, words]
     else:
-        encoding, offsets = READERS[kind], offset_count(kind, streaming=streaming)
+        encoding, offsets = READERS[kind], READERS[kind].scales
         kernel = (_emit_records, encoding.zero, encoding.scales * encoding.has_minimum, offsets)
         sizes, words = [depth // RUN], depth // RUN * (OFFSETS + offsets)
     spare = np.empty(rows * words + 16, np.float32)  # so that no vector straddles two cache lines

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._encodings import BLOCKS, READERS, RUN, EncodedRun, StoredRow, for_each_run
@@ -31,6 +32,23 @@ def streaming_kernel(types: Types, rows: int) -> Kernel:
 def _spread(factors: Sequence[Value], lanes: int) -> Value:
     """Each fills its share of the lanes."""
     return factors[0].code.join([each.splat(lanes // len(factors)) for each in factors])
+
+
+def _spreader(code: Code, parts: int) -> Callable[[Sequence[Value]], Value]:
+    """`_spread` over a whole vector. AVX-512 has masked broadcasts, which LLVM turns into three
+    shuffles each if it can see the masks."""
+    if code.lanes < 16 or not code.target.has("avx512f"):
+        return partial(_spread, lanes=code.lanes)
+    places = code.vector([lane * parts // code.lanes for lane in range(code.lanes)]).pinned()
+    masks = [places.equals(part) for part in range(1, parts)]
+
+    def spread(factors: Sequence[Value]) -> Value:
+        vector = factors[0]
+        for mask, factor in zip(masks, factors[1:], strict=True):
+            vector = code.select(mask, factor, vector)
+        return vector
+
+    return spread
 
 
 class _Dots(NamedTuple):
@@ -117,36 +135,49 @@ class _Dots(NamedTuple):
         self._for_each_run(encoding, add)
         return self._folded(sums)
 
-    def of_bytes(self, encoding: str) -> list[Value]:
-        code, lanes = self.code, _rounding.LEVEL_WORDS
-        sums = self._zeros(lanes)
+    def of_bytes(self, encoding: str, digits: int) -> list[Value]:
+        """With AVX-512, a vector has a run from each of two columns."""
+        code, words, runs = self.code, _rounding.LEVEL_WORDS, self.depth // RUN
+        together, size = code.lanes // words, (digits + 1) * words
+        sums = [
+            [code.variable(0.0, code.lanes) for _ in self.stored[::together]] for _ in self.lefts
+        ]
+        scales = [(left + runs * size).pinned() for left in self.lefts]
+        minimums = _Minimums(encoding, [each + runs for each in scales], self._zeros(words))
+        spread, waiting = _spreader(code, together * READERS[encoding].scales), list[EncodedRun]()
 
         def add(index: Value, column: int, run: EncodedRun) -> None:
-            scales = _spread(run.scales, lanes)
-            for row, left in zip(sums, self.lefts, strict=True):
-                record = left + index * (_rounding.OFFSETS + lanes)
-                levels, offsets = (
-                    record.view("int32").load(at, lanes) for at in (0, _rounding.OFFSETS)
+            minimums.add(index, column, run)
+            waiting.append(run)
+            if len(waiting) < together:
+                return
+            levels = code.join([each.levels for each in waiting]).reinterpret(32)
+            factors = spread([scale for each in waiting for scale in each.scales])
+            waiting.clear()
+            for row, left, scale in zip(sums, self.lefts, scales, strict=True):
+                record = left.view("int32") + index * size
+                *parts, offsets = (
+                    code.join([record.load(at, words)] * together) for at in range(0, size, words)
                 )
-                dots = _rounding.add_byte_products(offsets, run.levels.reinterpret(32), levels)
-                row[column].add(code.to_real(dots) * (scales * record.load(_rounding.SCALE)))
-                if run.minimums:
-                    part = lanes // len(run.minimums)
-                    shares = [
-                        (record.load(_rounding.SUMS + n) * (1 / part)).splat(part)
-                        for n in range(len(run.minimums))
-                    ]
-                    row[column].add(code.join(shares) * _spread(run.minimums, lanes))
+                zeros = code.vector([0] * code.lanes)
+                dots = offsets if run.zero and digits == 1 else zeros
+                for place, part in enumerate(parts):
+                    dots = _rounding.add_byte_products(dots << 8 * bool(place), levels, part)
+                dots = dots + offsets if run.zero and digits > 1 else dots
+                row[column // together].add(code.to_real(dots) * (factors * scale.load(index)))
 
         self._for_each_run(encoding, add)
-        return self._folded(sums)
+        for row, totals in zip(sums, minimums.totals, strict=True):
+            for column, total in enumerate(totals):
+                part = row[column // together].get().part(column % together * words, words)
+                total.set(total.get() + part if READERS[encoding].has_minimum else part)
+        return self._folded(minimums.totals)
 
     def of_digits(self, encoding: str, digits: int) -> list[Value]:
         code, lanes, (left,) = self.code, _rounding.LEVEL_WORDS, self.lefts
         (sums,) = self._zeros(lanes)
         words = digits * RUN // 2
-        part_sums = left + (lanes + self.depth // RUN * words)
-        waiting: list[list[Value]] = [[] for _ in sums]  # minimums, until they fill a vector
+        minimums = _Minimums(encoding, [left + (lanes + self.depth // RUN * words)], [sums])
 
         def add(index: Value, column: int, run: EncodedRun) -> None:
             record, scales = left + (lanes + index * words), _spread(run.scales, lanes)
@@ -159,13 +190,7 @@ class _Dots(NamedTuple):
                 parts.append(code.to_real(dots + _rounding.short_products(odd, weights[1])))
             whole = parts[0] if digits == 1 else parts[0] + parts[1] * (1 / _rounding.DIGIT_BASE)
             sums[column].add(whole * scales)
-            (minimums := waiting[column]).extend(run.minimums)
-            if minimums and BLOCKS[encoding][0] == RUN:
-                sums[column].add(part_sums.load(index) * (1 / lanes) * minimums.pop())
-            elif len(minimums) == lanes:
-                first = (index + 1) * len(run.minimums) - lanes
-                sums[column].add(part_sums.load(first, lanes) * code.join(minimums))
-                minimums.clear()
+            minimums.add(index, column, run)
 
         self._for_each_run(encoding, add)
         return [self._folded([sums])[0] * left.load()]
@@ -173,9 +198,33 @@ class _Dots(NamedTuple):
     def of(self, types: Types) -> list[Value]:
         if types.rounding in _rounding.DIGITS:
             return self.of_digits(types.right, _rounding.DIGITS[types.rounding])
+        if types.rounding in _rounding.BYTE_DIGITS:
+            return self.of_bytes(types.right, _rounding.BYTE_DIGITS[types.rounding])
         if types.right in READERS:
-            return (self.of_bytes if types.rounding else self.of_quantized)(types.right)
+            return self.of_quantized(types.right)
         return self.of_pairs() if types.rounding else self.of_floats()
+
+
+class _Minimums:
+    """What the weights' minimums add: each one, times the sum of the values that share it."""
+
+    def __init__(
+        self, encoding: str, part_sums: Sequence[Pointer], totals: list[list[Variable]]
+    ) -> None:
+        self._part_sums, self.totals = part_sums, totals
+        self._is_one_run = BLOCKS[encoding][0] == RUN
+        self._waiting: list[list[Value]] = [[] for _ in totals[0]]  # until they fill a vector
+
+    def add(self, index: Value, column: int, run: EncodedRun) -> None:
+        lanes, waiting = _rounding.LEVEL_WORDS, self._waiting[column]
+        waiting.extend(run.minimums)
+        if len(waiting) < (1 if self._is_one_run else lanes):
+            return
+        first = (index + 1) * len(run.minimums) - len(waiting)
+        factors = index.code.join(waiting) * (len(waiting) / lanes)
+        for row, sums in zip(self.totals, self._part_sums, strict=True):
+            row[column].add(sums.load(first, len(waiting)) * factors)
+        waiting.clear()
 
 
 def _emit_dots(code: Code, types: Types, tile_rows: int) -> None:

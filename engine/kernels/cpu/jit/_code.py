@@ -141,7 +141,9 @@ class Code:
 
     def stack(self, count: int, dtype: str = "float32") -> Pointer:
         """Room for a few elements."""
-        return Pointer(self, self.builder.bitcast(self.allocate(I64, count), ADDRESS), dtype)
+        room = self.allocate(I64, count)
+        room.align = 64  # a load waits long for a store that has straddled two cache lines
+        return Pointer(self, self.builder.bitcast(room, ADDRESS), dtype)
 
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
         choices = self.unify(if_true, if_false)
