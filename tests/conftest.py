@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("MILLPOND_", "FSSPEC_"))]:
     del os.environ[name]
 os.environ.update(LOOPBACK_ENVIRONMENT, JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # torch's idle threads would spin on other tests' cores
 # A shell ignores Ctrl-C in background jobs, and the programs that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
