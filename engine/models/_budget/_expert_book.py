@@ -24,17 +24,21 @@ if TYPE_CHECKING:
 ROOM, HELD_BYTES, MISSED_BYTES, _IS_DONE = range(4)  # in `totals`
 
 
+def _floats(values: Sequence[float]) -> memoryview[float]:
+    return np.array(values, np.float64).data.cast("B").cast("d")
+
+
 class Book:
     """Columns with an entry for each expert. Views of memory are quicker to index than arrays."""
 
     def __init__(self, experts: Sequence[Expert], costs: Sequence[float]) -> None:
         count, self._width = len(experts), max(len(expert.pieces) for expert in experts)
-        self.costs = np.array(costs, np.float64).data  # of a miss
+        self.costs = _floats(costs)  # of a miss
         self.sizes = np.array([expert.size for expert in experts], np.int64).data
         self.is_held = np.zeros(count, np.int64).data  # from before it is read until its release
-        self.worths = np.zeros(count).data
-        self.ranks = np.full(count, math.inf).data  # the worth of each that may be evicted
-        self.use_worth = np.ones(1).data
+        self.worths = _floats([0] * count)
+        self.ranks = _floats([math.inf] * count)  # the worth of each that may be evicted
+        self.use_worth = _floats([1])
         self.totals = np.zeros(4, np.int64).data
         self._ranges = np.zeros((count, self._width, 2), np.int64)
         self._range_counts = np.zeros(count, np.int64)

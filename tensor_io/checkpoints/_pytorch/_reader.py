@@ -107,7 +107,7 @@ class StorageReader(Located, storage.StorageReader):
 
 
 def _copy(target: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
-    """On one thread where it can: torch's own would spin between tensors, and starve the fetches."""
+    """On one thread if it can: torch's own would spin between tensors, and starve the fetches."""
     is_plain = type(target) is torch.Tensor and target.is_cpu and target.dtype == found.dtype
     if not is_plain or any(it.is_conj() or it.is_neg() for it in (target, found)):
         return target.copy_(found)

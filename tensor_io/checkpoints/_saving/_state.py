@@ -52,7 +52,9 @@ class FlatState:
 
     def __init__(self, state: Any, *, stacks: bool = False) -> None:
         self.tensors: dict[str, Any] = dict(state) if stacks else {}
-        self._stacks = {name: describe_tensor(it)[0].name for name, it in self.tensors.items()}
+        self._stacks: dict[object, str] = {
+            name: describe_tensor(it)[0].name for name, it in self.tensors.items()
+        }
         self._nodes: dict[object, dict[str, Any]] = {}  # by the memory that each tensor shows
         self._alive: list[object] = []  # so that no other tensor is given that memory
         root = self._encode(state, (), in_generator=False)
