@@ -50,7 +50,7 @@ class Workers:
     """A pool of at most `limit` threads, in which a waiting reader overtakes prefetches."""
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
+        self.limit, self._is_closed = limit, False
         start_afresh_after_forks(self)
 
     def start_afresh(self) -> None:
@@ -88,6 +88,12 @@ class Workers:
         finally:
             for task in pending:
                 task.cancel()
+
+    def close(self) -> None:
+        """From now on a thread ends as soon as it finds no work, so that brief pools leave none."""
+        self._is_closed = True
+        for _ in range(len(self._idle)):
+            self._bell.put(None)
 
     def _grow(self) -> None:
         """Start a thread if work is waiting for one. It starts the next in its turn."""
@@ -134,6 +140,8 @@ class Workers:
             return False
         self._idle.add(me)
         try:
+            if self._is_closed:  # looked at only now, since `close` wakes just the idle
+                return False
             if not (self._urgent or self._background):
                 self._bell.get(timeout=_IDLE_SECONDS)
         except Empty:

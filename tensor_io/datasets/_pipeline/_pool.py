@@ -49,6 +49,8 @@ class Pool:
 
     def __exit__(self, *exception: object) -> None:
         self._stop()
+        for _, thread in self._members:
+            thread.close()
 
     @property
     def is_parallel(self) -> bool:

@@ -119,6 +119,7 @@ class _WindowLoader:
         # A forked child has neither the thread nor the prefetches.
         if not was_abandoned and self._pid == os.getpid() and not sys.is_finalizing():
             self._thread.run(self._stop_fetching)
+            self._thread.close()
 
     def _stop_fetching(self) -> None:
         self._prefetcher.__exit__()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,8 @@ def each_header(shards: Sequence[Shard], ask: Callable[[Shard], Result]) -> list
     if store.is_local or len(shards) == 1:
         return [ask(shard) for shard in shards]
     threads = min(store.config.concurrency, store.prefetch_bytes // shards[0].blob.block_size)
-    return list(Workers(max(1, threads)).map(ask, shards))
+    with closing(Workers(max(1, threads))) as workers:
+        return list(workers.map(ask, shards))
 
 
 class ChunkCatalog:

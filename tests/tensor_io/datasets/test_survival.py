@@ -9,6 +9,7 @@ import time
 import pytest
 
 from millpond.tensor_io import open_dataset
+from tests.support.caches import wait_until
 from tests.support.shards import flat, number, numbers, write_shards
 
 
@@ -180,3 +181,14 @@ def test_ctrl_c_does_not_wait_for_a_slow_store(origin):
         finally:
             job.kill()
         assert job.stderr.read().endswith(b"KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_short_epochs_leave_no_threads_behind(tmp_path, monkeypatch, workers):
+    """Each would hold its stack and a heap, until a cap on address space ended the process."""
+    monkeypatch.setattr("millpond.cache._base._workers._IDLE_SECONDS", 120)
+    write_shards(tmp_path, "tar", [2])
+    before = set(sys._current_frames())
+    for _ in range(30):
+        assert len(list(open_dataset(tmp_path).loader(1, workers=workers))) == 2
+    wait_until(lambda: len(set(sys._current_frames()) - before) < 10)
