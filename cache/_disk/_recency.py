@@ -54,7 +54,7 @@ class Recency:
     def __init__(self) -> None:
         # Readers add to this on their own threads. The rest belongs to the ledger's holder.
         self.uses: dict[str, tuple[float, bool]] = {}  # when by `monotonic`, and whether passing
-        self._leased: set[str] = set()
+        self._leased: dict[str, float] = {}  # when each was last used, which counts afterwards
         self._renewed_at = self._next_clock_check = 0.0
 
     @property
@@ -64,10 +64,11 @@ class Recency:
     @property
     def has_news(self) -> bool:
         is_due = monotonic() - self._renewed_at > LEASE_SECONDS / _RENEWALS
-        return bool(self.uses or (self._leased and (is_due or self._leased - awaited_names())))
+        leased = self._leased
+        return bool(self.uses or (leased and (is_due or leased.keys() - awaited_names())))
 
     def forget(self) -> None:
-        self.uses, self._leased = {}, set()
+        self.uses, self._leased = {}, {}
 
     def write(self, book: Transaction, *, is_last: bool = False) -> None:
         """With `is_last`, all leases end."""
@@ -80,9 +81,10 @@ class Recency:
         if not self._leased or ticks - self._renewed_at > LEASE_SECONDS / _RENEWALS:
             changed, self._renewed_at = self._leased, ticks
         else:
-            changed = self._leased - awaited
-        uses = dict.fromkeys(changed, (ticks, False)) | uses
-        self._leased = (self._leased | uses.keys()) & awaited
+            changed = self._leased.keys() - awaited
+        uses = {name: (self._leased[name], False) for name in changed} | uses
+        last_used = self._leased | {name: used_at for name, (used_at, _) in uses.items()}
+        self._leased = {name: last_used[name] for name in last_used.keys() & awaited}
         if uses:
             book.touch(
                 (now + (LEASE_SECONDS if name in awaited else used_at - ticks), passing, name)
@@ -93,6 +95,6 @@ class Recency:
         """New rows, as they enter the ledger."""
         if not (awaited := awaited_names().intersection(row.name for row in rows)):
             return rows
-        self._leased |= awaited
+        self._leased = self._leased | dict.fromkeys(awaited, monotonic())
         until = time.time() + LEASE_SECONDS
         return [row._replace(used_at=until) if row.name in awaited else row for row in rows]

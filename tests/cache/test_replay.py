@@ -93,6 +93,16 @@ def test_a_prediction_is_within_three_points_of_a_real_rerun(workload, inputs, t
         assert predicted.optimal_bytes_fetched <= real.bytes_fetched
 
 
+def test_a_checkpoint_that_is_loaded_again_outlasts_one_that_was_fetched_since(inputs, tmp_path):
+    options = {"cache_dir": tmp_path, "disk_bytes": 5 * MIB, "block_size": BLOCK}
+    options |= {"memory_bytes": 0, "concurrency": 1}
+    fs, _ = cached(inputs, **options)
+    for part in (0, 1, 0, 2, 0):
+        with open_checkpoint(f"millpond::{inputs}/{part}.safetensors", **options) as checkpoint:
+            checkpoint.load()
+    assert fs.stats().bytes_fetched == 3 * (inputs / "0.safetensors").stat().st_size
+
+
 def test_a_short_range_in_a_small_cache_leaves_the_memory_tier_alone(inputs, tmp_path):
     """Otherwise it displaces what is there, and its blocks age in the order that they arrived."""
     options = {"cache_dir": tmp_path, "disk_bytes": 5 * MIB, "memory_bytes": 4 * BLOCK}
