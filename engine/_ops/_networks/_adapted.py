@@ -64,7 +64,7 @@ def _adapter_gradients(
     pull = linear(upstream, up, transposed=False, scale=factor)
 
     def over_rows(left: Tensor, right: Tensor) -> Tensor:
-        left, right = (it.reshape(math.prod(x.shape[:-1]), it.shape[-1]) for it in (left, right))
+        left, right = (it.reshape(_rows(x), it.shape[-1]) for it in (left, right))
         return linear(left.T, right, transposed=False)
 
     return [pull, over_rows(pull, x), over_rows(upstream, narrow)]

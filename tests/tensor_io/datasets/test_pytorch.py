@@ -203,14 +203,19 @@ def test_to_torch_needs_to_be_told_what_its_workers_have_delivered(data):
     assert seen + list(batches_of(second, 0)) == list(kept.loader(10, collate=numbers))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_to_torch_goes_on_after_an_error(data, tmp_path, workers):
-    def fail_once(sample):
+@pytest.fixture
+def fail_once(tmp_path):
+    def transform(sample):
         if number(sample) == 77 and not (tmp_path / "failed").exists():
             (tmp_path / "failed").touch()
             raise OSError
         return number(sample)
 
+    return transform
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_to_torch_goes_on_after_an_error(data, fail_once, workers):
     batches, seen = batches_of(data.map(fail_once).to_torch(10, collate=list), workers), []
     with pytest.raises(OSError, match=r"sample 27 of .*shard-001"):
         for batch in batches:
@@ -240,14 +245,8 @@ def test_a_stateful_data_loader_resumes_exactly(data, way, done, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_single_samples_are_counted_in_the_data_loaders_batches(data, tmp_path, workers):
+def test_single_samples_are_counted_in_the_data_loaders_batches(data, fail_once, workers):
     from torch.utils.data import DataLoader
-
-    def fail_once(sample):
-        if number(sample) == 77 and not (tmp_path / "failed").exists():
-            (tmp_path / "failed").touch()
-            raise OSError
-        return number(sample)
 
     def new(transform):
         samples = data.map(transform).to_torch(None)
