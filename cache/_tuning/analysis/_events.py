@@ -279,7 +279,7 @@ def _gather(file: BinaryIO, notes: _Notes, segments: list[_Segment]) -> Trace:
     questions, fetches = _Columns(room, "u4", "f8", "u4", "f4"), _Columns(room, *["f8"] * 4)
     offsets = np.append(notes.offsets, 2**62)
     note_kinds, numbers = np.append(notes.kinds, 0), np.append(notes.subjects, 0)
-    sparse = np.append(notes.sparse, 0)
+    sparse = np.append(notes.sparse, np.int64(0))
     sizes = np.array([*(it.size for it in notes.objects), 0], np.uint64)
     processes, damaged, first, last = dict[int, int](), 0, np.inf, -np.inf
     for offset, item, items in segments:
