@@ -33,12 +33,13 @@ class Loop(NamedTuple):
 class Admission(NamedTuple):
     counts: list[int]  # how many rows of each request, from its first on, have room
     evictions: int
-    searched_in_vain: bool
+    passed_in_vain: int  # entries in use that a search went through, if it found too little room
 
 
 class Room(NamedTuple):
     free_bytes: int
     evictions: int
+    in_use: int  # entries that were passed over
 
 
 def admit(
@@ -52,7 +53,7 @@ def admit(
 ) -> Admission:
     """Enter the rows that there is room for. Without `remove`, nothing is evicted to make it."""
     used, passing_bytes, _ = book.totals()
-    free, evictions, in_vain = limit - used, 0, False
+    free, evictions, in_vain = limit - used, 0, 0
     wanted = sum([row.bytes for rows in requests for row in rows if row.bytes <= limit])
     if wanted and wanted > free:
         allowance = _passing_allowance(loop, requests, limit) if loop else math.inf
@@ -66,7 +67,7 @@ def admit(
             allowance = _passing_allowance(loop, requests, limit)
         if remove:
             wanted = min(limit, wanted)
-            free, evictions = make_room(
+            free, evictions, in_use = make_room(
                 book,
                 limit=limit,
                 wanted=wanted,
@@ -74,7 +75,7 @@ def admit(
                 remove=remove,
                 now=now,
             )
-            in_vain = free < wanted
+            in_vain = in_use if free < wanted else 0
     admitted, counts = list[Row](), list[int]()
     for rows in requests:
         before = len(admitted)
@@ -127,7 +128,7 @@ def make_room(
         else:
             skipped.append(victim._replace(used_at=now))
     book.put(skipped)  # at the young end, so that the next search does not wade through them
-    return Room(limit - used, evictions)
+    return Room(limit - used, evictions, len(skipped))
 
 
 def is_saturated(book: Book, *, since: float) -> bool:

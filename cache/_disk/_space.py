@@ -30,6 +30,7 @@ from ._tally import Tally
 _TOUCH_DELAY_SECONDS = 1.0
 _EXIT_SECONDS = 1.5
 _RECLAIM_INTERVAL_SECONDS = 5.0
+_MANY_IN_USE = 500  # passing over this many entries takes some 20 ms
 _BOOKKEEPING = ("ledger.sqlite", "locks")
 
 
@@ -107,9 +108,9 @@ class Space:
                 now=time.time(),
             )
             self._stats.evictions += admission.evictions
-            if admission.searched_in_vain and (took := monotonic() - started) > 0.02:
+            if admission.passed_in_vain > _MANY_IN_USE:
                 # A large cache is all pinned. Searching it for every block would be quadratic.
-                self._next_search = monotonic() + 10 * took
+                self._next_search = (now := monotonic()) + 10 * (now - started)
         for request, count in zip(requests, admission.counts, strict=True):
             request.granted = count
 

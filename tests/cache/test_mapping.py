@@ -2,12 +2,15 @@
 
 import gc
 import shutil
+import time
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from millpond.cache._disk import _space
+from millpond.cache._disk._folder import Folder
 from millpond.fs._access import open_store
 from tests.support.caches import KIB, allocated_bytes, block_files, cached, flip_byte, noise
 
@@ -59,6 +62,29 @@ def test_a_mapping_pins_its_blocks_until_it_dies(origin, cache_dir):
     gc.collect()
     fs.cat_file(path)
     assert [file.exists() for file in pinned] == [False, False]
+
+
+@pytest.mark.parametrize(("many", "goes_on"), [(100, True), (2, False)])
+def test_only_a_search_past_many_pinned_blocks_pauses_eviction(
+    origin, cache_dir, monkeypatch, many, goes_on
+):
+    settings = {"block_size": BLOCK, "disk_bytes": 4 * BLOCK, "memory_bytes": 0}
+    view = open_blob(origin, **settings).map(0, 3 * BLOCK)
+    pinned = block_files(cache_dir)
+    origin.put("b", noise(BLOCK, seed=1))
+    fs, path = cached(origin.http("b"), **settings)
+    monkeypatch.setattr(_space, "_MANY_IN_USE", many)
+    with monkeypatch.context() as patch:  # a search that takes an hour, as on a very busy machine
+        remove, hours = Folder.remove, []
+        monkeypatch.setattr(_space, "monotonic", lambda: time.monotonic() + 3600 * len(hours))
+        patch.setattr(Folder, "remove", lambda *it, **how: hours.append(1) or remove(*it, **how))
+        fs.cat_file(path)
+    assert len(pinned) == 3 and block_files(cache_dir) == pinned
+
+    del view
+    gc.collect()
+    fs.cat_file(path)
+    assert (block_files(cache_dir) != pinned) == goes_on
 
 
 def test_a_view_outlives_the_folder(origin, cache_dir):

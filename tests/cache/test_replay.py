@@ -130,7 +130,7 @@ def test_the_caches_own_rule_decides_what_is_evicted(tmp_path, monkeypatch):
     assert predict(trace, 2 * MIB)[0].hit_rate == 0  # a loop defeats LRU
 
     def evict_nothing(book, *, limit, **_):
-        return limit - book.totals().bytes, 0
+        return limit - book.totals().bytes, 0, 0
 
     monkeypatch.setattr(_eviction, "make_room", evict_nothing)
     assert predict(trace, 2 * MIB)[0].hit_rate > 0.25
