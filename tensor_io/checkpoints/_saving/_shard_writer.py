@@ -41,12 +41,23 @@ class OutputShard(NamedTuple):
 def checked_slot(name: object, dtype: np.dtype, shape: tuple[int, ...]) -> Slot:
     if not isinstance(name, str) or name == METADATA_KEY:
         raise ValueError(f"{name!r} cannot name a tensor; use text other than {METADATA_KEY!r}")
+    _require_unicode(name, f"the tensor name {name!r}")
     if dtype.name not in _CODES:
         raise ValueError(
             f"{name!r} has dtype {dtype}, which safetensors cannot store; "
             "convert it or leave it out"
         )
     return Slot(name, dtype, shape)
+
+
+def _require_unicode(text: str, what: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as cause:
+        raise ValueError(
+            f"{what} holds {text[cause.start]!r}, which a safetensors header cannot store because "
+            "it is not valid Unicode; remove or replace it"
+        ) from None
 
 
 def planned_shards(
@@ -92,6 +103,8 @@ def spooled_shards(pairs: Iterable[tuple[str, Any]], *, max_bytes: float) -> Ite
 
 
 def encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
+    for key, value in metadata.items():
+        _require_unicode(key + value, f"metadata[{key!r}]")
     header: dict[str, object] = {METADATA_KEY: metadata} if metadata else {}
     position = 0
     for slot in slots:

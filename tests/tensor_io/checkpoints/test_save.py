@@ -243,6 +243,8 @@ def test_memory_does_not_grow_with_the_checkpoint(tmp_path, is_stream):
         ("a", {"__metadata__": np.ones(1)}, {}, "__metadata__"),
         ("a", [("w", 1), ("w", 2)], {}, "'w' was given twice"),
         ("a", OLD, {"metadata": {"hook": print}}, "hook"),
+        ("a", {"caf\udce9": np.ones(1)}, {}, r"name 'caf\\udce9' .* not valid Unicode"),
+        ("a", OLD, {"metadata": {"by": "caf\udce9"}}, r"metadata\['by'\] .* not valid Unicode"),
         ("a", OLD, {"max_shard_bytes": 0}, "max_shard_bytes"),
         ("a.pt", OLD, {}, "only safetensors"),
     ],
