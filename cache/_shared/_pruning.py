@@ -1,6 +1,7 @@
 """Shrinks the shared tier, which has no cap of its own, while hosts go on using it."""
 
 import time
+from contextlib import closing
 
 from .._base import Workers
 from .._disk import Removal
@@ -26,5 +27,6 @@ def prune_shared(store: SharedStore, *, max_bytes: float, unused_for: float) -> 
         total += stored.size
         if total > max_bytes or now - stored.used_at > unused_for:
             doomed.append(stored)
-    list(Workers(_DELETIONS_AT_ONCE).map(store.delete, (it.name for it in doomed)))
+    with closing(Workers(_DELETIONS_AT_ONCE)) as workers:
+        list(workers.map(store.delete, (it.name for it in doomed)))
     return Removal(removed=len(doomed), freed_bytes=sum(it.size for it in doomed))

@@ -83,13 +83,14 @@ def _measure(prober: _Prober) -> "Link":
             break
     least, most = _CROWD_REQUEST_BYTES
     count = int(min(max(stream * _LONG_ENOUGH_SECONDS, least), most, prober.size))
-    total, workers = stream, Workers(_CROWDS[-1])
-    for requests in _CROWDS:
-        prober.crowd_seconds(workers, requests, 1)  # connects
-        together = rate(requests * count, prober.crowd_seconds(workers, requests, count))
-        total = max(total, together)
-        if together < _FULL * requests * stream:
-            break
+    total = stream
+    with closing(Workers(_CROWDS[-1])) as workers:
+        for requests in _CROWDS:
+            prober.crowd_seconds(workers, requests, 1)  # connects
+            together = rate(requests * count, prober.crowd_seconds(workers, requests, count))
+            total = max(total, together)
+            if together < _FULL * requests * stream:
+                break
     return Link(
         latency_seconds=latency,
         stream_bytes_per_second=stream,
