@@ -9,7 +9,6 @@ import os
 import random
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +22,6 @@ from benchmarks.soak.tally import open_tally
 from millpond.fs import ObjectChangedError, StoreUnreachableError
 from millpond.tensor_io import open_checkpoint, open_dataset
 
-CORE_SHARE = 0.04  # what each reader may use, so that the soak can run beside other work
 _EXPECTED = (ObjectChangedError, StoreUnreachableError, PermissionError)
 _STRIKE_WITHIN_SECONDS = 0.03
 
@@ -161,9 +159,7 @@ def main(folder: str, url: str, number: str, seed: str, mortality: str) -> None:
     sys.unraisablehook = lambda it: it.exc_type is KeyboardInterrupt or sys.__unraisablehook__(it)
     reader = Reader(Path(folder), url, int(number), int(seed), is_mortal=mortality == "mortal")
     while not Path(folder, "stop").exists():
-        began = time.process_time()
         reader.take_a_turn()
-        time.sleep(min((time.process_time() - began) / CORE_SHARE, 2))
 
 
 if __name__ == "__main__":
