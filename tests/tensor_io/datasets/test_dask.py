@@ -83,7 +83,7 @@ def test_fetch_warms_the_hosts_own_cache_though_a_worker_is_killed(client, store
     assert json.loads(running.result().stdout) == {"hosts": {"127.0.0.1": store.size}}
     store.reset()
     assert len(list(open_dataset(store.urls, cache_dir=client.host_cache))) == 200
-    assert store.stats()["bytes"] == 0
+    assert store.stats()["gets"] == 0  # bytes may still be on their way to the killed worker
 
 
 def test_the_cluster_builds_the_same_index_as_one_process(client, store, millpond, tmp_path):
