@@ -141,7 +141,7 @@ def test_reshape_to_a_computed_batch_size_keeps_the_other_sizes_known():
     builder.add("batch", "StridedSlice", "sizes", [0], [1], [1], shrink_axis_mask=1)
     builder.add("target", "Pack", "batch", 2, 3)
     builder.add("y", "Reshape", "x", "target")
-    x = RANDOM.normal(size=(5, 6))
+    x = np.random.default_rng(0).normal(size=(5, 6))
 
     assert builder.load()["y:0"].shape == (None, 2, 3)
     value, gradient = value_and_gradient(builder, x)

@@ -14,7 +14,7 @@ BOOL, I64 = np.dtype(bool), np.dtype(np.int64)
 DTYPES = [*FLOATS, *INTEGERS, BOOL]
 ONE_OF_EACH = [BF16, F32, F64, np.dtype(np.int16), np.dtype(np.uint64)]  # type to compute in
 
-_random = np.random.default_rng(0)
+random = np.random.default_rng(0)
 
 
 class Case(NamedTuple):
@@ -31,9 +31,9 @@ def add(name, *inputs, **attrs):
 
 def draw(*shape, dtype=F32, scale=1.0):
     if dtype in FLOATS:
-        return np.asarray(_random.standard_normal(shape) * scale).astype(dtype)
+        return np.asarray(random.standard_normal(shape) * scale).astype(dtype)
     low, high = {"b": (0, 2), "i": (-9, 9), "u": (0, 9)}[dtype.kind]
-    return np.asarray(_random.integers(low, high, shape)).astype(dtype)
+    return np.asarray(random.integers(low, high, shape)).astype(dtype)
 
 
 def edges(dtype):
@@ -129,7 +129,7 @@ def _reductions():
             if name == "prod":
                 x = (1 + x / 64).astype(x.dtype) if x.dtype in FLOATS else x | 1
             elif x.dtype == BOOL:
-                x = (_random.random(shape) < 0.02) ^ (name == "all")
+                x = (random.random(shape) < 0.02) ^ (name == "all")
             axis = (axis[0] if axis else None) if name.startswith("arg") else axis
             add(name, x, axis=axis, keepdims=number % 3 == 0)
         if dtypes != [BOOL]:
@@ -153,7 +153,7 @@ def _indexing():
         add("gather", x, np.uint8(4))
         for name in ("scatter", "scatter_add"):
             add(name, x, draw(4, 3, 2, dtype=dtype), rows, columns)
-            add(name, x, draw(70, 3, 2, dtype=dtype), _random.integers(-5, 5, 70))
+            add(name, x, draw(70, 3, 2, dtype=dtype), random.integers(-5, 5, 70))
         add("nonzero", x > 0)
     add("gather", draw(5, 3), rows[:0])
     add("scatter_add", draw(5, 3), draw(0, 1, 3), rows[:0])
@@ -175,13 +175,13 @@ def _random_numbers():
 def quantized(rows, depth, encoding):
     """Random blocks whose 16-bit scales are finite and small."""
     values, size = ENCODINGS[encoding]
-    blocks = _random.integers(0, 256, (rows * depth // values, size), np.uint8)
+    blocks = random.integers(0, 256, (rows * depth // values, size), np.uint8)
     places = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []}
     for place in places.get(encoding, [0, 2] if encoding.endswith(("_1", "_K")) else [0]):
         scales = draw(len(blocks), 1, dtype=F16, scale=2e-4 if values > 32 else 2e-3)
         blocks[:, place : place + 2] = scales.view(np.uint8)
     if encoding == "MXFP4":
-        blocks[:, 0] = _random.integers(118, 124, len(blocks))
+        blocks[:, 0] = random.integers(118, 124, len(blocks))
     return blocks.reshape(rows, -1)
 
 
@@ -192,9 +192,9 @@ def stored(rows, depth, kind, block=None):
     if kind in ENCODINGS:
         return [quantized(rows, depth, kind)]
     if kind == "MXFP4_SPLIT":
-        exponents = _random.integers(118, 124, (rows, depth // 32), np.uint8)
-        return [_random.integers(0, 256, (rows, depth // 2), np.uint8), exponents]
-    levels = _random.integers(0, 256, (rows, depth), np.uint8)
+        exponents = random.integers(118, 124, (rows, depth // 32), np.uint8)
+        return [random.integers(0, 256, (rows, depth // 2), np.uint8), exponents]
+    levels = random.integers(0, 256, (rows, depth), np.uint8)
     sizes = -(-rows // block[0]), -(-depth // block[1])
     scales = draw(*sizes, dtype=BF16 if block[0] == 1 else F32, scale=1e-3)
     return [np.where(levels & 127 == 127, 1, levels).astype(np.uint8), scales]
@@ -255,7 +255,7 @@ def _experts():
     for dtype, experts, k in [(F32, 5, 2), (BF16, 40, 35), (F64, 3, 3)]:
         logits = draw(2, 3, experts, dtype=dtype)
         add("top_k", logits, k=k)
-        choices = np.argsort(_random.random(logits.shape))[..., :k].astype(np.int32)
+        choices = np.argsort(random.random(logits.shape))[..., :k].astype(np.int32)
         for normalize in (False, True):
             add("route_shares", logits, choices, normalize=normalize)
         answers, shares = draw(2, 3, k, 7, dtype=dtype), draw(2, 3, k, dtype=dtype)
@@ -267,7 +267,7 @@ def _experts():
         each = [stored(*(columns, depth)[:: 1 if transposed else -1], *how) for _ in range(3)]
         lists = list(zip(*each, strict=True))
         weights = map(np.stack, lists) if is_stack else (it for own in lists for it in own)
-        choices = _random.integers(0, 3, (tokens, 2))
+        choices = random.integers(0, 3, (tokens, 2))
         choices[0, 0], choices[-1, 0] = -1, 3  # which name no expert
         rows = draw(*((tokens, depth) if is_stack else (tokens, 2, depth)), dtype=x)
         given = [rows, choices, *[draw(3, columns, dtype=BF16)] * bias, *weights]

@@ -53,8 +53,9 @@ def check_product(kind, rows, columns, depth, *, reduced_on=None, **options):
     options = {"transposed": True, "streamed_rows": rows * (rows <= 16), "reduced": True}
     rounding = reduced_on and choose_rounding(kind, reduced_on, **options)
     expected = 0.5 * rounded(x, rounding).astype(np.float64) @ weight.values.T + bias + addend
-    # A lone result may be near zero because its terms cancel, and float32 rounds each of those.
-    scale = max(abs(it).max() for it in (expected, bias, addend))
+    # A lone result may be near zero because its terms cancel, but their rounding errors do not.
+    spread = 0.5 * np.sqrt(np.square(x, dtype=np.float64) @ np.square(weight.values.T))
+    scale = max(abs(it).max() for it in (expected, 3 * spread, bias, addend))
     tolerance = 6e-4 if rounding in (SHORTS, ONE_DIGIT) else 2e-5
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
 
