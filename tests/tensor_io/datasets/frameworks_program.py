@@ -79,7 +79,7 @@ def with_accelerate(job):
         job.source.set_epoch(epoch)
         for consumed, batch in enumerate(loader, 1):
             job.note(batch["n"].tolist())
-            if accelerator.is_main_process:
+            if accelerator.is_main_process and not job.is_resumed:  # rank 1 may still be reading it
                 state = job.source.state_dict(consumed=consumed)
                 (job.folder / "state").write_text(json.dumps(state))
             job.stop_if_due(step := step + 1)
