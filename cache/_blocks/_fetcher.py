@@ -7,7 +7,7 @@ connections belong to the workers.
 import logging
 import resource
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -19,6 +19,8 @@ from ._pacing import CHUNK_BYTES, blocks_per_held_request, blocks_per_request, b
 from ._source import BlockSource, RangeIgnoredError
 from ._sweep import Sweeps
 from ._tiers import Tiers
+
+_MISS = "miss: fetched bytes %d to %d of %s in %.3f s"
 
 _log = logging.getLogger("millpond.cache")
 # For a store that reads another through the cache, whose own requests may hold every worker.
@@ -253,7 +255,8 @@ class Fetcher:
         source, started = job.source, monotonic()
         start = run.start * source.block_size
         stop = run[-1] * source.block_size + source.block_length(run[-1])
-        with closing(source.open_range(start, stop)) as reader:
+        with ExitStack() as request:
+            reader = request.enter_context(closing(source.open_range(start, stop)))
 
             def read(count: int) -> bytes:
                 data = reader.read(count)
@@ -280,10 +283,11 @@ class Fetcher:
                 self._tiers.note_fetched(on_disk=on_disk)
                 if draft:
                     draft.abandon()
+                if index == run[-1]:  # its reader may want the connection at once, or may exit
+                    request.close()
+                    _log.debug(_MISS, start, stop, source, monotonic() - started)
                 if fetch:
                     self._deliver(fetch, block)
-        seconds = monotonic() - started
-        _log.debug("miss: fetched bytes %d to %d of %s in %.3f s", start, stop, source, seconds)
 
 
 def _runs(indexes: Iterable[int]) -> Iterator[range]:

@@ -82,16 +82,16 @@ class Sweeps:
         count = len(source.blocks_of(0, source.size))
         if cursor.next_index > index:
             cursor.close()
-        cursor.reader = cursor.reader or source.open_range(0, source.size)
+        reader = cursor.reader = cursor.reader or source.open_range(0, source.size)
         # Where it all fits, finishing now spares every later miss a download from the start.
         stop = count if source.size <= self._room_bytes else index + 1
-        while (at := cursor.next_index) < stop:
-            block = cursor.reader.read(source.block_length(at))
+        for at in range(cursor.next_index, stop):
+            block = reader.read(source.block_length(at))
             cursor.next_index += 1
             if claim:
                 claim.note_progress()
             self._tiers.offer(source, at, block)
+            if cursor.next_index == count:  # before its reader goes on
+                cursor.close()
             if deliver := self._deliver():
                 deliver(source, at, block)
-        if stop == count:
-            cursor.close()

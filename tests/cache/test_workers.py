@@ -169,7 +169,7 @@ def test_work_is_done_until_the_interpreter_stops_its_threads_and_then_refused()
         workers = Workers(1)
         def say(text, workers=workers, print=print):
             try:
-                print(workers.submit(lambda: text).result())
+                print(workers.submit(text.lower).result())
             except OSError:
                 print("refused")
         class Last:
