@@ -165,21 +165,15 @@ def shielded(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         if _thread.get_ident() != threading.main_thread().ident:
             return function(*arguments, **options)
+        # The call and its result travel in lists that their receiver empties. A pin or a lock
+        # ends with its last reference, which a thread that lags must not have.
         task: Task[list[Result]] = Task()
         work = [partial(contextvars.copy_context().run, function, *arguments, **options)]
         try:
-            _shields.run(partial(task.run, partial(_use_up, work)))
+            _shields.run(partial(task.run, lambda: [work.pop()()]))
             return task.result().pop()
         finally:
             task.is_abandoned = True
             del task  # an error's traceback holds this frame
 
     return call
-
-
-def _use_up(work: list[partial[Result]]) -> list[Result]:
-    """The call and its result travel in lists that their receiver empties.
-
-    A pin or a lock ends with its last reference, which a thread that lags must not have.
-    """
-    return [work.pop()()]
