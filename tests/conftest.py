@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.startup import sitecustomize
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 
 settings.register_profile(
@@ -23,6 +24,9 @@ for name in [name for name in os.environ if name.startswith(("MILLPOND_", "FSSPE
     del os.environ[name]
 os.environ.update(LOOPBACK_ENVIRONMENT, JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # torch's idle threads would spin on other tests' cores
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")])
+)
 # A shell ignores Ctrl-C in background jobs, and the programs that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -30,6 +34,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run tests that download models")
     parser.addoption("--corpus", type=Path, help="also check the corpus in this folder")
+    parser.addoption("--lag", action="store_true", help="delay worker threads, to bring out races")
+
+
+def pytest_configure(config):
+    if config.getoption("lag"):
+        os.environ["TESTS_LAG"] = "1"
 
 
 def pytest_collection_modifyitems(config, items):

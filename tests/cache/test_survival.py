@@ -218,7 +218,6 @@ def test_debug_logging_names_misses_stalls_and_waits(origin, caplog, monkeypatch
     fs, path = cached(origin.http("a"), **DISK_ONLY)
     with caplog.at_level(logging.DEBUG, "millpond"):
         fs.cat_file(path, 1, 2)
-        wait_until(lambda: "miss" in caplog.text, 10)
     for phrase in ("miss: fetched bytes 0 to 65536 of", "stall: block 0 of", "s for block 0 of"):
         assert any(phrase in line and origin.http("a") in line for line in caplog.messages)
 

@@ -27,3 +27,11 @@ def wait(monkeypatch):
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr(_retries, "_MAX_DELAY_SECONDS", 0)
+
+
+@pytest.fixture
+def usual_hedging(monkeypatch):
+    """A request is overdue as soon as it is for users. Other tests allow it ten seconds."""
+    shortest, first = _retries.usual_waits
+    monkeypatch.setattr(_retries, "_MIN_OVERDUE_SECONDS", shortest)
+    monkeypatch.setattr(_retries, "_FIRST_OVERDUE_SECONDS", first)

@@ -207,7 +207,7 @@ def test_a_lasting_fault_names_the_object_range_and_cause(origin, url, short_bac
     assert origin.stats()["gets"] == 8
 
 
-def test_a_stalled_request_gets_a_second_beside_it(origin, url):
+def test_a_stalled_request_gets_a_second_beside_it(origin, url, usual_hedging):
     data = origin.put("object", noise(2 * BLOCK))
     fs, path = cached(url, **SMALL)
     fs.cat_file(path, 0, 1)

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from millpond.fs import StoreUnreachableError
 from millpond.fs._objects._neighbours import Page
+from tests.support.caches import wait_until
 from tests.support.reading import BLOCK, cached, in_new_process, noise
 
 
@@ -82,6 +84,16 @@ def test_faults_are_retried(origin, quick_retries):
     origin.set(error_rate=0.1, cut_rate=0.1)
     assert cat_all(cached("s3"), objects) == objects
     assert origin.stats()["faults"]
+
+
+def test_requests_that_stall_are_made_again(origin, usual_hedging):
+    objects = fill(origin, 20)
+    origin.set(stall_rate=1, stall_ms=600_000)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(cat_all, cached("s3"), objects)
+        wait_until(lambda: origin.stats()["faults"] >= 3)
+        origin.set(stall_rate=0)
+        assert reading.result(timeout=12) == objects  # before any socket times out
 
 
 def test_an_outage_is_not_absence(origin, quick_retries):
