@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import fsspec
@@ -21,11 +21,15 @@ os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [it.getsockname()[1] for it in sockets]
+    """Each is left in TIME_WAIT, so for a minute the kernel gives it to no other test."""
+    ports = []
+    for _ in range(count):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            ports.append(probe.getsockname()[1])
+            with socket.create_connection(probe.getsockname()) as client:
+                probe.accept()[0].close()
+                client.recv(1)
+    return ports
 
 
 @contextmanager

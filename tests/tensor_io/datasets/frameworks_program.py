@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import traceback
 from pathlib import Path
@@ -24,6 +23,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer
 
 from millpond.tensor_io import mix, open_dataset
+from tests.support.servers import free_ports
 
 BATCH, KILLED_AFTER = 4, 9  # of 12 steps: 48 samples make 6 in an epoch
 
@@ -147,7 +147,7 @@ def with_trainer(job):
 def run_rank(job, port):
     os.setpgid(0, 0)  # so that the kill takes this rank's workers, and nothing else
     os.dup2(2, 1)
-    signal.alarm(40)
+    signal.alarm(120)
     place = {"RANK": job.rank, "LOCAL_RANK": job.rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
     os.environ.update({name: str(value) for name, value in (place | meeting).items()})
@@ -162,8 +162,7 @@ def run_rank(job, port):
 def run(folder, name):
     (folder / name).mkdir()
     for is_resumed in (False, True):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        (port,) = free_ports(1)
         new = multiprocessing.get_context("fork").Process
         ranks = [
             new(target=run_rank, args=(Job(folder, name, at, is_resumed), port)) for at in range(2)

@@ -53,6 +53,7 @@ def logs(tmp_path_factory):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "MILLPOND_CACHE_DIR": str(folder / "cache"),
         "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(program.parents[3])]),
     }
     command = [sys.executable, program, folder, *EXACT, *FROM_AN_EPOCHS_END, *REFUSED]
     command.append("trainer-filter")

@@ -2,7 +2,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from millpond.tensor_io import open_dataset
+from tests.support.servers import free_ports
 from tests.support.shards import flat, number, numbers, write_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -152,8 +152,7 @@ def test_the_example_learns_under_torchrun_and_resumes_alone(origin, tmp_path):
     subprocess.run(write, check=True)
     train = [example, origin.s3("blobs/*.tar"), "--checkpoint", tmp_path / "run.pt"]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = f"--master-port={probe.getsockname()[1]}"
+    port = f"--master-port={free_ports(1)[0]}"
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, *torchrun, port, *train, "--stop-after", "10"]
     subprocess.run(command, check=True, env=loopback)
