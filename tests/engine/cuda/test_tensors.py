@@ -233,37 +233,51 @@ def in_a_new_thread(work):
         return pool.submit(work).result()
 
 
-def test_using_one_gpu_leaves_the_others_and_a_threads_own_choice_alone(emulator):
+def finish_cleaning_up():
+    """Each GPU has a thread that destroys its events and graphs."""
+    gc.collect()
+    for gpu in _driver.find_gpus():
+        gpu._destroyer.submit(lambda: None).result()
+
+
+@pytest.fixture
+def counts(emulator):
+    """Of the calls to CUDA, without those that clean up after earlier tests."""
+    finish_cleaning_up()
+    emulator.counts.clear()
+    return emulator.counts
+
+
+def test_using_one_gpu_leaves_the_others_and_a_threads_own_choice_alone(counts):
     def work():
         x = mp.ones((2, 2), device="cuda:1")
         return float((x @ x).sum()), stand_in.getDevice()
 
     assert in_a_new_thread(work) == (8, 1)
-    assert not emulator.counts["chose 0"]
+    assert not counts["chose 0"]
     assert in_a_new_thread(lambda: stand_in.setDevice(0) or work()) == (8, 0)
 
 
-def test_threads_that_only_wait_or_clean_up_take_nothing_of_another_gpu(emulator):
+def test_threads_that_only_wait_or_clean_up_take_nothing_of_another_gpu(counts):
     def replayed():
         double = mp.function(lambda x: (x + x).sum() * 2, optimize=False)
         return [double for _ in range(2) if double(mp.ones(3, device="cuda:1"))]
 
-    gc.collect()
-    emulator.counts.clear()
     for _ in range(2 * _staging.BUFFER_COUNT):  # so that each waits for an earlier one's buffer
         in_a_new_thread(lambda: mp.tensor([1.0], "cuda:1"))
     plans = in_a_new_thread(replayed)
     in_a_new_thread(lambda: plans.clear() or gc.collect())
-    assert emulator.counts["graphs"]
-    assert not emulator.counts["chose 0"]
+    finish_cleaning_up()
+    assert counts["graphs"]
+    assert not counts["chose 0"]
 
 
-def test_pytorch_is_left_to_remember_a_device_that_has_no_context_yet(emulator, monkeypatch):
+def test_pytorch_is_left_to_remember_a_device_that_has_no_context_yet(counts, monkeypatch):
     guarded = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device", lambda n: guarded.append(n) or nullcontext())
     in_a_new_thread(lambda: mp.ones(2, device="cuda:1").numpy())
-    assert (guarded, emulator.counts["chose 0"]) == ([1], 0)
+    assert (guarded, counts["chose 0"]) == ([1], 0)
 
 
 @pytest.mark.parametrize(
