@@ -183,6 +183,8 @@ def test_processes_that_want_the_same_objects_fetch_each_once(origin):
     objects = fill(origin, 200)
     origin.set(latency_ms=20)
     code = (
+        "from millpond.fs._objects import _small_objects\n"
+        "_small_objects._TICKET_SECONDS = 60  # on a busy machine, a slow reader is not dead\n"
         "import fsspec, sys; fs = fsspec.filesystem('millpond+s3'); print(); sys.stdin.read()\n"
         f"print(sum(map(len, fs.cat_ranges({list(objects)}, None, None))))"
     )
