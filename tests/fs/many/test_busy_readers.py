@@ -1,11 +1,12 @@
 """What keeps reads quick beside a busy thread gives the same bytes, and leaves no trace."""
 
 import sys
-import time
 
 import pytest
 
+from millpond.cache._base._in_flight import _gate
 from millpond.cache._blocks import _staging, _tiers
+from tests.support.caches import wait_until
 from tests.support.reading import BLOCK, cached, noise
 
 DATA = noise(40 * BLOCK + 7)
@@ -43,17 +44,22 @@ def test_staged_blocks_are_the_right_bytes_even_if_damaged(origin, staged, cache
     assert read(cached("s3", cache_dir=cache_dir / "cold")) == DATA
 
 
+def is_nothing_in_flight():
+    """A request leaves just after its reader, even that of the test before."""
+    with _gate._lock:
+        return not _gate._inside
+
+
 @pytest.mark.parametrize(("own", "in_flight"), [(0.005, 0.001), (0.02, 0.02), (0.001, 0.001)])
 def test_the_switch_interval_is_short_only_in_flight_and_only_if_unset(site, own, in_flight):
+    wait_until(is_nothing_in_flight)
     seen, before = [], sys.getswitchinterval()
     site.put("a", b"bytes")
     site.intercept = lambda _: seen.append(sys.getswitchinterval())
     sys.setswitchinterval(own)
     try:
         assert cached("http").cat_file(site.url("a")) == b"bytes"
-        deadline = time.monotonic() + 10  # the last request leaves just after its reader
-        while sys.getswitchinterval() != own and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(is_nothing_in_flight)
         assert (seen, sys.getswitchinterval()) == ([in_flight] * 2, own)
     finally:
         sys.setswitchinterval(before)
