@@ -229,13 +229,12 @@ class TieredCache:
         A bounded window of the blocks after it is on its way meanwhile.
         """
         window = blocks_in_flight(source.block_size, self._concurrency)
+        spare_bytes = int(min(self.prefetch_bytes, self.unmapped_bytes))
         via_disk = self.tiers.disk and streams_to_disk(
-            len(indexes), window=window, block_size=source.block_size, room=self.prefetch_bytes
+            len(indexes), window=window, block_size=source.block_size, room=spare_bytes
         )
         if via_disk:
-            window = blocks_ahead_on_disk(
-                window, block_size=source.block_size, room=self.prefetch_bytes
-            )
+            window = blocks_ahead_on_disk(window, block_size=source.block_size, room=spare_bytes)
         fetches: dict[int, tuple[PendingFetch, bool]] = {}
         done = looked_at = 0
         wait_out = source.patience()

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,17 @@ def read_all(
     if not is_in_order:
         # All is requested, so order is free, and a large batch left to last would idle the cores.
         batches.sort(key=lambda names: -sum(parts[name][0].spec.nbytes for name in names))
+    # The batches within the cap go first, then the one across it, then the rest. Otherwise later
+    # fetches would evict the blocks that an earlier batch has yet to map.
+    arrays: dict[str, Any] = {}
+    for _, stage in groupby(batches, lambda names: (windows[names[0]] > 0, windows[names[-1]] > 0)):
+        arrays |= _read_together(read_batch, stage)
+    return arrays
+
+
+def _read_together(
+    read_batch: Callable[[list[str]], dict[str, Any]], batches: Iterable[list[str]]
+) -> dict[str, Any]:
     futures = [_workers().submit(partial(read_batch, batch)) for batch in batches]
     try:
         return {name: array for future in futures for name, array in future.result().items()}

@@ -1,6 +1,7 @@
 """Tensors stay views of the cache's files, all the way into a model, or a warning says why not."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from millpond.cache._base import Region
 from millpond.fs import local_path
 from millpond.tensor_io import open_checkpoint
+from millpond.tensor_io.checkpoints._loading import _batches
 from tests.support.checkpoint_files import assert_same, random_tensors, write_safetensors
 from tests.support.tiny_models import reference_model, save_tiny_model
 
@@ -27,6 +29,20 @@ def test_checkpoint_larger_than_the_cache_is_fetched_once_and_its_copies_are_ann
     assert origin.stats()["bytes"] < 1.08 * size
     assert caplog.text.count("own memory") == 1
     assert "raise disk_bytes" in caplog.text
+
+
+def test_a_thread_that_lags_loses_no_block_to_those_that_read_past_the_cap(origin, monkeypatch):
+    def read_slowly(reading, part, read=_batches.Reading.read):
+        time.sleep(1 if any(span.start < 2**20 for span in part[0].spans(part[1])) else 0)
+        return read(reading, part)
+
+    monkeypatch.setattr(_batches, "_BATCH_BYTES", 2**22)
+    monkeypatch.setattr(_batches.Reading, "read", read_slowly)
+    tensors = random_tensors(24, (512, 512))
+    size = write_safetensors(origin.bucket, tensors).stat().st_size
+    settings = {"disk_bytes": "16MiB", "memory_bytes": 0, "block_size": "64KiB"}
+    assert_same(open_checkpoint(origin.s3("model.safetensors"), **settings).load(), tensors)
+    assert origin.stats()["bytes"] < 1.08 * size
 
 
 def test_copies_past_the_limit_on_mappings_are_announced(origin, caplog, monkeypatch):
