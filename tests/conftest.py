@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.scratch import Scratch
 from tests.support.startup import sitecustomize
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 
@@ -30,6 +31,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 # A shell ignores Ctrl-C in background jobs, and the programs that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_FAILED = pytest.StashKey[bool]()
+_scratch = Scratch()
+
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run tests that download models")
@@ -50,10 +54,34 @@ def pytest_collection_modifyitems(config, items):
             config.hook.pytest_deselected(items=extras)
 
 
+def pytest_exception_interact(node):
+    node.stash[_FAILED] = True
+
+
+@pytest.fixture
+def new_folder(request, tmp_path_factory):
+    """`new_folder(name)` is a folder for this test alone. It is emptied unless the test fails."""
+    folders = []
+
+    def make(name):
+        folders.append(tmp_path_factory.mktemp(name))
+        return folders[-1]
+
+    yield make
+    if not request.node.stash.get(_FAILED, False):
+        _scratch.retire(folders)
+
+
+@pytest.fixture
+def tmp_path(new_folder):
+    """In place of pytest's, which would give a passed test's path to the next of its name."""
+    return new_folder("files")
+
+
 @pytest.fixture(autouse=True)
-def cache_dir(tmp_path_factory, monkeypatch):
+def cache_dir(new_folder, monkeypatch):
     """Each test has an empty cache of its own, and sees none of the user's config files."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = new_folder("cache")
     monkeypatch.setenv("MILLPOND_CACHE_DIR", str(folder))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(folder.with_suffix(".config")))
     return folder
@@ -66,9 +94,9 @@ def no_patience(monkeypatch):
 
 
 @pytest.fixture
-def origin(tmp_path_factory, monkeypatch):
+def origin(new_folder, monkeypatch):
     """A loopback S3 and HTTP store, which `s3://` URLs reach with no options."""
-    with serve(tmp_path_factory.mktemp("origin")) as store:
+    with serve(new_folder("origin")) as store:
         monkeypatch.setenv("AWS_ENDPOINT_URL", store.endpoint)
         yield store
 

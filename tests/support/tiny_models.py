@@ -131,12 +131,13 @@ def save_tiny_model(folder, family="llama", *, dtype="float32", max_shard_size="
     return Path(folder)
 
 
-def reference_model(folder):
+def reference_model(folder, **options):
     """The model as transformers runs it in float32, without dropout."""
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder, dtype=torch.float32, **options).eval()
 
 
 def assert_agrees(model, reference, ids, *, tolerance=1e-4, tokens=32):

@@ -200,7 +200,7 @@ def test_processes_that_want_the_same_objects_fetch_each_once(origin):
     assert asked(origin)["gets"] == 200
 
 
-def test_any_ranges_of_any_objects_are_the_files_own_bytes(origin, tmp_path_factory):
+def test_any_ranges_of_any_objects_are_the_files_own_bytes(origin, new_folder):
     sizes = [0, 1, 100, BLOCK - 1, BLOCK, BLOCK + 1, *range(200, 220)]
     objects = {f"bucket/{it}": origin.put(f"{it}", noise(it, it)) for it in sizes}
     edge = st.none() | st.integers(-BLOCK - 2, BLOCK + 2)
@@ -210,7 +210,7 @@ def test_any_ranges_of_any_objects_are_the_files_own_bytes(origin, tmp_path_fact
     @given(st.lists(span, min_size=1, max_size=40), st.sampled_from([0, 60]), st.booleans())
     def check(spans, max_staleness, on_disk):
         options = {"max_staleness": max_staleness, "disk_bytes": 2**30 * on_disk}
-        fs = cached("s3", cache_dir=tmp_path_factory.mktemp("cache"), **options)
+        fs = cached("s3", cache_dir=new_folder("cache"), **options)
         expected = [objects[path][start:end] for path, start, end in spans]
         for _ in range(2):
             assert fs.cat_ranges(*map(list, zip(*spans, strict=True))) == expected

@@ -265,10 +265,10 @@ def local_file(tmp_path_factory):
     ),
 )
 def test_any_mix_of_reads_gives_the_objects_bytes(
-    local_file, tmp_path_factory, block_size, disk_bytes, reads
+    local_file, new_folder, block_size, disk_bytes, reads
 ):
     options = {"block_size": block_size, "disk_bytes": disk_bytes, "memory_bytes": 3 * MIB}
-    folder, data = tmp_path_factory.mktemp("cache"), DATA[: 7 * MIB + 77]
+    folder, data = new_folder("cache"), DATA[: 7 * MIB + 77]
     fs = fsspec.filesystem("millpond", target_protocol="file", cache_dir=folder, **options)
     with fs.open(local_file) as file:
         for way, start, length in reads:

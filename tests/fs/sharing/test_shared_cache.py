@@ -55,9 +55,9 @@ def tier(request):
 
 
 @pytest.fixture
-def host(tmp_path_factory):
+def host(new_folder):
     def new(shared_cache, protocol="s3", **settings):
-        place = {"cache_dir": tmp_path_factory.mktemp("host"), "shared_cache": shared_cache}
+        place = {"cache_dir": new_folder("host"), "shared_cache": shared_cache}
         return cached(protocol, **{"block_size": BLOCK, "concurrency": 4} | place | settings)
 
     return new

@@ -62,8 +62,8 @@ def test_every_dtype_reaches_numpy_and_torch_unchanged(tmp_path, save):
         max_size=4,
     )
 )
-def test_whatever_a_writer_saves_is_read_back(tmp_path_factory, kind, tensors):
-    assert_same(open_checkpoint(WRITERS[kind](tmp_path_factory.mktemp("a"), tensors)), tensors)
+def test_whatever_a_writer_saves_is_read_back(new_folder, kind, tensors):
+    assert_same(open_checkpoint(WRITERS[kind](new_folder("a"), tensors)), tensors)
 
 
 @pytest.mark.parametrize("kind", WRITERS)

@@ -16,8 +16,8 @@ from tests.support.checkpoint_files import assert_same
     order=st.sampled_from("CF"),
     version=st.sampled_from([(1, 0), (2, 0), (3, 0)]),
 )
-def test_any_array_comes_back_in_native_byte_order(tmp_path_factory, array, order, version):
-    path = tmp_path_factory.mktemp("npy") / "a.npy"
+def test_any_array_comes_back_in_native_byte_order(new_folder, array, order, version):
+    path = new_folder("npy") / "a.npy"
     with open(path, "wb") as file:
         np.lib.format.write_array(file, array.copy(order), version)
     assert_same(open_checkpoint(path), {"data": array.astype(array.dtype.newbyteorder("="))})

@@ -92,14 +92,14 @@ def test_an_error_page_is_not_an_empty_shard(tmp_path, suffix):
 
 @settings(max_examples=150)
 @given(st.sampled_from(["tar", "tfrecord"]), st.integers(0, 10**6), st.booleans())
-def test_no_damage_loses_a_sample_or_a_field_silently(tmp_path_factory, format, place, cut):
+def test_no_damage_loses_a_sample_or_a_field_silently(new_folder, format, place, cut):
     content = {"tar": TAR, "tfrecord": TFRECORD}[format]
     place = 1 + place % (min(len(content), 13000) - 1)
     if cut and format == "tfrecord" and place % RECORD == 0:
         place -= 1  # nothing marks the end of a TFRecord file
     if not cut and format == "tar" and place // 512 % 2:
         place -= 512  # a tar has no checksum over its members' data
-    path = tmp_path_factory.mktemp("damaged") / f"a.{format}"
+    path = new_folder("damaged") / f"a.{format}"
     path.write_bytes(content[:place] if cut else flipped(content, place))
     data = open_dataset(path, on_damage="skip")
     samples = list(data)

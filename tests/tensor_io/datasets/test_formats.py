@@ -274,10 +274,10 @@ def test_a_line_beyond_the_limit_is_refused(tmp_path):
 
 @settings(max_examples=60)
 @given(st.lists(st.dictionaries(st.text(), st.text() | st.integers())), st.data())
-def test_any_json_objects_survive_any_spacing(tmp_path_factory, records, data):
+def test_any_json_objects_survive_any_spacing(new_folder, records, data):
     ends = st.sampled_from(["\n", "\r\n", "\n\n", " \n\r\n"])
     text = "".join(json.dumps(each, ensure_ascii=False) + data.draw(ends) for each in records)
-    path = tmp_path_factory.mktemp("lines") / "a.jsonl"
+    path = new_folder("lines") / "a.jsonl"
     path.write_bytes(text.encode())
     assert list(open_dataset(path)) == records
 

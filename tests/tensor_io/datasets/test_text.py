@@ -120,8 +120,8 @@ FIELDS = st.text(st.sampled_from('x",;\t\r\n é'), max_size=6)
 
 @settings(max_examples=100)
 @given(st.lists(st.tuples(FIELDS.map("x".__add__), FIELDS)), st.sampled_from(",;\t"))
-def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator):
-    path = tmp_path_factory.mktemp("table") / "a.csv"
+def test_whatever_the_csv_module_writes_is_read_back(new_folder, rows, separator):
+    path = new_folder("table") / "a.csv"
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([("a", "b"), *rows])
     assert list(open_dataset(path)) == [{"a": a, "b": b} for a, b in rows]
@@ -138,8 +138,8 @@ VALUES = st.recursive(
 
 @settings(max_examples=60)
 @given(st.lists(st.fixed_dictionaries({"v": VALUES}), max_size=5), st.sampled_from([None, 0, 2]))
-def test_a_json_array_gives_its_objects(tmp_path_factory, records, indent):
-    path = tmp_path_factory.mktemp("array") / "a.json"
+def test_a_json_array_gives_its_objects(new_folder, records, indent):
+    path = new_folder("array") / "a.json"
     path.write_text(json.dumps(records, indent=indent, ensure_ascii=False), "utf-8-sig")
     assert list(open_dataset(path)) == records
 

@@ -1,5 +1,7 @@
 """Today's dense models, and those with experts, give transformers' logits and tokens."""
 
+import shutil
+
 import numpy as np
 import peft
 import pytest
@@ -269,13 +271,16 @@ def test_fp8_without_its_config_or_its_scales_is_refused(tiny, tmp_path):
 
 
 @pytest.mark.hub
-def test_granite_itself():
+def test_granite_itself(tmp_path):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    reference = reference_model(name, cache_dir=tmp_path / "hub")
+    shutil.rmtree(tmp_path / "hub")  # one copy of 2.7 GB on the disk at a time
     model = load_model(f"hf://{name}")
     ids = model.tokenizer.encode_chat([{"role": "user", "content": "How does a water mill work?"}])
     ids += model.generate(ids, 8)
     with torch.no_grad():
-        expected = reference_model(name)(torch.tensor([ids])).logits[0].numpy()
+        expected = reference(torch.tensor([ids])).logits[0].numpy()
+    del reference
     assert expected[-9:-1].argmax(-1).tolist() == ids[-8:]
     streamed = load_model(f"hf://{name}", memory_budget="1GB")
     for each in (model, streamed):

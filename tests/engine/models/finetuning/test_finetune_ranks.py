@@ -46,11 +46,9 @@ def arguments(tiny, origin, tmp_path):
 
 
 @pytest.fixture
-def launch(tmp_path_factory):
+def launch(new_folder):
     """Runs a job whose ranks each have an empty cache folder of their own."""
-    return lambda *commands: run_ranks(
-        commands, caches=[tmp_path_factory.mktemp("rank") for _ in commands]
-    )
+    return lambda *commands: run_ranks(commands, caches=[new_folder("rank") for _ in commands])
 
 
 def report_of(done):
