@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.scratch import Scratch
+from tests.scratch import Scratch
 from tests.support.startup import sitecustomize
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 

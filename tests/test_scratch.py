@@ -1,6 +1,6 @@
 """The tests clear up after themselves, so that they fit a small disk."""
 
-from tests.support.scratch import GRACE_SECONDS, Scratch
+from tests.scratch import GRACE_SECONDS, Scratch
 
 
 def test_a_folder_is_emptied_after_its_grace_and_keeps_its_name(tmp_path):
