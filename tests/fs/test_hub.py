@@ -9,6 +9,7 @@ from huggingface_hub import HfFileSystem, constants
 
 from millpond.fs import local_path
 from millpond.fs._access import open_store
+from millpond.fs._stores import transport
 from tests.support.reading import BLOCK, cached, contents, in_new_process, noise
 from tests.support.web import Hub, refusing, running
 
@@ -160,6 +161,23 @@ def test_an_unreachable_hub_is_one_line(hub, millpond):
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1
     assert "hf://org/m" in line and "check the network" in line
+
+
+def test_a_long_download_timeout_does_not_delay_the_repeat_of_a_stalled_reply(
+    hub, site, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 3600)
+    monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.3)
+    first = iter([True])
+
+    def stop_midway(request):
+        status, headers, body = site.answer(request)
+        sent = len(body) // 2 if request.method == "GET" and next(first, False) else len(body)
+        return status, headers | {"Content-Length": len(body)}, body[:sent]
+
+    site.intercept, fs = stop_midway, cached("hf")
+    assert fs.cat("org/m/weights") == FILES["weights"]
+    assert fs.stats().retries >= 1
 
 
 @pytest.mark.hub

@@ -119,7 +119,9 @@ class HubBackend(DirectBackend):
         from ..transport import SILENCE_SECONDS, Transport
 
         silence = max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        return Transport(self.stats, silence=silence, all_proxy=True)
+        return Transport(
+            self.stats, silence=silence, midway_silence=SILENCE_SECONDS, all_proxy=True
+        )
 
     def learn_from(self, path: str, request: Request, refusal: Refusal, *, asked_at: float) -> bool:
         if refusal.status not in (401, 403, 404) or not request.url.startswith(self._endpoint):

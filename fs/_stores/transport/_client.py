@@ -50,8 +50,9 @@ class Transport:
         proxies: Mapping[str, str] | None = None,
         all_proxy: bool = False,
         silence: float = SILENCE_SECONDS,
+        midway_silence: float | None = None,
     ) -> None:
-        self.stats, self.pace = stats, Pace(silence)
+        self.stats, self.pace = stats, Pace(silence, midway_silence)
         self.router = Router(
             ca_bundle=ca_bundle,
             verify=verify,

@@ -73,6 +73,7 @@ class Exchange:
         body: bytes | None = None,
     ) -> None:
         self._pace, self._name = pace, name
+        self._seconds, self._seconds_midway = pace.seconds, pace.seconds_midway()
         self.code: int | None = None  # libcurl's, once the transfer has ended
         self._fault: OSError | None = None
         self._unread = memoryview(b"")  # lies in the transfer's spool
@@ -94,6 +95,7 @@ class Exchange:
                 raise self._fault or transfer_error(self._name, 8, "the reply has no headers")
             self._step(self._line)
         self._left = None if "Transfer-Encoding" in head.headers else head.length
+        self._seconds, self._waited_at_check = self._seconds_midway, self._waited
         return head
 
     def read(self, count: int) -> bytes:
@@ -149,10 +151,12 @@ class Exchange:
         self._received += len(self._unread)
         # Capped, since a process that was stopped or starved has not been waiting for the store.
         self._waited += min(time.monotonic() - began, 5 * _POLL_SECONDS)
-        if self.code is None and self._waited - self._waited_at_check >= self._pace.seconds:
+        if self._received - self._moved_at_check >= self._pace.least_rate() * self._seconds:
+            self._moved_at_check, self._waited_at_check = self._received, self._waited
+        elif self.code is None and self._waited - self._waited_at_check >= self._seconds:
             moved = self._received + transfer.sent_bytes()
             try:
-                self._pace.check(moved - self._moved_at_check, self._name)
+                self._pace.check(moved - self._moved_at_check, self._seconds, self._name)
             except StallError as error:
                 self._unread, self._fault, self.code = memoryview(b""), error, -1
             self._moved_at_check, self._waited_at_check = moved, self._waited

@@ -97,10 +97,11 @@ class Multiplexer(Generic[Tag]):
         running = self._running[transfer]
         if not transfer.head.measure():
             return now - running.started > running.get.hedger.overdue_seconds
-        if now - running.checked >= (pace := running.get.transport.pace).seconds:
+        pace = running.get.transport.pace
+        if now - running.checked >= (seconds := pace.seconds_midway()):
             received = transfer.body.measure()
             try:
-                pace.check(received - running.received_at_check, running.get.name)
+                pace.check(received - running.received_at_check, seconds, running.get.name)
             except StallError:
                 return True
             running.checked, running.received_at_check = now, received

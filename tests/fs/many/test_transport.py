@@ -7,13 +7,13 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 import trustme
 
 from millpond.cache import CacheStats
-from millpond.fs._stores.transport import TransientError, Transport
+from millpond.fs._stores.transport import TransientError, Transport, _curl, _lines
 from tests.support.reading import BLOCK, cached, noise
 from tests.support.web import Site, refusing, running
 
@@ -133,6 +133,33 @@ def test_a_trickle_counts_as_silence(pause):
 
     with raw_server(trickle) as host, pytest.raises(TransientError, match=r"in 0\.3 s"):
         get(f"http://{host}/a", silence=0.3)
+
+
+def test_silence_is_counted_from_the_last_progress(site, monkeypatch):
+    site.intercept = lambda _: (200, {"Content-Length": 2**21}, bytes(2**20))
+    reply = Transport(CacheStats(), silence=2).request("GET", site.url("a"), {}, name="it")
+    assert len(reply.read(2**20)) == 2**20
+    waits, wait = [], _curl.Driver.wait
+    monkeypatch.setattr(_curl.Driver, "wait", lambda *it: waits.append(it[0]) or wait(*it))
+    with pytest.raises(TransientError, match="in 2 s"):
+        reply.read(1)
+    assert waits.count(waits[-1]) <= 2 / _lines._POLL_SECONDS + 2
+
+
+def test_a_reply_that_stops_midway_is_cut_early_but_its_repeat_is_waited_for():
+    def slow(connection, *, goes_on=True):
+        connection.recv(2**16)
+        time.sleep(0.6)
+        connection.sendall(b"HTTP/1.1 206 Partial\r\nContent-Length: 5\r\n\r\nby")
+        time.sleep(0.6) if goes_on else connection.recv(1)
+        connection.sendall(b"tes")
+
+    transport = Transport(CacheStats(), silence=60, midway_silence=0.2)
+    with raw_server(lambda it: slow(it, goes_on=False), slow) as host:
+        reply = transport.request("GET", f"http://{host}/a", {}, name="it")
+        with closing(reply), pytest.raises(TransientError, match=r"in 0\.2 s"):
+            reply.read(5)
+        assert transport.request("GET", f"http://{host}/a", {}, name="it").read(5) == b"bytes"
 
 
 def test_a_reader_that_pauses_is_no_stall(site):
