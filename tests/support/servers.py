@@ -1,6 +1,7 @@
 """Other people's servers, on loopback. `.ci/install-servers` installs them; without, tests skip."""
 
 import base64
+import http.client
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import fsspec
@@ -101,9 +102,25 @@ def running_seaweedfs(certificate=None):
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"
         options = {"key": key, "secret": secret, "endpoint_url": endpoint}
         fsspec.filesystem("s3", skip_instance_cache=True, **options).mkdir("bucket")
+        _make_volumes(ports["master.port"])
         if certificate:
             options["endpoint_url"] = f"https://127.0.0.1:{ports['s3.port.https']}"
         yield options
+
+
+def _make_volumes(master_port):
+    """A new master takes 15 s over a bucket's volumes, and writes stall or fail until then."""
+    connection = http.client.HTTPConnection("127.0.0.1", master_port, timeout=_STARTUP_SECONDS)
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while True:
+        with closing(connection):
+            connection.request("GET", "/vol/grow?collection=bucket&count=7")
+            reply = json.load(connection.getresponse())
+        if "error" not in reply:
+            return
+        if time.monotonic() > deadline:
+            pytest.fail(f"SeaweedFS made no volumes: {reply['error']}")
+        time.sleep(0.2)  # its volume server may not have joined yet
 
 
 @pytest.fixture(scope="session")

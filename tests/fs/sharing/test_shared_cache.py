@@ -74,11 +74,7 @@ def test_hosts_that_start_together_divide_the_work_and_a_later_one_has_none(tier
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda fs: fs.cat("bucket/a"), hosts)) == [DATA] * 4
     assert origin.reset()["bytes"] == len(DATA)
-    files = tier.files()
-    if tier.setting.startswith("s3://"):
-        # SeaweedFS stalls contested claims until the client asks again, and may apply both.
-        files = [name for name in files if ".claim" not in name]
-    assert len(files) == 13
+    assert len(tier.files()) == 13
     later = host(tier.setting)
     assert later.cat("bucket/a") == DATA
     assert (origin.stats()["gets"], origin.stats()["heads"]) == (0, 1)
