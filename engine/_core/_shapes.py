@@ -57,10 +57,12 @@ def is_compatible(first: Shape | None, second: Shape | None) -> bool:
 
 def sharpen(first: Shape | None, second: Shape | None) -> Any:
     """All that two descriptions of one shape say together."""
+    if first is None or first == second:
+        return second
     if not is_compatible(first, second):
         raise ValueError(f"shapes {format_shape(first)} and {format_shape(second)} disagree")
-    if first is None or second is None:
-        return second if first is None else first
+    if second is None:
+        return first
     return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
 
 

@@ -1,7 +1,7 @@
 """Ops that are a formula in other ops, given a name so that one kernel can do all of it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,11 @@ Formula = Callable[..., Any]
 
 def widest_float(*dtypes: DType, **_: Any) -> DType:
     """A dtype rule: layers read narrow floats, and answer in float32 or better."""
+    return _widest_float(dtypes)
+
+
+@lru_cache(maxsize=256)
+def _widest_float(dtypes: tuple[DType, ...]) -> DType:
     if not is_float(dtypes[0]):
         raise DTypeError(f"needs floats, not {dtypes[0]}; cast it first")
     widest = accumulator(dtypes[0])

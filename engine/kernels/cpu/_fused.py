@@ -140,7 +140,7 @@ def _emit_fused(
 
 def _coalesce(shape: Sequence[int], arrays: Arrays) -> list[tuple[int, list[int]]]:
     """The fewest axes, as (size, each array's stride in bytes), that visit the same elements."""
-    strides = [np.broadcast_to(array, shape).strides for array in arrays]
+    strides = [(it if it.shape == shape else np.broadcast_to(it, shape)).strides for it in arrays]
     axes: list[tuple[int, list[int]]] = []
     for axis, size in enumerate(shape):
         steps = [each[axis] for each in strides]

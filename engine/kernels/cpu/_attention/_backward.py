@@ -11,10 +11,10 @@ from ...._core import FLOAT32, Arrays, Step, kernel
 from .._layouts import is_dense
 from .._products._blocked import blocked_kernel
 from .._products._tiles import Types
-from .._rows import exponentiate
 from .._threads._launch import launch
 from ..jit._compiler import address_of
 from ..jit._math import exp
+from ..jit._target import host
 from ._heads import Heads, Matrix, Problem, head_arguments, problem_arguments, sink_type
 
 if TYPE_CHECKING:
@@ -28,12 +28,12 @@ def _emit_attention_backward(code: Code, sink_type: str) -> None:
     """A task is one key head of one sequence, so no two add to the same gradient."""
     p = Problem(code, sink_type)
     operands, workspace = [Heads(code) for _ in range(7)], code.pointer()
-    dots, mixes = code.integers(2)
+    stride, dots, mixes = code.integers(3)
     key_heads = p.heads // p.group
     with code.loop(code.start, code.stop) as task:
         batch, key_head = task // key_heads, task % key_heads
         key, value, d_key, d_value = (operands[i].of(batch, key_head) for i in (1, 2, 5, 6))
-        weights = Matrix(workspace + task * (2 * _QUERY_BLOCK) * p.keys, p.keys)
+        weights = Matrix(workspace + task * (2 * _QUERY_BLOCK) * stride, stride)
         pulls = weights.skip(_QUERY_BLOCK)
         with code.loop(0, p.keys) as row:
             p.fill(d_key.skip(row).start, 0, p.size)
@@ -53,30 +53,48 @@ def _emit_attention_backward(code: Code, sink_type: str) -> None:
             with code.loop(0, rows) as row:
                 low, high = (bound - first for bound in p.visible(position + row, p.keys))
                 lines = weights.skip(row).start, pulls.skip(row).start
-                _softmax_backward(p, head, lines[0] + low, lines[1] + low, high - low)
-                for line in lines:
-                    p.fill(line, 0, low)
-                    p.fill(line, high, count)
+                _softmax_backward(p, head, *lines, count, (low, high))
             p.multiply(mixes, pulls, key.skip(first), d_query, (rows, p.size, count))
             p.multiply(mixes, pulls.transposed, query, d_key.skip(first), by_query, add=True)
             p.multiply(mixes, weights.transposed, d_out, d_value.skip(first), by_query, add=True)
 
 
 def _softmax_backward(
-    p: Problem, head: Value, scores: Pointer, pulls: Pointer, count: Value
+    p: Problem,
+    head: Value,
+    scores: Pointer,
+    pulls: Pointer,
+    count: Value,
+    visible: tuple[Value, Value],
 ) -> None:
-    """Turns scores into weights, and the weights' gradients into the unscaled scores'."""
-    code = p.code
-    sink, weight = p.sinks.start(head)
-    top = code.maximum(sink, code.reduce(count, scores.load, code.maximum, -math.inf))
-    total = exponentiate(code, scores, scores, count, top) + weight * exp(sink - top)
-    p.rescale(scores, count, 1.0 / total)
-    mean = code.reduce(count, lambda i, lanes: scores.load(i, lanes) * pulls.load(i, lanes))
-    code.sweep(
-        0,
-        count,
-        lambda i, n: pulls.store(i, (pulls.load(i, n) - mean) * scores.load(i, n) * p.scale),
-    )
+    """Turns scores into weights, and the weights' gradients into the unscaled scores'.
+
+    Both become 0 outside the visible range. It masks whole vectors, which the rows have room for.
+    """
+    code, lanes = p.code, p.code.lanes
+    low, high = (bound.truncate(32) for bound in visible)
+
+    def masked(at: Value, values: Value, otherwise: float = 0.0) -> Value:
+        keys = code.vector(range(lanes)) + at.truncate(32)
+        return code.select((keys >= low) & (keys < high), values, otherwise)
+
+    sink, sink_weight = p.sinks.start(head)
+    tops = code.variable(sink.splat(lanes))
+    with code.loop(0, count, lanes) as at:
+        tops.set(code.maximum(tops.get(), masked(at, scores.load(at, lanes), -math.inf)))
+    top = code.fold(tops.get(), code.maximum)
+    totals, pulled = (code.variable(0.0, lanes) for _ in range(2))
+    with code.loop(0, count, lanes) as at:
+        weights = masked(at, exp(scores.load(at, lanes) - top))
+        scores.store(at, weights)
+        totals.add(weights)
+        pulled.add(weights * masked(at, pulls.load(at, lanes)))
+    share = 1.0 / (code.fold(totals.get()) + sink_weight * exp(sink - top))
+    mean = code.fold(pulled.get()) * share
+    with code.loop(0, count, lanes) as at:
+        weights = masked(at, scores.load(at, lanes) * share)
+        scores.store(at, weights)
+        pulls.store(at, masked(at, (pulls.load(at, lanes) - mean) * weights * p.scale))
 
 
 @kernel("attention_backward", "cpu")
@@ -93,9 +111,11 @@ def _bind_attention_backward(
         return None
     batch, keys, width = key.shape
     tasks = batch * width // size
-    workspace = np.empty((tasks, 2 * _QUERY_BLOCK, keys), np.float32)
+    stride = keys + -keys % host().lanes
+    workspace = np.empty((tasks, 2 * _QUERY_BLOCK, stride), np.float32)
     products = [address_of(blocked_kernel(Types("float32", each))) for each in (True, False)]
-    arguments = [*problem_arguments(query, key, keys, sinks, **attrs), *heads, workspace, *products]
+    arguments = [*problem_arguments(query, key, keys, sinks, **attrs), *heads]
+    arguments += [workspace, stride, *products]
     return launch(
         (_emit_attention_backward, dtype), arguments, tasks=tasks, work=3 * query.size * keys
     )

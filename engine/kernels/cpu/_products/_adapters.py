@@ -119,7 +119,7 @@ def _bind_adapted_linear(
     else:
         first = launch_linear([x, down], [narrow], transposed=True, extras=(), scale=factor)
     main = launch_linear([x, *others, narrow, up], [out], extras=(*extras, "narrow", "up"), **attrs)
-    return first and main and NativeStep.merge([first, main])
+    return first and main and first.then(main)
 
 
 @kernel(ADAPTER_GRADIENTS, "cpu")

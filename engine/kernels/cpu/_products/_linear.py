@@ -65,7 +65,7 @@ def launch_linear(
         return _launch_product(x, right, out, scale, reduced, low_rank=(narrow, up), **terms)
     main = _launch_product(x, right, out, scale, reduced, **terms)
     low_rank = _launch_product(narrow, describe_right(up), out, addend=out)
-    return main and low_rank and NativeStep.merge([main, low_rank])
+    return main and low_rank and main.then(low_rank)
 
 
 kernel(LINEAR, "cpu")(launch_linear)
@@ -127,4 +127,4 @@ def _launch_product(
         work=rows * columns * depth,
         writes=out,
     )
-    return NativeStep.merge([left.step, step]) if left.step else step
+    return left.step.then(step) if left.step else step

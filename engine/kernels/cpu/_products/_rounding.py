@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._encodings import BLOCKS, READERS, RUN
-from .._threads._launch import NativeStep, launch
+from .._threads._launch import NativeStep, data_address, launch
 from ..jit._target import Target
 
 if TYPE_CHECKING:
@@ -217,5 +217,5 @@ def launch_rounding(x: np.ndarray, rounding: str, kind: str) -> tuple[NativeStep
         kernel = (_emit_records, encoding.zero, encoding.scales * encoding.has_minimum, offsets)
         sizes, words = [depth // RUN], depth // RUN * (OFFSETS + offsets)
     spare = np.empty(rows * words + 16, np.float32)  # so that no vector straddles two cache lines
-    out = spare[-spare.ctypes.data % 64 // 4 :][: rows * words].reshape(rows, words)
+    out = spare[-data_address(spare) % 64 // 4 :][: rows * words].reshape(rows, words)
     return launch(kernel, [*sizes, x, out], tasks=rows, work=2 * x.size, writes=out), out

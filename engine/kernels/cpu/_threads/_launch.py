@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import struct
 import threading
 from collections.abc import Sequence
@@ -70,6 +71,10 @@ class NativeStep:
         for start, stop in self._calls:
             self._run(start, stop, _scratch.address)
 
+    def then(self, later: NativeStep) -> NativeStep:
+        """For one that needs this one's results, so that `merge` would look in vain."""
+        return NativeStep([*self._launches, *later._launches])
+
     @staticmethod
     def merge(steps: Sequence[NativeStep]) -> NativeStep:
         """Launches that do not touch each other's results become one, with one wait at its end."""
@@ -104,9 +109,14 @@ def _together(group: list[_Launch]) -> list[_Launch]:
     return [_Launch(row, work, (words, group))]
 
 
+def data_address(array: np.ndarray) -> int:
+    """As C's `PyArray_DATA`, which NumPy's ABI fixes. `ctypes.data` takes several times as long."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def _word(argument: Argument) -> int:
     if isinstance(argument, np.ndarray):
-        return argument.ctypes.data
+        return data_address(argument)
     if isinstance(argument, float):
         return struct.unpack("q", struct.pack("d", argument))[0]
     return argument or 0
