@@ -97,7 +97,7 @@ class _WindowLoader:
             self._small_files = _SmallFiles(catalog, plan.remaining_windows())
         self._cursors = {(shard, chunk): Cursor(at) for shard, chunk, at in plan.place.anchors}
         self._thread, self._pid = Workers(1), os.getpid()
-        self._is_abandoned = False
+        self._is_abandoned = self._has_stopped = False
         self._coming = self._thread.submit(self._load_next)
         _loaders[id(self)] = self
         call_at_exit(_stop_loaders)
@@ -108,6 +108,8 @@ class _WindowLoader:
             loaded = self._coming.result()
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # or the error would hold a window's data
+            if self._is_abandoned:
+                raise StreamEndedError from None
             raise
         if loaded:
             self._coming = self._thread.submit(self._load_next)
@@ -118,17 +120,27 @@ class _WindowLoader:
         was_abandoned, self._is_abandoned = self._is_abandoned, True
         # A forked child has neither the thread nor the prefetches.
         if not was_abandoned and self._pid == os.getpid() and not sys.is_finalizing():
-            self._thread.run(self._stop_fetching)
+            self._thread.run(self._stop)
             self._thread.close()
 
-    def _stop_fetching(self) -> None:
+    def stop_waiting(self) -> None:
+        """Ends a load that waits for the store."""
+        self._coming.is_abandoned = True
+
+    def _stop(self) -> None:
         self._prefetcher.__exit__()
         if self._small_files:
             self._small_files.cancel()
+        # Freeing a decoder runs its library's code too, so it must be over before the exit.
+        ended: Task[_Loaded | None] = Task()
+        ended.set_exception(StreamEndedError())
+        self._coming = ended
+        self._cursors.clear()
+        self._has_stopped = True
 
     @property
     def is_busy(self) -> bool:
-        return self._pid == os.getpid() and not self._coming.done()
+        return self._pid == os.getpid() and not self._has_stopped
 
     def _load_next(self) -> _Loaded | None:
         if (window := next(self._windows, None)) is None:
@@ -162,10 +174,11 @@ _loaders: "weakref.WeakValueDictionary[int, _WindowLoader]" = weakref.WeakValueD
 
 
 def _stop_loaders() -> None:
-    """Let each thread finish its chunk: one that is killed inside pyarrow aborts the process."""
+    """Let each thread leave its decoder: one that is killed inside pyarrow aborts the process."""
     loaders = [loader for reference in _loaders.valuerefs() if (loader := reference())]
     for loader in loaders:
         loader.abandon()
+        loader.stop_waiting()
     deadline = time.monotonic() + _EXIT_WAIT_SECONDS
     while any(loader.is_busy for loader in loaders) and time.monotonic() < deadline:
         time.sleep(0.005)

@@ -6,11 +6,12 @@ import sys
 import textwrap
 import time
 
+import numpy as np
 import pytest
 
 from millpond.tensor_io import open_dataset
 from tests.support.caches import wait_until
-from tests.support.shards import flat, number, numbers, write_shards
+from tests.support.shards import flat, number, numbers, parquet_bytes, write_shards
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +157,49 @@ def test_loaders_work_or_raise_in_every_late_or_odd_place_and_exit_is_silent(ori
     assert (done.returncode, done.stderr) == (0, "")
     lines = done.stdout.removesuffix("teardown").splitlines()
     assert lines == ["handler 30", "late 30", "atexit 30", "inherited at exit 30"]
+
+
+@pytest.mark.parametrize("ending", ["pass", "del batches"])
+@pytest.mark.parametrize("delay", ["slow_to_free", "stalled"])
+def test_no_thread_is_inside_pyarrow_when_python_stops_its_threads(tmp_path, delay, ending):
+    """It would abort the process, but only if it woke just then. So look where the threads are."""
+    pytest.importorskip("pyarrow")
+    ids = np.random.default_rng(0).integers(2**62, size=3_000_000)
+    (tmp_path / "a.parquet").write_bytes(parquet_bytes({"id": ids}, row_group_size=len(ids)))
+    program = f"""
+        import atexit, threading, time
+        inside, entered = [], threading.Event()
+        atexit.register(lambda: print(inside))
+        from millpond.cache._base import Task
+        from millpond.tensor_io import open_dataset
+        from millpond.tensor_io.datasets._formats._arrow._parquet import _GroupReader
+
+        def stay(wait):
+            if threading.get_ident() != threading.main_thread().ident:
+                inside.append(wait)
+                entered.set()
+                try:
+                    wait()
+                finally:
+                    inside.remove(wait)
+
+        def slow_to_free():
+            _GroupReader.__del__ = lambda _: stay(lambda: time.sleep(0.1))
+
+        def stalled(read=_GroupReader.read):
+            _GroupReader.read = lambda *it: it[1].step and stay(Task().result) or read(*it)
+
+        {delay}()
+        loader = open_dataset({str(tmp_path)!r}).loader(8, shuffle=False)
+        batches = iter(loader)
+        next(batches)
+        {"entered.wait()" if delay == "stalled" else "time.sleep(0.5)"}
+        {ending}
+        time.sleep(0.02)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
 
 
 def test_ctrl_c_does_not_wait_for_a_slow_store(origin):
