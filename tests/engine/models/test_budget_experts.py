@@ -337,7 +337,9 @@ def test_an_adapter_trains_through_cached_experts_as_through_resident_ones(saved
     )
     losses = [[trainer.step(it) for it in batches] for trainer in (streamed, resident)]
     np.testing.assert_allclose(*losses, rtol=0, atol=1e-4)
-    assert_close(*(it.loss_and_gradients(batches[0])[1] for it in (streamed, resident)), 1e-3)
+    # At the same weights, since Adam makes a whole step of rounding in a gradient near zero.
+    streamed.restore(resident.state(), resident.steps_taken)
+    assert_close(*(it.loss_and_gradients(batches[0])[1] for it in (streamed, resident)), 1e-4)
 
 
 def test_experts_of_one_layer_in_different_types_are_refused(folder, tmp_path):
