@@ -1,9 +1,13 @@
 """Joins the MPI job that started this process, if one did."""
 
+import fcntl
 import os
 import signal
 import socket
+import stat
 import sys
+import termios
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +18,8 @@ if TYPE_CHECKING:
     from ..tensor_io._mpi import Ranks
 
 _PATIENCE_SECONDS = 5.0
+_LAUNCHER_SECONDS = 10.0
+_STDERR = 2
 
 
 class Job(NamedTuple):
@@ -42,6 +48,7 @@ def joined_job() -> Iterator[Job]:
     except BaseException as error:
         if error is not ranks.common_error:  # the others are busy, or stuck, and do not know
             report(error, rank=ranks.rank)
+            _wait_until_launcher_has_read_stderr()
             world.Abort(1)
         if not ranks.rank:
             raise
@@ -49,6 +56,15 @@ def joined_job() -> Iterator[Job]:
             print_traceback_if_wanted(error.__cause__)
         # Rank 0 gives the job's status. Another here could have it killed before it has said why.
         sys.exit(0)
+
+
+def _wait_until_launcher_has_read_stderr() -> None:
+    """At an abort, mpiexec drops whatever is still in a rank's pipe."""
+    if not stat.S_ISFIFO(os.fstat(_STDERR).st_mode):
+        return
+    deadline = time.monotonic() + _LAUNCHER_SECONDS
+    while any(fcntl.ioctl(_STDERR, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _start_mpi() -> Any:

@@ -28,6 +28,26 @@ def step(trainer, batch):
 Trainer.step = step
 main()
 """
+# mpiexec forwards an abort ahead of any text that it has not read by then, and exits on it.
+SLOW_LAUNCHER = """
+import subprocess, time
+from mpi4py import MPI
+from millpond.cli import _launcher
+
+def delay_launcher():
+    global resumes_at
+    resumes_at = time.monotonic() + 1
+    os.kill(os.getppid(), signal.SIGSTOP)
+    subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"])
+
+class World(MPI.Intracomm):
+    def Abort(self, status):
+        is_too_early = time.monotonic() < resumes_at
+        super().Abort(99 if is_too_early else status)
+
+_launcher._start_mpi = lambda: World(MPI.COMM_WORLD)
+_launcher._PATIENCE_SECONDS = 0.1
+"""
 
 
 @pytest.fixture
@@ -115,13 +135,12 @@ def test_the_failing_rank_shows_its_own_traceback(arguments, launch, switch, err
     assert done.stderr.count(last_line) == 1
 
 
-def test_a_failing_rank_does_not_wait_for_one_that_is_stuck(arguments, launch):
+def test_a_failing_rank_is_heard_past_a_stuck_one_and_a_slow_launcher(arguments, launch):
     options = arguments("out", "--steps", 1000)
     stuck = "-c", MISHAP.format("signal.pause()")
-    impatient = "from millpond.cli import _launcher; _launcher._PATIENCE_SECONDS = 0.1"
-    failing = "-c", impatient + MISHAP.format("raise OSError('the disk is gone')")
-    done = launch((*stuck, *options), (*failing, *options))
-    assert done.returncode != 0
+    mishap = MISHAP.format("delay_launcher(); raise OSError('the disk is gone')")
+    done = launch((*stuck, *options), ("-c", SLOW_LAUNCHER + mishap, *options))
+    assert done.returncode == 1
     assert "millpond: rank 1: the disk is gone\n" in done.stderr
 
 
