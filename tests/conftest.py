@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -9,6 +10,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.scratch import Scratch
+
+# Only here: each module that imported these fixtures would start servers of its own.
+from tests.support.servers import azurite, gcs_emulator, seaweedfs  # noqa: F401
 from tests.support.startup import sitecustomize
 from tests.support.store import LOOPBACK_ENVIRONMENT, serve
 
@@ -52,6 +56,12 @@ def pytest_collection_modifyitems(config, items):
             extras = [item for item in items if item.get_closest_marker(marker)]
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
             config.hook.pytest_deselected(items=extras)
+
+
+def pytest_collection_finish():
+    """Spares every later collection, here and in forked children, a walk over all the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_exception_interact(node):

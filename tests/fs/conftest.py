@@ -3,7 +3,6 @@ import time
 import pytest
 
 from millpond.fs._stores.transport import _retries
-from tests.support.servers import azurite, gcs_emulator, seaweedfs  # noqa: F401
 from tests.support.web import Site, running
 
 

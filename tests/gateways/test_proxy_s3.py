@@ -14,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.gateways.running import proxy_for
-from tests.support.servers import seaweedfs  # noqa: F401
 from tests.support.web import Site, running
 
 BLOCK = 2**18
@@ -277,7 +276,7 @@ def test_a_web_server_and_a_local_folder_are_served_as_buckets(tmp_path):
             assert proxy.ask("/top.txt").body == b"top"
 
 
-def test_a_real_s3_server_is_read_with_the_proxy_s_keys_and_not_the_client_s(seaweedfs):  # noqa: F811
+def test_a_real_s3_server_is_read_with_the_proxy_s_keys_and_not_the_client_s(seaweedfs):
     import fsspec
 
     real = fsspec.filesystem("s3", skip_instance_cache=True, **seaweedfs)

@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from tests.engine.encoders.tiny import save_bare_encoder, save_encoder
-from tests.support.servers import azurite, gcs_emulator, seaweedfs  # noqa: F401
 
 
 @pytest.fixture(scope="session")

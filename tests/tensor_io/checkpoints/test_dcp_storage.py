@@ -18,7 +18,6 @@ from torch.distributed.checkpoint.planner import LoadPlan
 from millpond.fs import ObjectChangedError
 from millpond.tensor_io import open_checkpoint
 from millpond.tensor_io.pytorch import StorageReader, StorageWriter
-from tests.support.servers import seaweedfs  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -85,7 +84,7 @@ def test_ranks_that_opened_different_saves_do_not_load():
         reader.prepare_global_plan(plans)
 
 
-def test_two_fsdp_ranks_with_separate_caches_each_fetch_their_own_half(seaweedfs, tmp_path):  # noqa: F811
+def test_two_fsdp_ranks_with_separate_caches_each_fetch_their_own_half(seaweedfs, tmp_path):
     url, program = f"s3://bucket/{uuid.uuid4().hex}", Path(__file__).with_name("fsdp_program.py")
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     arguments = [tmp_path, url, json.dumps(seaweedfs)]

@@ -18,7 +18,6 @@ from millpond.fs import CachedFileSystem
 from millpond.fs._stores._s3 import S3Backend
 from millpond.tensor_io import CheckpointManager, open_checkpoint, save_checkpoint
 from tests.support.caches import flip_byte
-from tests.support.servers import seaweedfs  # noqa: F401
 
 LARGE = np.random.default_rng(0).integers(0, 2**32, (9, 2**20), np.uint32)  # three parts
 # Forks one trainer for each operation on the folder, which is killed just before that one.
@@ -64,7 +63,7 @@ saves.save(2, {"w": np.ones(2**21 + 9)})
 
 
 @pytest.fixture
-def s3(seaweedfs):  # noqa: F811
+def s3(seaweedfs):
     """A URL of its own, the options for it, and the store's own client."""
     client = fsspec.filesystem("s3", use_listings_cache=False, **seaweedfs)
     return f"s3://bucket/{uuid.uuid4().hex}", {"storage_options": seaweedfs}, client

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 
@@ -16,3 +18,12 @@ def read(tmp_path):
         return streamed
 
     return samples
+
+
+@pytest.fixture
+def failing_workers(monkeypatch):
+    """After a worker's error, torch leaves its iterator in a cycle and waits 5 s for each worker
+    when that is collected. This keeps the wait short, and out of later tests."""
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+    yield
+    gc.collect()

@@ -114,6 +114,7 @@ def test_each_pass_is_the_next_epoch_unless_one_is_set(data, persistent):
     assert list(batches) == epochs[0]
 
 
+@pytest.mark.usefixtures("failing_workers")
 def test_a_state_returns_to_the_first_of_several_batches_that_failed(data, tmp_path):
     def fail_in_an_outage(sample):
         if number(sample) >= 30 and not (tmp_path / "over").exists():
@@ -214,6 +215,7 @@ def fail_once(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("failing_workers")
 def test_to_torch_goes_on_after_an_error(data, fail_once, workers):
     batches, seen = batches_of(data.map(fail_once).to_torch(10, collate=list), workers), []
     with pytest.raises(OSError, match=r"sample 27 of .*shard-001"):
@@ -244,6 +246,7 @@ def test_a_stateful_data_loader_resumes_exactly(data, way, done, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("failing_workers")
 def test_single_samples_are_counted_in_the_data_loaders_batches(data, fail_once, workers):
     from torch.utils.data import DataLoader
 

@@ -87,6 +87,7 @@ def test_an_epoch_is_finished_once_the_store_gives_the_shard_back(origin, format
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("failing_workers")
 def test_a_data_loader_goes_on_after_an_error_too(tars, tmp_path, workers):
     from torch.utils.data import DataLoader
 
