@@ -10,6 +10,7 @@ import fsspec
 import pytest
 
 from millpond.fs import ObjectChangedError, local_path
+from tests.support.caches import statuses
 from tests.support.reading import BLOCK, cached, contents, in_new_process, noise
 
 FILES = {"config.json": b"{}", "sub/é x.bin": noise(9 * BLOCK), "sub/empty": b"", "[1].txt": b"1"}
@@ -106,7 +107,7 @@ def test_a_copy_that_fails_leaves_nothing(origin, folder, cache_dir, quick_retri
     origin.set(error_rate=1)
     with pytest.raises(ConnectionError):
         local_path(folder)
-    assert not list(cache_dir.rglob("files"))
+    assert "files" not in {path.name for path in statuses(cache_dir)}
     origin.set(error_rate=0)
     assert contents(local_path(folder)) == FILES
 

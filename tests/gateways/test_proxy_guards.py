@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 from millpond.fs._gateways.proxy import _guard, _refusals
 from tests.gateways.running import proxy_for, until
+from tests.support.caches import block_files
 from tests.support.web import Site, refusing, running
 
 BLOCK = 2**18
@@ -286,7 +287,8 @@ def test_damage_in_the_cache_is_not_sent(store, cache_dir):
     data = store.put("open/damaged", LARGE[: 2**23])
     with proxy_for(store.s3("open"), **store.environment, MILLPOND_CACHE_DIR=cache_dir) as proxy:
         assert proxy.ask("/bucket/open/damaged").body == data
-        blocks = [it for it in cache_dir.rglob("b-*") if it.stat().st_size > 2**22]
+        until(lambda: len(block_files(cache_dir)) == 2)  # the reply may outrun the writing
+        blocks = [it for it in block_files(cache_dir) if it.stat().st_size > 2**22]
         assert len(blocks) == 2
         for block in blocks:
             with block.open("r+b") as file:

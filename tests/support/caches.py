@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import fsspec
 
@@ -26,13 +27,18 @@ def block_files(cache_dir):
     return sorted(cache_dir.glob("v1/entries/b-*"), key=lambda path: int(path.name.split("-")[2]))
 
 
-def allocated_bytes(folder):
-    total = 0
+def statuses(folder):
+    """The `lstat` of all that is in a folder, by path. Workers may be removing their drafts."""
+    found = {}
     for top, folders, files in os.walk(folder):
         for name in folders + files:
             with suppress(FileNotFoundError):
-                total += os.lstat(os.path.join(top, name)).st_blocks * 512
-    return total
+                found[Path(top, name)] = os.lstat(Path(top, name))
+    return found
+
+
+def allocated_bytes(folder):
+    return sum(it.st_blocks * 512 for it in statuses(folder).values())
 
 
 def flip_byte(path, at):

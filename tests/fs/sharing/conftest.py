@@ -1,8 +1,8 @@
 import json
-import os
 
 import pytest
 
+from tests.support.caches import statuses
 from tests.support.commands import run_command
 from tests.support.reading import cached, noise
 
@@ -54,8 +54,7 @@ def on_disk(cache_dir):
     """What `du` would say of the cache folder, counting a file with several names once."""
 
     def measure():
-        paths = (os.path.join(top, it) for top, a, b in os.walk(cache_dir) for it in a + b)
-        return sum({it.st_ino: it.st_blocks * 512 for it in map(os.lstat, paths)}.values())
+        return sum({it.st_ino: it.st_blocks * 512 for it in statuses(cache_dir).values()}.values())
 
     return measure
 

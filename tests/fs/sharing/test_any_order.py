@@ -11,6 +11,7 @@ from millpond.cache import CacheConfig
 from millpond.cache._disk import Maintenance
 from millpond.fs import local_path, release_path
 from millpond.fs._jobs import pin, unpin
+from tests.support.caches import statuses
 from tests.support.reading import cached, contents, noise
 
 CAP, NAMES = 800_000, ["a", "b", "sub/c"]
@@ -57,10 +58,7 @@ def test_what_is_held_stays_whole_within_the_cap(steps):
             elif action == "clear":
                 (maintenance := Maintenance(config)).remove(maintenance.rows())
             assert all(contents(path) == expected for path, expected in held)
-            assert (
-                sum({it.stat().st_ino: it.stat().st_size for it in cache.rglob("*")}.values())
-                <= CAP
-            )
+            assert sum({it.st_ino: it.st_size for it in statuses(cache).values()}.values()) <= CAP
             if pinned:
                 fs = cached("file", config=config, offline=True)
                 seen = {it[len(str(store)) + 1 :]: fs.cat(it) for it in fs.find(str(store))}
