@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.origins import forking_origins
 from tests.scratch import Scratch
 
 # Only here: each module that imported these fixtures would start servers of its own.
 from tests.support.servers import azurite, gcs_emulator, seaweedfs  # noqa: F401
 from tests.support.startup import sitecustomize
-from tests.support.store import LOOPBACK_ENVIRONMENT, serve
+from tests.support.store import LOOPBACK_ENVIRONMENT
 
 settings.register_profile(
     "seeded",
@@ -103,10 +104,16 @@ def no_patience(monkeypatch):
     monkeypatch.setenv("MILLPOND_PATIENCE", "0")
 
 
+@pytest.fixture(scope="session")
+def serve_origin():
+    with forking_origins() as serve:
+        yield serve
+
+
 @pytest.fixture
-def origin(new_folder, monkeypatch):
+def origin(serve_origin, new_folder, monkeypatch):
     """A loopback S3 and HTTP store, which `s3://` URLs reach with no options."""
-    with serve(new_folder("origin")) as store:
+    with serve_origin(new_folder("origin")) as store:
         monkeypatch.setenv("AWS_ENDPOINT_URL", store.endpoint)
         yield store
 

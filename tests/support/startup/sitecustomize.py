@@ -1,4 +1,4 @@
-"""Adjusts millpond's timing in every Python process that the tests start, as it is imported."""
+"""Adjusts modules in every Python process that the tests start, as they are imported."""
 
 import os
 import sys
@@ -42,7 +42,15 @@ def make_workers_lag(base):
     base.Task._settle, base.Workers._next_task = settle_and_nap, nap_before_task
 
 
+def read_service_models_once(loaders):
+    """Each test has a new S3 session, which would spend a fifth of a second on botocore's data."""
+    import functools
+
+    loaders.create_loader = functools.cache(loaders.create_loader)
+
+
 ADJUSTMENTS = {
+    "botocore.loaders": read_service_models_once,
     "millpond.fs._stores.transport._retries": ask_twice_only_after_long,
     "millpond.cache._base": make_workers_lag,
 }
