@@ -82,7 +82,11 @@ def test_a_folder_of_pytorch_weights(tiny, tmp_path, command, family, is_zip):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "repository",
-    ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+    [
+        pytest.param("openai-community/gpt2", marks=pytest.mark.lengthy),
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
 )
 def test_published_models(repository):
     model, reference = load_model(f"hf://{repository}"), reference_model(repository)

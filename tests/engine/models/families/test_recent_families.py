@@ -271,6 +271,7 @@ def test_fp8_without_its_config_or_its_scales_is_refused(tiny, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.lengthy
 def test_granite_itself(tmp_path):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     reference = reference_model(name, cache_dir=tmp_path / "hub")

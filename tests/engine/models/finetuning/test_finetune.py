@@ -102,7 +102,11 @@ def test_recomputing_and_a_schedule_follow_torch_too(tiny, monkeypatch, full):
     ("repository", "recipe"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", Recipe(learning_rate=5e-4)),
-        ("distilbert/distilgpt2", Recipe(full=True, learning_rate=5e-5)),
+        pytest.param(
+            "distilbert/distilgpt2",
+            Recipe(full=True, learning_rate=5e-5),
+            marks=pytest.mark.lengthy,
+        ),
     ],
     ids=["lora", "full"],
 )
