@@ -135,20 +135,32 @@ BUSY_READER = """
         assert file.read(8) == data[at : at + 8] == fs.cat_file(path, at, at + 8)
         if (reads := reads + 1) == 2000:
             print(flush=True)
-    fs.cat_file(path, 0, 5)
+    for at in range(500_000, 0, -1000):
+        file.seek(at)
+        file.read(9)
+    fs.cat_file(path, 0, 9)
 """
 
 
-def test_a_busy_reader_saves_as_it_goes_and_at_exit(data, trace):
-    process = start_reader(data, BUSY_READER, trace=str(trace))
+@pytest.fixture(params=[0, 1], ids=["one by one", "in bursts"])
+def busy_reader(request):
+    """Left alone, the machine's speed would choose how the reads are recorded."""
+    return f"""
+    from millpond.cache._tuning import _recorder
+    _recorder._BURST_INTERVAL_SECONDS = {request.param}{BUSY_READER}"""
+
+
+def test_a_busy_reader_saves_as_it_goes_and_at_exit(data, trace, busy_reader):
+    process = start_reader(data, busy_reader, trace=str(trace))
     process.stdout.readline()
     wait_until(lambda: len(reads_in(trace)) > 3000)
     finish(process)
-    assert reads_in(trace)[-1] == (0, 5)
+    last_starts = [start for start, count in reads_in(trace) if count == 9]
+    assert sorted(last_starts) == list(range(0, 500_001, 1000))
 
 
-def test_emptying_a_trace_under_a_busy_reader_costs_only_the_trace(data, trace):
-    process = start_reader(data, BUSY_READER, trace=str(trace))
+def test_emptying_a_trace_under_a_busy_reader_costs_only_the_trace(data, trace, busy_reader):
+    process = start_reader(data, busy_reader, trace=str(trace))
     process.stdout.readline()
     trace.write_bytes(b"")
     finish(process)
