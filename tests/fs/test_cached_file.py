@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import random
+import time
 
 import pytest
 from hypothesis import given
@@ -95,24 +96,41 @@ def test_with_caching_off_a_read_fetches_just_its_bytes(origin, cache_dir, setti
     assert (origin.stats()["bytes"], block_files(cache_dir)) == (1024, [])
 
 
-@pytest.mark.parametrize(
-    "harm", [lambda file: flip_byte(file, 5), lambda file: os.truncate(file, 3)]
-)
-def test_damage_under_a_busy_open_file_is_not_served(origin, cache_dir, harm):
+@pytest.fixture
+def read_scattered(origin, monkeypatch):
+    """Reads from mapped blocks of an open file, on a clock that only `seconds_apart` moves."""
+    now, starts = [1.0], range(0, 40 * BLOCK, 3 * BLOCK)
+    monkeypatch.setattr("millpond.cache._blocks._handles.monotonic", lambda: now[0])
     origin.put("a", TEXT)
     fs, path = cached(origin.http("a"), block_size=BLOCK, memory_bytes=0)
     fs.cat_file(path)
-    starts = [index * BLOCK for index in range(0, 40, 3)]
+    time.sleep(0.02)  # older kernels date all writes within one tick alike
+
+    def read(*, rounds, seconds_apart):
+        """Whether the last round was right."""
+        for _ in range(rounds):
+            now[0] += seconds_apart
+            found = [file.seek(start) == start and file.read(64) for start in starts]
+        return found == [TEXT[start : start + 64] for start in starts]
+
     with fs.open(path) as file:
+        assert read(rounds=20, seconds_apart=0)
+        yield read
 
-        def read_all():
-            return [file.seek(start) == start and file.read(64) for start in starts]
 
-        for _ in range(20):
-            read_all()
-        for block in block_files(cache_dir):
-            harm(block)
-        assert read_all() == [TEXT[start : start + 64] for start in starts]
+@pytest.mark.parametrize(
+    "harm", [lambda file: flip_byte(file, 5), lambda file: os.truncate(file, 3)]
+)
+def test_damage_while_a_busy_open_file_pauses_is_not_served(read_scattered, cache_dir, harm):
+    for block in block_files(cache_dir):
+        harm(block)
+    assert read_scattered(rounds=1, seconds_apart=0.0006)
+
+
+def test_a_file_that_never_pauses_finds_damage_in_a_tenth_of_a_second(read_scattered, cache_dir):
+    for block in block_files(cache_dir):
+        flip_byte(block, 5)
+    assert read_scattered(rounds=251, seconds_apart=0.0004)
 
 
 def test_damage_ahead_of_a_sequential_reader_is_not_served(origin, cache_dir):
