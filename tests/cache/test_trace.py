@@ -135,6 +135,7 @@ BUSY_READER = """
         assert file.read(8) == data[at : at + 8] == fs.cat_file(path, at, at + 8)
         if (reads := reads + 1) == 2000:
             print(flush=True)
+    file = fs.open(path)  # the other may have a buffer by now, and reads from that are not traced
     for at in range(500_000, 0, -1000):
         file.seek(at)
         file.read(9)
